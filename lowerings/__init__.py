@@ -1,0 +1,12 @@
+"""Everything in moe_ops that touches Inductor. `moe_ops` calls `install` when one of its ops is first traced."""
+
+import functools
+
+
+@functools.cache
+def install() -> None:
+    # Imports come first: if Inductor's private interface has moved, they fail before anything is registered.
+    from . import cache, ops
+
+    cache.install()
+    ops.install()

@@ -1,0 +1,184 @@
+"""Runs a kernel program on Inductor's graph values, so that each launch becomes a template."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, cast
+
+import sympy
+import torch
+from torch import Tensor
+from torch._inductor import config, ir, lowering
+from torch._inductor.utils import triton_type
+from torch._inductor.virtualized import V
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from moe_ops._kernels.runner import Config, Runner, card_of
+
+from . import compat, template
+
+# The size to choose tiles for when nothing is known before run time, as after an expert-parallel exchange.
+_UNKNOWN_SIZE = 1 << 16
+
+
+def to_size(expression: Any) -> Any:
+    """An `int`, or a `SymInt` on which programs can do arithmetic."""
+    expression = V.graph.sizevars.simplify(sympy.sympify(expression))
+    if expression.is_number:
+        return int(expression)
+    return V.graph.sizevars.shape_env.create_symintnode(expression, hint=None)
+
+
+def _to_expression(size: Any) -> sympy.Expr:
+    return size.node.expr if isinstance(size, torch.SymInt) else sympy.Integer(size)
+
+
+class Value:
+    """As much of a tensor as programs read. One from `empty` has no node until a launch fills it."""
+
+    def __init__(self, shape: Sequence[Any], dtype: torch.dtype, node: Any = None) -> None:
+        self.shape = tuple(shape)
+        self.dtype = dtype
+        self.node = node
+
+    @staticmethod
+    def of(node: Any) -> "Value":
+        return Value([to_size(size) for size in node.get_size()], node.get_dtype(), node)
+
+    def stored(self) -> Any:
+        """The node as a view of memory whose layout is settled."""
+        stored = ir.ExternKernel.realize_input(self.node)
+        if ir.is_storage_and_layout(stored):
+            ir.as_storage_and_layout(stored, freeze=True)
+        if not isinstance(self.node, ir.TensorBox) or stored.get_name() != self.node.maybe_get_name():
+            self.node = ir.TensorBox(stored)
+        return stored
+
+    def stride(self, dim: int | None = None) -> Any:
+        if self.node is None:
+            strides = ir.FlexibleLayout.contiguous_strides([_to_expression(size) for size in self.shape])
+        else:
+            strides = self.stored().get_stride()
+        return tuple(map(to_size, strides)) if dim is None else to_size(strides[dim])
+
+    def element_size(self) -> int:
+        return self.dtype.itemsize
+
+    @property
+    def mT(self) -> "Value":
+        rank = len(self.shape)
+        self.stored()
+        return Value.of(lowering.permute(self.node, [*range(rank - 2), rank - 1, rank - 2]))
+
+
+def _value(tensor: Tensor) -> Value:
+    return cast(Value, tensor)
+
+
+class TemplateRunner(Runner):
+    fuses_epilogues = True
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        card = card_of(device)
+        # The C++ wrapper gives kernels too little scratch memory for descriptors made on the device.
+        self.card = card._replace(tma=False) if V.graph.cpp_wrapper else card
+        self.tunes = config.max_autotune or config.max_autotune_gemm
+
+    def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        return cast(Tensor, Value(shape, dtype))
+
+    def zeros(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        node = lowering.full([_to_expression(size) for size in shape], 0, dtype=dtype, device=self.device)
+        return cast(Tensor, Value(shape, dtype, node))
+
+    def contiguous(self, tensor: Tensor) -> Tensor:
+        if _value(tensor).node is None:
+            return tensor
+        return cast(Tensor, Value.of(ir.TensorBox(ir.ExternKernel.require_contiguous(_value(tensor).stored()))))
+
+    def hint(self, size: int) -> int:
+        return V.graph.sizevars.optimization_hint(_to_expression(size), fallback=_UNKNOWN_SIZE)
+
+    def known(self, condition: bool) -> bool:
+        return statically_known_true(condition)
+
+    def aligned(self, tensor: Tensor) -> bool:
+        value = _value(tensor)
+        if value.node is None:
+            return True
+        stored = value.stored()
+        offset = to_size(stored.get_layout().offset) * value.element_size()
+        return stored.get_name() not in V.graph.unaligned_buffers and self.known(offset % 16 == 0)
+
+    def node_of(self, value: Value) -> Any:
+        """The value's node, allocated now if nothing has filled it."""
+        if value.node is None:
+            sizes = [_to_expression(size) for size in value.shape]
+            strides = ir.FlexibleLayout.contiguous_strides(sizes)
+            value.node = lowering.empty_strided(sizes, strides, dtype=value.dtype, device=self.device)
+        return value.node
+
+    def launch(
+        self,
+        kernel: Any,
+        arguments: Mapping[str, Any],
+        configs: Sequence[Config],
+        *,
+        result: str | None = None,
+        updates: Sequence[str] = (),
+        samples: Mapping[str, Callable[[], Tensor]] | None = None,
+    ) -> None:
+        values = {name: value for name, value in arguments.items() if isinstance(value, Value) and name != result}
+        written = [name for name, value in values.items() if value.node is None or name in updates]
+        for value in values.values():
+            self.node_of(value)
+        inputs = {name: value.stored() for name, value in values.items()}
+        symbols: list[sympy.Expr] = []
+        bindings = {name: _source(value, symbols) for name, value in arguments.items() if not isinstance(value, Value)}
+        for name, node in inputs.items():
+            # A kernel argument has its buffer's dtype, which a view may have changed.
+            if node.get_dtype() != V.graph.get_dtype(node.get_name()):
+                bindings[name] = f"{name}.to(tl.pointer_type({triton_type(node.get_dtype())}))"
+
+        output = Value((1,), torch.float32) if result is None else arguments[result]
+        layout = ir.FixedLayout(self.device, output.dtype, [_to_expression(size) for size in output.shape])
+        wide = any(value.dtype == torch.float64 for value in (output, *values.values()))
+        derived = template.derive(kernel, list(inputs), bindings, result)
+        choices: list[Any] = []
+        for each in configs if self.tunes else configs[:1]:
+            error = derived.maybe_append_choice(
+                choices,
+                input_nodes=list(inputs.values()),
+                layout=layout,
+                mutated_inputs=[inputs[name] for name in written] or None,
+                call_sizes=[_to_expression(each.programs), *symbols],
+                num_warps=each.warps,
+                num_stages=each.stages,
+                ACC_TYPE="tl.float64" if wide else "tl.float32",
+                **{name: template.constant(value) for name, value in each.constants.items()},
+            )
+            if error is not None:
+                raise error
+        makers = {
+            index: _sample_maker(samples[name]) for index, name in enumerate(inputs) if samples and name in samples
+        }
+        output.node = compat.select_choice(derived.name, choices, list(inputs.values()), layout, makers)
+
+
+def _source(argument: Any, symbols: list[sympy.Expr]) -> str:
+    """Template text for a scalar argument or a tuple of them. Symbolic ones are added to `symbols`."""
+    if isinstance(argument, tuple):
+        return "(" + "".join(f"{_source(item, symbols)}, " for item in argument) + ")"
+    if isinstance(argument, torch.SymInt):
+        symbols.append(argument.node.expr)
+        return template.call_size(len(symbols))
+    return template.constant(argument)
+
+
+def _sample_maker(sample: Callable[[], Tensor]) -> Callable[[Any], Tensor]:
+    def make(node: Any) -> Tensor:
+        # The kernel adds the view's offset itself.
+        offset = V.graph.sizevars.optimization_hint(node.get_layout().offset, fallback=0)
+        data = sample().to(node.get_dtype())
+        return torch.nn.functional.pad(data.flatten(), (offset, 0)) if offset else data
+
+    return make

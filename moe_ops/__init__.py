@@ -1,0 +1,39 @@
+"""Mixture-of-Experts operators that live inside PyTorch's compiler.
+
+Sizes: `T` tokens, `k` experts per token, `E` experts, `R` permuted rows, `H` hidden, `I` intermediate, `V` vocabulary.
+A *slot* is one (token, choice) pair, numbered `token * k + choice`.
+"""
+
+from ._functions import (
+    Routing,
+    TokenStats,
+    experts,
+    grouped_mm,
+    grouped_mm_wgrad_,
+    linear_cross_entropy,
+    permute,
+    permute_probs,
+    route,
+    route_mask,
+    sort_chunks,
+    token_logprobs,
+    unpermute,
+)
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Routing",
+    "TokenStats",
+    "experts",
+    "grouped_mm",
+    "grouped_mm_wgrad_",
+    "linear_cross_entropy",
+    "permute",
+    "permute_probs",
+    "route",
+    "route_mask",
+    "sort_chunks",
+    "token_logprobs",
+    "unpermute",
+]

@@ -1,0 +1,1 @@
+"""Triton kernels, each beside the *program* that chooses its tiles and launches it through a `Runner`."""

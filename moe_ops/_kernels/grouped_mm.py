@@ -1,0 +1,142 @@
+"""The persistent grouped GEMM."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from . import schedule, tuning
+from .product import load_bias, multiply, open_rows, open_weights, operands, source_rows
+from .runner import Runner
+from .schedule import locate
+from .tiles import halves, open_output, store_rows, store_tile
+
+
+@triton.jit(do_not_specialize=["x_rows", "num_rows"])
+def grouped_mm_kernel(
+    x: tl.tensor,
+    w: tl.tensor,
+    table: tl.tensor,
+    slot_of_row: tl.tensor,
+    bias: tl.tensor,
+    out: tl.tensor,
+    x_rows: tl.tensor,
+    num_rows: tl.tensor,
+    x_strides: tl.tuple,
+    w_strides: tl.tuple,
+    E: tl.constexpr,
+    K: tl.constexpr,
+    N: tl.constexpr,
+    TOP_K: tl.constexpr,
+    X_LOAD: tl.constexpr,
+    W_LOAD: tl.constexpr,
+    TMA_STORE: tl.constexpr,
+    SUM: tl.constexpr,
+    PRECISION: tl.constexpr,
+    BM: tl.constexpr,
+    BN: tl.constexpr,
+    BK: tl.constexpr,
+    FLATTEN: tl.constexpr,
+) -> None:
+    COL_TILES: tl.constexpr = (N + BN - 1) // BN
+    left = open_rows(x, x_rows, x_strides, K, BM, BK, X_LOAD)
+    right = open_weights(w, w_strides, E, K, N, BK, BN, W_LOAD, False)
+    if TMA_STORE:
+        target = open_output(out, num_rows, N, N, BM, BN // 2, True)
+
+    for tile in tl.range(tl.program_id(0), tl.load(table) * COL_TILES, tl.num_programs(0), flatten=FLATTEN):
+        expert, first, end, col_tile = locate(table, tile, COL_TILES, BM)
+        sources, live = source_rows(slot_of_row, first, end, x_rows, TOP_K, BM)
+        total = multiply(
+            left, x_strides, first, sources, live, right, w_strides, expert, col_tile,
+            K, N, BK, BN, X_LOAD, W_LOAD, False, SUM, PRECISION,
+        )  # fmt: skip
+        cols = (col_tile * BN + tl.arange(0, BN))[None, :]
+        if bias is not None:
+            total += load_bias(bias, expert, cols, cols < N, N, x.dtype.element_ty).to(SUM)
+        if TMA_STORE:
+            # Half a tile at a time leaves shared memory for one more pipeline stage.
+            low, high = halves(total)
+            store_rows(target, low, first, end, col_tile * BN, num_rows, N, N, True)
+            store_rows(target, high, first, end, col_tile * BN + BN // 2, num_rows, N, N, True)
+        else:
+            rows = (first + tl.arange(0, BM))[:, None]
+            store_tile(out, rows.to(tl.int64), cols, total, (rows < end) & (cols < N), N)
+
+    for spare in range(tl.load(table + 1) + 16 * tl.program_id(0), num_rows, 16 * tl.num_programs(0)):
+        for col in range(0, N, BN):
+            tail_rows = (spare + tl.arange(0, 16))[:, None].to(tl.int64)
+            tail_cols = (col + tl.arange(0, BN))[None, :]
+            store_tile(out, tail_rows, tail_cols, tl.zeros((16, BN), SUM), (tail_rows < num_rows) & (tail_cols < N), N)
+
+
+def plan_product(
+    run: Runner, x: Tensor, w: Tensor, offsets: Tensor, slot_of_row: Tensor | None, top_k: int, *, paired: bool = False
+) -> tuple[dict[str, Any], list[tuning.Tiles], dict[str, Callable[[], Tensor]]]:
+    """Choose tiles and list them. Returns the arguments that grouped kernels share, the choices, and samples."""
+    experts, depth, cols = w.shape
+    num_rows = x.shape[0] if slot_of_row is None else slot_of_row.shape[0]
+    arguments = operands(run, x, w, gathered=slot_of_row is not None, paired=paired)
+    choices = tuning.product_tiles(
+        run,
+        schedule.rows_per_group(run, num_rows, experts),
+        depth,
+        cols,
+        x.element_size(),
+        tma=arguments["X_LOAD"] == "tma" and arguments["W_LOAD"] != "pointers",
+    )
+    height = choices[0].rows
+    arguments.update(
+        table=schedule.row_tiles(run, offsets, num_rows, height),
+        slot_of_row=None if slot_of_row is None else run.contiguous(slot_of_row),
+        num_rows=num_rows,
+        TOP_K=top_k,
+    )
+    samples = {
+        "table": lambda: schedule.sample_row_tiles(run, num_rows, experts, height),
+        "slot_of_row": lambda: schedule.sample_slots(run, num_rows),
+    }
+    return arguments, choices, samples
+
+
+def product(
+    run: Runner,
+    x: Tensor,
+    w: Tensor,
+    offsets: Tensor,
+    bias: Tensor | None,
+    out_dtype: torch.dtype,
+    slot_of_row: Tensor | None = None,
+    top_k: int = 1,
+    *,
+    fusable: bool = False,
+) -> Tensor:
+    """`x @ w + bias` by groups. With `slot_of_row`, `x` holds tokens and the loads gather them."""
+    shape = (x.shape[0] if slot_of_row is None else slot_of_row.shape[0], w.shape[2])
+    out = run.empty(shape, out_dtype)
+    if run.is_empty(out) or (bias is None and run.is_empty(x)):
+        return run.zeros(shape, out_dtype)
+    arguments, choices, samples = plan_product(run, x, w, offsets, slot_of_row, top_k)
+    # A TMA store overlaps the next tile's main loop, but Inductor cannot add an epilogue to it.
+    tma_store = not (fusable and run.fuses_epilogues) and run.tma_reads(out)
+    arguments.update(bias=None if bias is None else run.contiguous(bias), out=out, TMA_STORE=tma_store)
+    configs = [tiles.config(run.card, FLATTEN=tiles.flatten) for tiles in choices]
+    run.launch(
+        grouped_mm_kernel, arguments, configs, result="out" if fusable and not tma_store else None, samples=samples
+    )
+    return out
+
+
+def grouped_mm(
+    run: Runner,
+    x: Tensor,
+    w: Tensor,
+    offsets: Tensor,
+    bias: Tensor | None,
+    out_dtype: torch.dtype,
+    master: Tensor | None,
+) -> Tensor:
+    return product(run, x, w, offsets, bias, out_dtype, fusable=True)

@@ -1,0 +1,118 @@
+"""Small device functions that move and split tiles."""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def store_tile(
+    out: tl.tensor, rows: tl.tensor, cols: tl.tensor, value: tl.tensor, mask: tl.tensor, width: tl.constexpr
+) -> None:
+    """Write into a contiguous matrix; `rows` is int64. In a template this call is where Inductor adds epilogues."""
+    tl.store(out + rows * width + cols, value.to(out.dtype.element_ty), mask)
+
+
+@triton.jit
+def halves(tile: tl.tensor) -> tl.tuple:
+    """The left and right halves. On an accumulator this only renames registers."""
+    return tl.split(tl.permute(tl.reshape(tile, (tile.shape[0], 2, tile.shape[1] // 2)), (0, 2, 1)))
+
+
+@triton.jit
+def alternate_columns(tile: tl.tensor) -> tl.tuple:
+    """The even and the odd columns."""
+    return tl.split(tl.reshape(tile, (tile.shape[0], tile.shape[1] // 2, 2)))
+
+
+@triton.jit
+def below(index: tl.tensor, LIMIT: tl.constexpr, BLOCK: tl.constexpr) -> tl.tensor:
+    """`index < LIMIT` within a block that starts below the limit: constant if blocks divide it evenly."""
+    if LIMIT % BLOCK == 0:
+        return tl.full(index.shape, 1, tl.int1)
+    else:
+        return index < LIMIT
+
+
+@triton.jit
+def slots_of(slot_of_row: tl.tensor, rows: tl.tensor, mask: tl.tensor, num_slots: tl.tensor) -> tl.tuple:
+    """Each row's slot, and whether it has one. A slot out of range counts as none."""
+    slots = tl.load(slot_of_row + rows, mask, other=-1)
+    return slots, (slots >= 0) & (slots < num_slots)
+
+
+@triton.jit
+def group_bounds(offsets: tl.tensor, expert: tl.tensor, mask: tl.tensor, num_rows: tl.tensor) -> tl.tuple:
+    """A group's first row and its end, forced into the matrix whatever the offsets hold."""
+    start = tl.load(offsets + expert - 1, mask & (expert > 0), other=0)
+    end = tl.load(offsets + expert, mask, other=0)
+    start = tl.minimum(tl.maximum(start, 0), num_rows)
+    end = tl.minimum(tl.maximum(end, start), num_rows)
+    return start.to(tl.int32), end.to(tl.int32)
+
+
+@triton.jit
+def banded(index: tl.tensor, row_tiles: tl.tensor, col_tiles: tl.tensor, BAND: tl.constexpr) -> tl.tuple:
+    """The tile at `index` when bands of rows are walked column by column, so that neighbours share data in L2."""
+    first = index // (BAND * col_tiles) * BAND
+    height = tl.minimum(row_tiles - first, BAND)
+    within = index % (BAND * col_tiles)
+    return first + within % height, within // height
+
+
+@triton.jit
+def open_groups(
+    matrix: tl.tensor, num_rows: tl.tensor, stride: tl.tensor, WIDTH: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr
+) -> tl.tensor_descriptor:
+    """A descriptor that clips each access at a row of the caller's choice: see `group_corner`.
+
+    Both outer dimensions step by one row, from a base `num_rows` rows before the matrix. The outermost says where the
+    group ends, and the bound on the middle one does the clipping. The idea comes from `triton.tools.ragged_tma`.
+    """
+    count = tl.cast(num_rows, tl.int32)
+    base = matrix - tl.cast(num_rows, tl.int64) * stride
+    return tl.make_tensor_descriptor(base, [count + 1, count, WIDTH], [stride, stride, 1], [1, BM, BN])
+
+
+@triton.jit
+def group_corner(first: tl.tensor, end: tl.tensor, num_rows: tl.tensor) -> tl.tensor:
+    """The middle coordinate, in an `open_groups` descriptor, of row `first` in a group that stops at `end`."""
+    return tl.cast(num_rows, tl.int32) - end + first
+
+
+@triton.jit
+def open_output(
+    out: tl.tensor,
+    num_rows: tl.tensor,
+    STRIDE: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BM: tl.constexpr,
+    BN: tl.constexpr,
+    TMA: tl.constexpr,
+) -> tl.tensor:
+    """The target for `store_rows`, from `WIDTH` columns of a matrix."""
+    if TMA:
+        return open_groups(out, num_rows, STRIDE, WIDTH, BM, BN)
+    else:
+        return out
+
+
+@triton.jit
+def store_rows(
+    target: tl.tensor,
+    value: tl.tensor,
+    first: tl.tensor,
+    end: tl.tensor,
+    col: tl.tensor,
+    num_rows: tl.tensor,
+    STRIDE: tl.constexpr,
+    WIDTH: tl.constexpr,
+    TMA: tl.constexpr,
+) -> None:
+    """Write a tile at (`first`, `col`), without its rows from `end` on."""
+    if TMA:
+        block = tl.reshape(value.to(target.dtype), (1, value.shape[0], value.shape[1]))
+        target.store([end, group_corner(first, end, num_rows), col], block)
+    else:
+        rows = (first + tl.arange(0, value.shape[0]))[:, None]
+        cols = (col + tl.arange(0, value.shape[1]))[None, :]
+        store_tile(target, rows.to(tl.int64), cols, value, (rows < end) & (cols < WIDTH), STRIDE)

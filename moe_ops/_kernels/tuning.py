@@ -1,0 +1,81 @@
+"""Tile choices for the GEMMs, from sizes and the card's properties. The first choice is the default."""
+
+from typing import Any, NamedTuple
+
+from .runner import Card, Config, Runner, block_for, cdiv
+
+
+class Tiles(NamedTuple):
+    rows: int
+    cols: int
+    depth: int
+    warps: int
+    stages: int
+    # Programs that share an SM, so that one's epilogue overlaps another's main loop.
+    residents: int = 1
+    # Whether Triton fuses the tile loop with the main loop, which starts the next tile's loads before the epilogue.
+    flatten: bool = False
+
+    def config(self, card: Card, **constants: Any) -> Config:
+        constants.update(BM=self.rows, BN=self.cols, BK=self.depth)
+        return Config(card.sms * self.residents, constants, self.warps, self.stages)
+
+
+def _has_wide_tiles(card: Card) -> bool:
+    """Whether a 128 x 256 tile pays: Hopper and datacenter Blackwell multiply straight from a large shared memory."""
+    return card.shared_memory >= 200 * 1024
+
+
+def _fit(card: Card, tiles: Tiles, width: int) -> Tiles:
+    """Drop pipeline stages until the operands fit beside half an output tile."""
+    stage = (tiles.rows + tiles.cols) * tiles.depth * width
+    room = card.shared_memory // tiles.residents - tiles.rows * tiles.cols * max(1, width // 2) - 2048
+    return tiles._replace(stages=max(1, min(tiles.stages, room // stage)))
+
+
+def _narrowed(cols: int, width: int) -> int:
+    """A tile width of at most `cols` that wastes little of the last tile."""
+    cols = block_for(width, cols, 32)
+    return cols // 2 if cols == 256 and cdiv(width, 256) * 256 > 1.2 * cdiv(width, 128) * 128 else cols
+
+
+def _with_variants(run: Runner, tiles: Tiles, width: int) -> list[Tiles]:
+    choices = [tiles]
+    if run.tunes:
+        choices += [
+            tiles._replace(stages=max(2, tiles.stages - 1)),
+            tiles._replace(cols=max(32, tiles.cols // 2), stages=tiles.stages + 1),
+            tiles._replace(depth=max(32, tiles.depth // 2), stages=tiles.stages + 2),
+            tiles._replace(flatten=False),
+        ]
+    return list(dict.fromkeys(_fit(run.card, choice, width) for choice in choices))
+
+
+def product_tiles(run: Runner, group_rows: int, depth: int, cols: int, width: int, *, tma: bool) -> list[Tiles]:
+    """For groups of about `[group_rows, depth] @ [depth, cols]` with `width`-byte elements. All share one height."""
+    if width > 2:
+        tiles = Tiles(block_for(group_rows, 64, 16), _narrowed(64, cols), 128 // width, 4, 3, residents=2)
+    elif group_rows <= 32:
+        # Reading the weights is all the work, so many small programs keep loads in flight.
+        rows = 16 if group_rows <= 8 else 64
+        tiles = Tiles(rows, _narrowed(64, cols), 256 // width, 4, 4, residents=2 if _has_wide_tiles(run.card) else 1)
+    elif _has_wide_tiles(run.card):
+        tiles = Tiles(128, _narrowed(256, cols), 128 // width, 8, 4, flatten=tma)
+    else:
+        tiles = Tiles(128, _narrowed(128, cols), 128 // width, 8, 3)
+    return _with_variants(run, tiles._replace(depth=block_for(depth, tiles.depth, 32 if width == 1 else 16)), width)
+
+
+def wgrad_tiles(run: Runner, rows: int, cols: int, width: int, *, gathered: str | None) -> list[Tiles]:
+    """For `[rows, cols]` results. A gathered operand takes the tile's short side, as its loads cost more."""
+    if width > 2:
+        tiles = Tiles(_narrowed(64, rows), _narrowed(64, cols), 128 // width, 4, 3, residents=2)
+    elif not _has_wide_tiles(run.card):
+        tiles = Tiles(_narrowed(128, rows), _narrowed(128, cols), 128 // width, 8, 3)
+    elif gathered == "right":
+        tiles = Tiles(_narrowed(256, rows), _narrowed(128, cols), 128 // width, 8, 4)
+    else:
+        tiles = Tiles(_narrowed(128, rows), _narrowed(256, cols), 128 // width, 8, 4)
+    choices = _with_variants(run, tiles, width)
+    # The row map is loaded a stage ahead of the rows that it names, and that stage needs no buffer.
+    return [choice._replace(stages=choice.stages + 1) for choice in choices] if gathered else choices
