@@ -1,0 +1,105 @@
+"""`python -m moe_ops`: the versions, the device, the path that each op takes, and a short self-check."""
+
+import argparse
+import functools
+import importlib
+import platform
+import sys
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+from unittest import mock
+
+import torch
+from torch import Tensor
+
+import moe_ops
+
+from . import _paths
+
+T, k, E, H, I, V = 48, 2, 4, 32, 32, 64
+
+
+class Sample(NamedTuple):
+    """A call whose floating-point arguments can be given any dtype and device."""
+
+    function: Callable[..., Tensor]
+    arguments: tuple[Tensor, ...]
+    fp8: bool = False
+
+
+def _round_trip(x: Tensor, ids: Tensor, probs: Tensor) -> Tensor:
+    routing = moe_ops.route(ids, E, align=8)
+    return moe_ops.unpermute(moe_ops.permute(x, routing), routing, probs)
+
+
+def _samples() -> dict[str, Sample]:
+    x, ids, probs, labels = torch.randn(T, H), torch.randint(E, (T, k)), torch.rand(T, k), torch.randint(V, (T,))
+    w_up, w_down, head = (torch.randn(shape) / H**0.5 for shape in ((E, 2 * I, H), (E, H, I), (V, H)))
+    product = (x, w_down, torch.tensor([7, 7, 30, T - 2]))
+    return {
+        "route, permute, unpermute": Sample(_round_trip, (x, ids, probs)),
+        "sort_chunks": Sample(moe_ops.sort_chunks, (x, torch.tensor([5, 0, 40]), torch.tensor([2, 0, 1]))),
+        "grouped_mm": Sample(moe_ops.grouped_mm, product),
+        "experts": Sample(moe_ops.experts, (x, ids, probs, w_up, w_down)),
+        "linear_cross_entropy": Sample(moe_ops.linear_cross_entropy, (x, head, labels)),
+        "token_logprobs": Sample(lambda *head: moe_ops.token_logprobs(*head).logprob, (x, head, labels)),
+        "quantize, scaled_grouped_mm": Sample(functools.partial(moe_ops.grouped_mm, fp8="row"), product, fp8=True),
+    }
+
+
+def _results(sample: Sample, device: torch.device, dtype: torch.dtype) -> Iterator[Tensor]:
+    """The result and the gradients, for arguments that every dtype holds exactly."""
+    arguments = [
+        argument.bfloat16().to(device, dtype).requires_grad_() if argument.is_floating_point() else argument.to(device)
+        for argument in sample.arguments
+    ]
+    result = sample.function(*arguments)
+    gradients = torch.autograd.grad(result.float().square().sum(), [each for each in arguments if each.requires_grad])
+    return (tensor.detach().cpu().double() for tensor in (result, *gradients))
+
+
+def _self_check(sample: Sample, device: torch.device) -> tuple[bool, str]:
+    """Compare the device with plain PyTorch on the CPU. Triton's interpreter has no bf16 arithmetic."""
+    try:
+        ours = list(_results(sample, device, torch.bfloat16 if device.type == "cuda" else torch.float32))
+        with mock.patch.object(_paths, "interpreting", lambda: False):
+            expected = list(_results(sample, torch.device("cpu"), torch.float32 if sample.fp8 else torch.float64))
+    except Exception as error:  # the other ops still get their line
+        return False, f"FAILED: {type(error).__name__}: {error}"
+    worst = float(torch.stack([(a - b).norm() / b.norm() for a, b in zip(ours, expected, strict=True)]).max())
+    passed = worst <= (0.1 if sample.fp8 else 0.02)
+    return passed, f"{'ok' if passed else 'FAILED'} (relative error {worst:.0e})"
+
+
+def _triton_version() -> str:
+    if not _paths.has_triton():
+        return "not installed"
+    return importlib.import_module("triton").__version__
+
+
+def main(arguments: list[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="python -m moe_ops", description=__doc__)
+    parser.add_argument("--device", type=torch.device, default="cuda" if torch.cuda.is_available() else "cpu")
+    device = parser.parse_args(arguments).device
+    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
+        parser.error(f"PyTorch sees {torch.cuda.device_count()} CUDA devices, so {device} is not one")
+    path = _paths.path_for(device)
+    print(f"moe_ops {moe_ops.__version__}, torch {torch.__version__}, Triton {_triton_version()}")
+    print(f"Python {platform.python_version()} on {platform.system()} {platform.machine()}")
+    print(f"device: {device}" + (f" ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else ""))
+    print(f"path: {'Triton' if path.triton else 'plain PyTorch'}, because {path.reason}")
+    if path.triton and not path.fp8:
+        print("fp8 path: plain PyTorch, because the fp8 kernels need sm_89 or later")
+    print()
+
+    torch.manual_seed(0)
+    failures = 0
+    for name, sample in _samples().items():
+        passed, verdict = _self_check(sample, device)
+        failures += not passed
+        print(f"{name:30}{'Triton' if (path.fp8 if sample.fp8 else path.triton) else 'plain':8}{verdict}", flush=True)
+    return 1 if failures else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
