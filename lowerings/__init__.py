@@ -6,7 +6,8 @@ import functools
 @functools.cache
 def install() -> None:
     # Imports come first: if Inductor's private interface has moved, they fail before anything is registered.
-    from . import cache, ops
+    from . import cache, ops, passes
 
     cache.install()
     ops.install()
+    passes.install()

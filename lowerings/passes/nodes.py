@@ -1,0 +1,124 @@
+"""Reads calls in a graph from before autograd, where one operation has many spellings."""
+
+import inspect
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch._ops import OpOverload, OpOverloadPacket
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.fx import Node
+
+_NAMESPACES = (operator, torch, F, torch._C._nn, torch.Tensor, torch.special)
+_SYNONYMS = {"multiply": "mul", "clip": "clamp", "expit": "sigmoid", "split_with_sizes": "split", "_to_copy": "to"}
+_CASTS = ("to", "type", "type_as", "float", "double", "half", "bfloat16", "contiguous")
+_RESHAPES = ("view", "reshape", "flatten", "unflatten", "unsqueeze", "squeeze", "contiguous")
+
+
+def name_of(node: Any) -> str | None:
+    """One name for an operator, function, method or ATen op of PyTorch's, "moe.<op>" for ours, else `None`."""
+    if not isinstance(node, Node) or node.op not in ("call_function", "call_method"):
+        return None
+    target = node.target
+    if isinstance(target, str):
+        name = target
+    elif isinstance(target, (OpOverload, OpOverloadPacket)):
+        packet = target.overloadpacket if isinstance(target, OpOverload) else target
+        name = packet._qualified_op_name.replace("::", ".").removeprefix("aten.")
+    elif target is getattr and isinstance(node.args[1], str):
+        name = node.args[1]
+    else:
+        name = getattr(target, "__name__", "")
+        if not any(getattr(namespace, name, None) is target for namespace in _NAMESPACES):
+            return None
+    return _SYNONYMS.get(name, name)
+
+
+def value_of(argument: Any) -> Any:
+    """What tracing saw for a node: Dynamo and export record it under different keys. A constant is its own value."""
+    if isinstance(argument, Node):
+        return argument.meta.get("example_value", argument.meta.get("val"))
+    return argument
+
+
+def is_tensor(argument: Any) -> bool:
+    """Whether it is an ordinary tensor. Subclasses such as `DTensor`, and those inside `vmap`, are not."""
+    value = value_of(argument)
+    return type(value) is FakeTensor and value.layout == torch.strided and not value.is_nested
+
+
+def static_int(argument: Any) -> int | None:
+    value = value_of(argument)
+    if isinstance(value, torch.SymInt):
+        return value.node.maybe_as_int()
+    return value if isinstance(value, int) else None
+
+
+def bind(node: Node, signature: Callable[..., Any]) -> dict[str, Any] | None:
+    """A call's arguments under the parameter names of `signature`, or `None` if they do not fit it."""
+    try:
+        bound = inspect.signature(signature).bind(*node.args, **node.kwargs)
+    except TypeError:
+        return None
+    bound.apply_defaults()
+    return dict(bound.arguments)
+
+
+def op_arguments(node: Any, op: str) -> dict[str, Any] | None:
+    """The arguments by name, if `node` calls this op of ours."""
+    if name_of(node) != f"moe.{op}":
+        return None
+    parameters = getattr(torch.ops.moe, op).default._schema.arguments
+    given = dict(zip((parameter.name for parameter in parameters), node.args, strict=False)) | node.kwargs
+    return {parameter.name: given.get(parameter.name, parameter.default_value) for parameter in parameters}
+
+
+def _first_input(node: Node) -> Node | None:
+    source = node.args[0] if node.args else None
+    if not (isinstance(source, Node) and is_tensor(source) and is_tensor(node)):
+        return None
+    return source if value_of(source).device == value_of(node).device else None
+
+
+def cast_source(node: Any) -> Node | None:
+    """The input of a call that changes at most the floating-point dtype and the strides."""
+    source = _first_input(node) if name_of(node) in _CASTS else None
+    return source if source and value_of(source).is_floating_point() and value_of(node).is_floating_point() else None
+
+
+def reshape_source(node: Any) -> Node | None:
+    """The input of a call that keeps every element, in order."""
+    name = name_of(node)
+    if name == "getitem":
+        index = node.args[1] if isinstance(node.args[1], tuple) else (node.args[1],)
+        reshapes = all(item is None or item is ... or is_whole_slice(item) for item in index)
+    else:
+        reshapes = name in _RESHAPES
+    source = _first_input(node) if reshapes else None
+    # `view` also reinterprets bits.
+    return source if source and value_of(source).dtype == value_of(node).dtype else None
+
+
+def is_whole_slice(index: Any) -> bool:
+    return isinstance(index, slice) and index == slice(None)
+
+
+def peel(node: Node, passed: list[Node], *steps: Callable[[Any], Node | None]) -> Node:
+    """Follow `steps` towards the inputs for as long as one applies, adding the nodes left behind to `passed`."""
+    while source := next(filter(None, (step(node) for step in steps)), None):
+        passed.append(node)
+        node = source
+    return node
+
+
+def factors_of(node: Any) -> tuple[Any, Any] | None:
+    if name_of(node) == "mul" and len(node.args) == 2 and not node.kwargs:
+        return node.args[0], node.args[1]
+    return None
+
+
+def holds(dtype: torch.dtype, other: torch.dtype) -> bool:
+    """Whether `dtype` represents every value of `other`, both being floating-point."""
+    return dtype == other or dtype.itemsize > other.itemsize
