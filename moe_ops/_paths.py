@@ -42,3 +42,8 @@ def path_for(device: torch.device) -> Path:
     if device.type == "cpu" and interpreting():
         return Path(True, "TRITON_INTERPRET=1 runs the kernels in Triton's interpreter", fp8=True)
     return Path(False, f"the kernels need a CUDA device, and this is {device.type}")
+
+
+def checks_values(device: torch.device) -> bool:
+    """Whether ops read offsets, row maps and labels to check them. Only on the CPU does that cost no wait."""
+    return device.type == "cpu"

@@ -1,10 +1,13 @@
 """Argument checks. They run in the public ops, so eager, fake and compiled code raise the same words."""
 
-from collections.abc import Callable, Collection
+import difflib
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C import _functorch
+from torch.autograd import forward_ad
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 INTEGERS = (torch.int32, torch.int64, torch.int16, torch.int8, torch.uint8, torch.uint16, torch.uint32, torch.uint64)
@@ -13,8 +16,38 @@ INDICES = (torch.int32, torch.int64)
 MAX_ROWS = 2**30
 
 
+def _concrete(size: Any) -> Any:
+    """The value that a symbolic size has in the call being traced, if it has one. Reading it adds no guard."""
+    hint = getattr(size.node, "hint", None) if isinstance(size, torch.SymInt) else None
+    return size if hint is None else hint
+
+
 def _shown(sizes: Collection[Any]) -> str:
-    return "[" + ", ".join(map(str, sizes)) + "]"
+    return "[" + ", ".join(str(_concrete(size)) for size in sizes) + "]"
+
+
+def _shape_cure(name: str, shape: Sequence[Any], expected: Sequence[Any]) -> str:
+    """Advice for the usual slips. `expected` holds a letter where any size will do."""
+    got, wanted = ([str(_concrete(size)) for size in sizes] for sizes in (shape, expected))
+    if len(got) > len(wanted):
+        return f"; merge the leading dimensions with {name}.flatten(0, {len(got) - len(wanted)})"
+    if len(got) < len(wanted):
+        return "; add the missing dimension with unsqueeze"
+    swapped = [*got[:-2], *reversed(got[-2:])]
+    if all(size == want or not want.isdigit() for size, want in zip(swapped, wanted, strict=True)):
+        return f"; if it is transposed, pass {name}.mT"
+    if name == "offsets" and wanted[0].isdigit() and got[0] == str(int(wanted[0]) + 1):
+        return "; it holds each group's end, without a leading 0"
+    return ""
+
+
+def _has_unsupported_derivative(tensor: Tensor) -> bool:
+    """PyTorch would drop a tangent without a word, and so report a derivative of zero."""
+    if torch._C._are_functorch_transforms_active():
+        differentiating = (_functorch.TransformType.Grad, _functorch.TransformType.Jvp)
+        if any(level.key() in differentiating for level in _functorch.get_interpreter_stack()):
+            return tensor.is_floating_point()
+    return forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None
 
 
 def surely(condition: Any) -> bool:
@@ -49,6 +82,14 @@ class Checks:
         """`layout` names the dimensions, as in "R, K". `sizes` gives those that are already decided."""
         if tensor is None:
             return
+        if tensor.layout != torch.strided or tensor.is_nested:
+            kind, cure = ("nested", "values") if tensor.is_nested else (tensor.layout, "to_dense")
+            raise TypeError(f"moe_ops.{self.op}: {name} must be a dense tensor, got a {kind} one; pass {name}.{cure}()")
+        if _has_unsupported_derivative(tensor):
+            raise NotImplementedError(
+                f"moe_ops.{self.op}: {name} is under forward-mode AD or a torch.func derivative, which are not "
+                "supported; use backward() or torch.autograd.grad"
+            )
         if self._first is None:
             self._first = name, tensor.device
         elif tensor.device != self._first[1]:
@@ -58,20 +99,22 @@ class Checks:
             )
         if dtypes is not None and tensor.dtype not in dtypes:
             accepted = ", ".join(str(dtype).removeprefix("torch.") for dtype in dtypes)
-            raise TypeError(f"moe_ops.{self.op}: {name} must have one of the dtypes {accepted}, got {tensor.dtype}")
+            raise TypeError(
+                f"moe_ops.{self.op}: {name} must have one of the dtypes {accepted}, got {tensor.dtype}; "
+                "convert it with .to()"
+            )
         if layout is None:
             return
         shape = tensor.shape
-        self.that(
-            len(shape) == layout.count(",") + 1, lambda: f"{name} must have shape [{layout}], got {_shown(shape)}"
-        )
 
         def mismatch() -> str:
             letters = layout.split(", ")
             decided = [*sizes, *[None] * (len(letters) - len(sizes))]
             expected = [letter if size is None else size for letter, size in zip(letters, decided, strict=True)]
-            return f"{name} must have shape [{layout}] = {_shown(expected)}, got {_shown(shape)}"
+            known = f" = {_shown(expected)}" if len(shape) == len(letters) else ""
+            return f"{name} must have shape [{layout}]{known}, got {_shown(shape)}{_shape_cure(name, shape, expected)}"
 
+        self.that(len(shape) == layout.count(",") + 1, mismatch)
         for actual, size in zip(shape, sizes, strict=False):
             if size is not None:
                 self.that(actual == size, mismatch)
@@ -85,10 +128,15 @@ class Checks:
             self.that(actual == size, mismatch)
 
     def option(self, name: str, value: Any, accepted: Collection[Any]) -> None:
-        self.that(value in accepted, lambda: f"{name} must be one of {', '.join(map(repr, accepted))}, got {value!r}")
+        def unknown() -> str:
+            near = difflib.get_close_matches(str(value).lower(), [each for each in accepted if isinstance(each, str)])
+            cure = f"; did you mean {near[0]!r}?" if near else ""
+            return f"{name} must be one of {', '.join(map(repr, accepted))}, got {value!r}{cure}"
+
+        self.that(value in accepted, unknown)
 
     def at_least(self, name: str, value: float, least: float) -> None:
-        self.that(value >= least, lambda: f"{name} must be at least {least}, got {value}")
+        self.that(value >= least, lambda: f"{name} must be at least {least}, got {_concrete(value)}")
 
     def row_limit(self, what: str, count: int) -> None:
         self.that(not surely(count > MAX_ROWS), lambda: f"{what} must be at most 2**30, got {count}; split the batch")

@@ -37,7 +37,18 @@ def composite(schema: str) -> Callable[[_Function], _Function]:
     """Define an op as the decorated function. The dispatcher omits trailing defaults, so the function repeats them."""
 
     def register(function: _Function) -> _Function:
-        _library.impl(_define(schema), function, "CompositeImplicitAutograd")
+        name = _define(schema)
+        declared = getattr(ops, name).default._schema.arguments
+        tensors = [(place, each.name) for place, each in enumerate(declared) if isinstance(each.type, torch.TensorType)]
+
+        def run(*arguments: Any, **keywords: Any) -> Any:
+            # The dispatcher refuses every other wrong type, but lets None pass for a tensor.
+            for place, argument in tensors:
+                if arguments[place] is None:
+                    raise TypeError(f"moe_ops.{name}: {argument} must be a tensor, got None")
+            return function(*arguments, **keywords)
+
+        _library.impl(name, run, "CompositeImplicitAutograd")
         return function
 
     return register
@@ -79,19 +90,22 @@ def inner(
 ) -> Callable[[_Function], _Function]:
     """Define an op whose fake is the decorated function.
 
-    The first argument is a tensor, and decides the device. `check_values` runs on the CPU alone, where reading a
-    tensor costs no wait.
+    The first argument is a tensor, and decides the device; an op whose name ends in an underscore changes it.
+    `check_values` runs on the CPU alone, where reading a tensor costs no wait.
     """
 
     def register(fake: _Function) -> _Function:
         name = _define(schema)
         if program is not None:
             PROGRAMS[name] = program
+        mutates = name.endswith("_")
 
         def run(*arguments: Any) -> Any:
             device = arguments[0].device
-            if check_values is not None and device.type == "cpu":
+            if check_values is not None and _paths.checks_values(device):
                 check_values(*arguments)
+            if mutates:  # autograd cannot see a kernel's writes
+                torch.autograd.graph.increment_version(arguments[0])
             if program is not None and takes_kernels(device, arguments):
                 return load_program(name)(_eager_runner(device), *arguments)
             with _without_autocast(device):
