@@ -4,6 +4,7 @@ Sizes: `T` tokens, `k` experts per token, `E` experts, `R` permuted rows, `H` hi
 A *slot* is one (token, choice) pair, numbered `token * k + choice`.
 """
 
+from . import nn
 from ._functions import (
     Routing,
     TokenStats,
@@ -13,8 +14,10 @@ from ._functions import (
     linear_cross_entropy,
     permute,
     permute_probs,
+    quantize,
     route,
     route_mask,
+    scaled_grouped_mm,
     sort_chunks,
     token_logprobs,
     unpermute,
@@ -29,10 +32,13 @@ __all__ = [
     "grouped_mm",
     "grouped_mm_wgrad_",
     "linear_cross_entropy",
+    "nn",
     "permute",
     "permute_probs",
+    "quantize",
     "route",
     "route_mask",
+    "scaled_grouped_mm",
     "sort_chunks",
     "token_logprobs",
     "unpermute",

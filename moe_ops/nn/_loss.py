@@ -1,0 +1,79 @@
+"""`LinearCrossEntropyLoss`."""
+
+import torch
+from torch import Tensor
+
+from .._dtensor import whole
+from .._functions import linear_cross_entropy
+from .._ops.loss import check_loss_options
+from ._common import Device, checked_sizes, described, reset_linear
+
+
+class LinearCrossEntropyLoss(torch.nn.Module):
+    """A linear head and its cross-entropy, without holding all of the logits.
+
+    The head is the `torch.nn.Linear` named `linear`, whose weight can be tied to an embedding. `weight` `[V]` weights
+    the classes. The other options are those of `moe_ops.linear_cross_entropy`.
+    """
+
+    weight: Tensor | None
+
+    def __init__(
+        self,
+        in_features: int,
+        num_classes: int,
+        *,
+        bias: bool = False,
+        weight: Tensor | None = None,
+        reduction: str = "mean",
+        ignore_index: int = -100,
+        label_smoothing: float = 0.0,
+        softcap: float | None = None,
+        logit_scale: float = 1.0,
+        z_loss: float = 0.0,
+        low_memory: bool = False,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        check = checked_sizes("LinearCrossEntropyLoss", in_features=in_features, num_classes=num_classes)
+        check_loss_options(check, num_classes, weight, reduction, label_smoothing, z_loss)
+        self.linear = torch.nn.Linear(in_features, num_classes, bias, device=device, dtype=dtype)
+        self.register_buffer("weight", None if weight is None else weight.to(self.linear.weight.device))
+        self.reduction, self.ignore_index, self.label_smoothing = reduction, ignore_index, label_smoothing
+        self.softcap, self.logit_scale, self.z_loss, self.low_memory = softcap, logit_scale, z_loss, low_memory
+
+    def reset_parameters(self) -> None:
+        reset_linear(self.linear.weight, self.linear.bias)
+
+    def forward(self, input: Tensor, target: Tensor) -> Tensor:
+        """The loss of `input` `[..., H]` against the labels `target` `[...]`."""
+        return linear_cross_entropy(
+            input,
+            whole(self.linear.weight),
+            target,
+            linear_bias=whole(self.linear.bias),
+            weight=whole(self.weight),
+            reduction=self.reduction,
+            ignore_index=self.ignore_index,
+            label_smoothing=self.label_smoothing,
+            softcap=self.softcap,
+            logit_scale=self.logit_scale,
+            z_loss=self.z_loss,
+            low_memory=self.low_memory,
+        )
+
+    def logits(self, input: Tensor) -> Tensor:
+        """The logits `[..., V]` that the loss is taken over, scaled and capped, for sampling."""
+        weight, bias = whole(self.linear.weight), whole(self.linear.bias)
+        logits = torch.nn.functional.linear(
+            input, weight.to(input.dtype), None if bias is None else bias.to(input.dtype)
+        )
+        logits = logits * self.logit_scale
+        return logits if self.softcap is None else self.softcap * torch.tanh(logits / self.softcap)
+
+    def extra_repr(self) -> str:
+        return described(
+            self, "reduction", ignore_index=-100, label_smoothing=0.0, softcap=None, logit_scale=1.0, z_loss=0.0,
+            low_memory=False,
+        )  # fmt: skip
