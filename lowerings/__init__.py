@@ -6,8 +6,9 @@ import functools
 @functools.cache
 def install() -> None:
     # Imports come first: if Inductor's private interface has moved, they fail before anything is registered.
-    from . import cache, ops, passes
+    from . import cache, ops
+    from .passes import hooks
 
     cache.install()
     ops.install()
-    passes.install()
+    hooks.install()

@@ -5,6 +5,7 @@ A *slot* is one (token, choice) pair, numbered `token * k + choice`.
 """
 
 from . import nn
+from ._explain import explain
 from ._functions import (
     Routing,
     TokenStats,
@@ -29,6 +30,7 @@ __all__ = [
     "Routing",
     "TokenStats",
     "experts",
+    "explain",
     "grouped_mm",
     "grouped_mm_wgrad_",
     "linear_cross_entropy",

@@ -2,10 +2,12 @@
 
 import functools
 import warnings
+from typing import Any
 
 
 @functools.cache
-def install_lowerings() -> None:
+def install_lowerings() -> bool:
+    """Whether the lowerings and passes are in place."""
     try:
         import lowerings
 
@@ -16,3 +18,11 @@ def install_lowerings() -> None:
             "Compiled code calls the ops as they are: the results are the same, but nothing is fused into them.",
             stacklevel=2,
         )
+        return False
+    return True
+
+
+def explain(*arguments: Any) -> Any:
+    from lowerings.explain import explain
+
+    return explain(*arguments)

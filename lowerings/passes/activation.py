@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from torch.fx import Node
 
-from .nodes import bind, cast_source, factors_of, is_tensor, is_whole_slice, name_of, peel, static_int, value_of
+from .nodes import bind, factors_of, is_tensor, is_whole_slice, name_of, peel, static_int, value_of, wide_cast_source
 
 # A term is a number, the name of some columns, or a tuple of a function's name, a product and constants.
 _Product = frozenset[tuple[Any, int]]
@@ -57,12 +57,6 @@ class Activation(NamedTuple):
 
 def _is_number(argument: Any) -> bool:
     return type(argument) in (int, float)
-
-
-def _float_cast_source(node: Node) -> Node | None:
-    """No kernel takes the activation of fp8 values, so a cast from them is where one starts."""
-    source = cast_source(node)
-    return source if source and value_of(source).itemsize > 1 else None
 
 
 def _chunk_bounds(split: Node, width: int) -> list[tuple[int, int]] | None:
@@ -125,9 +119,9 @@ class _Reader:
             return [None]
         if self.is_extra(node):
             return [node]
-        node = peel(node, self.nodes, _float_cast_source)
+        node = peel(node, self.nodes, wide_cast_source)
         if columns := _columns(node):
-            self.sources.add(peel(columns[0], self.nodes, _float_cast_source))
+            self.sources.add(peel(columns[0], self.nodes, wide_cast_source))
             self.nodes += columns[2]
             return [columns[1]]
         terms = self._call(node, lambda argument: self.terms(argument, depth + 1))

@@ -2,7 +2,7 @@
 
 import inspect
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch._ops import OpOverload, OpOverloadPacket
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 _NAMESPACES = (operator, torch, F, torch._C._nn, torch.Tensor, torch.special)
 _SYNONYMS = {"multiply": "mul", "clip": "clamp", "expit": "sigmoid", "split_with_sizes": "split", "_to_copy": "to"}
@@ -56,6 +57,11 @@ def static_int(argument: Any) -> int | None:
     return value if isinstance(value, int) else None
 
 
+def same_shape(left: Sequence[Any], right: Sequence[Any]) -> bool:
+    """Whether two shapes are known to be equal. It adds no guard."""
+    return len(left) == len(right) and all(statically_known_true(a == b) for a, b in zip(left, right, strict=True))
+
+
 def bind(node: Node, signature: Callable[..., Any]) -> dict[str, Any] | None:
     """A call's arguments under the parameter names of `signature`, or `None` if they do not fit it."""
     try:
@@ -88,6 +94,12 @@ def cast_source(node: Any) -> Node | None:
     return source if source and value_of(source).is_floating_point() and value_of(node).is_floating_point() else None
 
 
+def wide_cast_source(node: Any) -> Node | None:
+    """As `cast_source`, for a cast that is neither from nor to fp8."""
+    source = cast_source(node)
+    return source if source and min(value_of(source).itemsize, value_of(node).itemsize) > 1 else None
+
+
 def reshape_source(node: Any) -> Node | None:
     """The input of a call that keeps every element, in order."""
     name = name_of(node)
@@ -99,6 +111,18 @@ def reshape_source(node: Any) -> Node | None:
     source = _first_input(node) if reshapes else None
     # `view` also reinterprets bits.
     return source if source and value_of(source).dtype == value_of(node).dtype else None
+
+
+def transpose_source(node: Any) -> Node | None:
+    """The input of a call that swaps the last two of three dimensions."""
+    name = name_of(node)
+    source = _first_input(node) if name in ("mT", "transpose", "permute") else None
+    if source is None or value_of(source).ndim != 3 or node.kwargs:
+        return None
+    dims = () if name == "mT" else node.args[1] if isinstance(node.args[-1], (tuple, list)) else node.args[1:]
+    if not all(isinstance(dim, int) for dim in dims):
+        return None
+    return source if [dim % 3 for dim in dims] in ([], [1, 2], [2, 1], [0, 2, 1]) else None
 
 
 def is_whole_slice(index: Any) -> bool:

@@ -5,12 +5,13 @@ from collections.abc import Collection, Iterable
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch._ops import OpOverload, OpOverloadPacket
 from torch.fx import Node
 from torch.fx.node import map_arg
 
 from .. import report
-from .nodes import cast_source, name_of, reshape_source, value_of
+from .nodes import name_of, static_int, value_of
 
 _AUGMENTED = {f"i{name}" for name in ["add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul"]}
 _AUGMENTED |= {"iand", "ior", "ixor", "ilshift", "irshift"}
@@ -35,9 +36,8 @@ def is_pure(node: Node) -> bool:
         return False
     if value is None or node.kwargs.get("out") is not None or node.kwargs.get("inplace"):
         return False
-    # A call that returns its own input has worked in place, unless it is a conversion with nothing to do.
-    returns_input = isinstance(value, torch.Tensor) and any(value is value_of(each) for each in node.all_input_nodes)
-    return not returns_input or bool(cast_source(node) or reshape_source(node))
+    # `F.relu(x, True)` and its like return their input.
+    return getattr(F, name, None) is not target or all(value is not value_of(each) for each in node.all_input_nodes)
 
 
 def _is_undisturbed(nodes: Collection[Node], last: Node) -> bool:
@@ -102,6 +102,10 @@ class Rewrite:
     def pair(self, node: Node) -> tuple[Node, Node]:
         return self.call(operator.getitem, node, 0), self.call(operator.getitem, node, 1)
 
+    def size(self, node: Node, dim: int) -> Node | int:
+        size = static_int(value_of(node).shape[dim])
+        return self.call(torch.ops.aten.sym_size.int, node, dim) if size is None else size
+
     def cast(self, node: Node, dtype: torch.dtype) -> Node:
         return node if value_of(node).dtype == dtype else self.call(torch.ops.aten.to.dtype, node, dtype)
 
@@ -113,7 +117,7 @@ class Rewrite:
     def finish(self, result: Node | tuple[Node, ...], what: str) -> None:
         """Put `result` in the place of `last`. A tuple stands for the elements of a tuple."""
         if isinstance(result, tuple):
-            for user in list(self.last.users):
+            for user in list(self.last.users):  # Dynamo and export unpack every tuple
                 user.replace_all_uses_with(result[user.args[1]])  # type: ignore[index]
                 user.graph.erase_node(user)
         else:

@@ -1,0 +1,45 @@
+"""`torch.compile(backend="moe")`: Inductor, after rewrites of stock PyTorch into our ops.
+
+The `torch_dynamo_backends` entry point registers it. Doing so here as well would be refused as a duplicate.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.fx import GraphModule
+
+from moe_ops._compiler import install_lowerings
+
+from .passes.stock import rewrite_stock_code
+
+
+class Backend:
+    __name__ = "moe"
+
+    def __init__(self) -> None:
+        self._inductors: list[Any] = []
+
+    def __call__(
+        self,
+        graph: GraphModule,
+        inputs: Sequence[Any],
+        mode: str | None = None,
+        options: dict[str, Any] | None = None,
+        **settings: Any,
+    ) -> Callable[..., Any]:
+        # Dynamo has traced none of our ops if the code is all stock, so nothing has installed them yet.
+        if install_lowerings():
+            rewrite_stock_code(graph)
+        inductor = torch._TorchCompileInductorWrapper(mode, options, None, **settings)
+        if inductor not in self._inductors:
+            self._inductors.append(inductor)
+        return inductor(graph, inputs)
+
+    def reset(self) -> None:
+        """`torch.compiler.reset` calls this, and Inductor then frees its CUDA graphs."""
+        while self._inductors:
+            self._inductors.pop().reset()
+
+
+backend = Backend()

@@ -1,0 +1,30 @@
+"""Adds the passes to lists of patterns that Inductor always applies. The `*_custom_pass` settings stay the user's."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch._inductor.fx_passes.joint_graph import patterns as with_gradients
+from torch._inductor.fx_passes.pre_grad import efficient_conv_bn_eval_pass as before_autograd
+from torch._inductor.pattern_matcher import CallFunctionVarArgs, register_graph_pattern
+from torch.fx import Node
+
+from . import fp8, layer, repeats
+
+
+def _register(patterns: Any, op: str, rewrite: Callable[[Node], None]) -> None:
+    packet = getattr(torch.ops.moe, op, None)
+    if packet is None:
+        return
+    register_graph_pattern(CallFunctionVarArgs([packet, packet.default]), pass_dict=patterns)(
+        lambda match, *args, **kwargs: rewrite(match.output_node())
+    )
+
+
+def install() -> None:
+    _register(before_autograd, "unpermute", layer.fuse_layer)
+    _register(before_autograd, "quantize", fp8.quantize_before_permute)
+    _register(before_autograd, "quantize", fp8.fuse_activation)
+    _register(before_autograd, "grouped_mm", fp8.fold_scales)
+    _register(with_gradients, "_cast", repeats.reuse_earlier)
+    _register(with_gradients, "_quantize", repeats.reuse_earlier)
