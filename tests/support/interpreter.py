@@ -38,9 +38,10 @@ def _repair_narrow_floats():
 
     def decoded_binary(self, left, right, operation):
         result = binary(self, _decode(left), _decode(right), operation)
-        if left.dtype.scalar not in _NARROW:
-            return result
-        return Handle(result.data, tl.int1) if result.data.dtype == bool else _encode(result, left.dtype.scalar)
+        # A comparison comes back labelled with its operands' type, and a scalar one would be broadcast as that.
+        if result.data.dtype == bool:
+            return Handle(result.data, tl.int1)
+        return _encode(result, left.dtype.scalar) if left.dtype.scalar in _NARROW else result
 
     Builder.binary_op = decoded_binary
     Builder.create_dot = lambda self, left, right, *rest: dot(self, _decode(left), _decode(right), *rest)
