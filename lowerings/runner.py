@@ -9,6 +9,7 @@ from torch import Tensor
 from torch._inductor import config, ir, lowering
 from torch._inductor.utils import triton_type
 from torch._inductor.virtualized import V
+from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from moe_ops._kernels.runner import Config, Runner, card_of
@@ -17,6 +18,8 @@ from . import compat, template
 
 # The size to choose tiles for when nothing is known before run time, as after an expert-parallel exchange.
 _UNKNOWN_SIZE = 1 << 16
+_CONVERT = torch.ops.prims.convert_element_type.default
+_RESHAPES = (torch.ops.aten.view.default, torch.ops.aten.reshape.default, torch.ops.aten.unsqueeze.default)
 
 
 def to_size(expression: Any) -> Any:
@@ -73,21 +76,36 @@ def _value(tensor: Tensor) -> Value:
     return cast(Value, tensor)
 
 
-class TemplateRunner(Runner):
-    fuses_epilogues = True
+def _pointwise_dtypes(node: Node) -> set[torch.dtype]:
+    """The dtypes in the pointwise work that follows `node`, any of which Inductor may add to its kernel."""
+    dtypes: set[torch.dtype] = set()
+    pending, seen = [node], {node}
+    while pending:
+        for user in pending.pop().users.keys() - seen:
+            pointwise = user.target is _CONVERT or torch.Tag.pointwise in getattr(user.target, "tags", ())
+            if pointwise and isinstance(value := user.meta.get("val"), Tensor):
+                dtypes.add(value.dtype)
+            if pointwise or user.target in _RESHAPES:
+                seen.add(user)
+                pending.append(user)
+    return dtypes
 
+
+class TemplateRunner(Runner):
     def __init__(self, device: torch.device) -> None:
         self.device = device
         card = card_of(device)
         # The C++ wrapper gives kernels too little scratch memory for descriptors made on the device.
         self.card = card._replace(tma=False) if V.graph.cpp_wrapper else card
         self.tunes = config.max_autotune or config.max_autotune_gemm
+        self._epilogue_dtypes = _pointwise_dtypes(V.graph.current_node)
+        self.fuses_epilogues = bool(self._epilogue_dtypes)
 
     def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         return cast(Tensor, Value(shape, dtype))
 
-    def zeros(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-        node = lowering.full([_to_expression(size) for size in shape], 0, dtype=dtype, device=self.device)
+    def full(self, shape: Sequence[int], value: float, dtype: torch.dtype) -> Tensor:
+        node = lowering.full([_to_expression(size) for size in shape], value, dtype=dtype, device=self.device)
         return cast(Tensor, Value(shape, dtype, node))
 
     def contiguous(self, tensor: Tensor) -> Tensor:
@@ -127,6 +145,9 @@ class TemplateRunner(Runner):
         updates: Sequence[str] = (),
         samples: Mapping[str, Callable[[], Tensor]] | None = None,
     ) -> None:
+        # A tile is stored through shared memory, where a 16-bit product's stages leave no room for 8-byte elements.
+        if result and arguments[result].element_size() < 8 and any(d.itemsize >= 8 for d in self._epilogue_dtypes):
+            result = None
         values = {name: value for name, value in arguments.items() if isinstance(value, Value) and name != result}
         written = [name for name, value in values.items() if value.node is None or name in updates]
         for value in values.values():

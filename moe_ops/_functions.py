@@ -1,6 +1,6 @@
 """The Python functions: keyword arguments and named results over `torch.ops.moe`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -123,6 +123,28 @@ def experts(
     hidden = grouped_mm(permute(x, routing), w_up.mT, routing.offsets, up_bias, fp8=fp8)
     rows = grouped_mm(activation(hidden), w_down.mT, routing.offsets, down_bias, fp8=fp8)
     return unpermute(rows, routing, probs)
+
+
+def quantize(x: Tensor, block: Sequence[int], *, dtype: torch.dtype = torch.float8_e4m3fn) -> tuple[Tensor, Tensor]:
+    """fp8 data `q` and fp32 scales of the rank of `x`, with `x ~ q * scale`. Neither has a gradient.
+
+    One scale covers a `block` of the last two dimensions, where -1 means the whole of one. `q` keeps the layout of `x`.
+    """
+    return torch.ops.moe.quantize(x, block, dtype)
+
+
+def scaled_grouped_mm(
+    xq: Tensor,
+    wq: Tensor,
+    x_scale: Tensor,
+    w_scale: Tensor,
+    offsets: Tensor,
+    bias: Tensor | None = None,
+    *,
+    out_dtype: torch.dtype = torch.bfloat16,
+) -> Tensor:
+    """`grouped_mm` of fp8 operands, with scales per tensor, per row or per block. The result has no gradient."""
+    return torch.ops.moe.scaled_grouped_mm(xq, wq, x_scale, w_scale, offsets, bias, out_dtype)
 
 
 def linear_cross_entropy(

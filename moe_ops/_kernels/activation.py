@@ -113,10 +113,10 @@ def activation_backward_kernel(
 ) -> None:
     """`grad` is the gradient of the weighted activation. Its product with the plain one is the probability's."""
     index = tl.program_id(0).to(tl.int64) * BM + tl.arange(0, BM)
-    slots, routed = slots_of(slot_of_row, index, index < num_rows, num_slots)
     if probs is None:
-        weight = routed.to(SUM)[:, None]
+        weight = 1.0
     else:
+        slots, routed = slots_of(slot_of_row, index, index < num_rows, num_slots)
         weight = tl.load(probs + slots, routed, other=0.0).to(SUM)[:, None]
     rows = index[:, None]
     live = rows < num_rows
@@ -124,7 +124,7 @@ def activation_backward_kernel(
     for col in range(0, I, BN):
         cols = (col + tl.arange(0, BN))[None, :]
         mask = live & (cols < I)
-        upstream = tl.load(grad + rows * I + cols, mask, other=0.0).to(SUM)
+        upstream = 0.0 if grad is None else tl.load(grad + rows * I + cols, mask, other=0.0).to(SUM)
         gate, up = load_gate_and_up(hidden, rows, live, col, I, BN, LAYOUT, SUM)
         value, by_gate, by_up = activate(gate, up, CURVE, LAYOUT, ALPHA, LIMIT)
         dots += upstream * value
@@ -145,16 +145,16 @@ def activation_backward_kernel(
         tl.store(d_probs + index, tl.sum(dots, 1), index < num_rows)
 
 
-def activation_constants(activation: str, alpha: float, limit: float) -> dict[str, Any]:
-    curve, layout = ACTIVATIONS[activation]
+def activation_constants(activation: str | None, alpha: float, limit: float) -> dict[str, Any]:
+    curve, layout = (None, None) if activation is None else ACTIVATIONS[activation]
     return dict(CURVE=curve, LAYOUT=layout, ALPHA=alpha, LIMIT=limit)
 
 
 def activation_backward(
     run: Runner,
-    grad: Tensor,
     hidden: Tensor,
-    slot_of_row: Tensor,
+    grad: Tensor | None,
+    slot_of_row: Tensor | None,
     probs: Tensor | None,
     num_slots: int,
     activation: str,
@@ -162,26 +162,25 @@ def activation_backward(
     limit: float,
     wanted: list[bool],
 ) -> tuple[Tensor, ...]:
-    """The pre-activation's gradient, the weighted activation, and each row's probability gradient, where wanted."""
-    num_rows, width = grad.shape
+    num_rows, width = hidden.shape[0], hidden.shape[1] // ACTIVATIONS[activation].inputs
     shapes = [(num_rows if want else 0, cols) for want, cols in zip(wanted, (hidden.shape[1], width, 1), strict=True)]
-    dtypes = (grad.dtype, grad.dtype, torch.promote_types(grad.dtype, torch.float32))
-    if run.is_empty(grad):
+    dtypes = (hidden.dtype, hidden.dtype, torch.promote_types(hidden.dtype, torch.float32))
+    if run.is_empty(hidden):
         return tuple(map(run.zeros, shapes, dtypes))
     outputs = tuple(map(run.empty, shapes, dtypes))
     d_hidden, weighted, d_probs = (out if want else None for out, want in zip(outputs, wanted, strict=True))
     arguments = dict(
-        grad=run.contiguous(grad),
+        grad=run.dense(grad),
         hidden=run.contiguous(hidden),
-        slot_of_row=run.contiguous(slot_of_row),
-        probs=None if probs is None else run.contiguous(probs),
+        slot_of_row=run.dense(slot_of_row),
+        probs=run.dense(probs),
         d_hidden=d_hidden,
         weighted=weighted,
         d_probs=d_probs,
         num_rows=num_rows,
         num_slots=num_slots,
         I=width,
-        SUM=sum_type(grad.dtype),
+        SUM=sum_type(hidden.dtype),
         **activation_constants(activation, alpha, limit),
     )
     cols = block_for(width, 256 if width % 1024 else 1024)

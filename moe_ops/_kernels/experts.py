@@ -147,8 +147,8 @@ def experts(
     activated = run.empty((num_rows, w_down.shape[2]), x.dtype)
     early = probs if probs_first else None
     arguments.update(
-        bias=None if up_bias is None else run.contiguous(up_bias),
-        probs=None if early is None else run.contiguous(early),
+        bias=run.dense(up_bias),
+        probs=run.dense(early),
         prob_slots=None if early is None else run.contiguous(slot_of_row),
         num_slots=x.shape[0] * top_k,
         hidden=hidden if save else None,

@@ -9,7 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from . import schedule, tuning
-from .product import load_bias, multiply, open_rows, open_weights, operands, source_rows
+from .product import load_bias, multiply, multiply_blocks, open_rows, open_weights, operands, source_rows
 from .runner import Runner
 from .schedule import locate
 from .tiles import halves, open_output, store_rows, store_tile
@@ -22,17 +22,22 @@ def grouped_mm_kernel(
     table: tl.tensor,
     slot_of_row: tl.tensor,
     bias: tl.tensor,
+    x_scale: tl.tensor,
+    w_scale: tl.tensor,
     out: tl.tensor,
     x_rows: tl.tensor,
     num_rows: tl.tensor,
     x_strides: tl.tuple,
     w_strides: tl.tuple,
+    x_scale_strides: tl.tuple,
+    w_scale_strides: tl.tuple,
     E: tl.constexpr,
     K: tl.constexpr,
     N: tl.constexpr,
     TOP_K: tl.constexpr,
     X_LOAD: tl.constexpr,
     W_LOAD: tl.constexpr,
+    BLOCKWISE: tl.constexpr,
     TMA_STORE: tl.constexpr,
     SUM: tl.constexpr,
     PRECISION: tl.constexpr,
@@ -50,13 +55,27 @@ def grouped_mm_kernel(
     for tile in tl.range(tl.program_id(0), tl.load(table) * COL_TILES, tl.num_programs(0), flatten=FLATTEN):
         expert, first, end, col_tile = locate(table, tile, COL_TILES, BM)
         sources, live = source_rows(slot_of_row, first, end, x_rows, TOP_K, BM)
-        total = multiply(
-            left, x_strides, first, sources, live, right, w_strides, expert, col_tile,
-            K, N, BK, BN, X_LOAD, W_LOAD, False, SUM, PRECISION,
-        )  # fmt: skip
+        if x_scale is not None:
+            x_scales = x_scale + sources.to(tl.int64) * x_scale_strides[0]
+            w_scales = w_scale + expert.to(tl.int64) * w_scale_strides[0]
+        if BLOCKWISE:
+            tl.static_assert(BK == 128 and BN <= 128)
+            total = multiply_blocks(
+                left, x_strides, first, sources, live, right, w_strides, expert, col_tile,
+                x_scales, x_scale_strides[1], w_scales + col_tile * BN // 128 * w_scale_strides[2], w_scale_strides[1],
+                K, N, BK, BN, X_LOAD, W_LOAD,
+            )  # fmt: skip
+        else:
+            total = multiply(
+                left, x_strides, first, sources, live, right, w_strides, expert, col_tile,
+                K, N, BK, BN, X_LOAD, W_LOAD, False, SUM, PRECISION,
+            )  # fmt: skip
         cols = (col_tile * BN + tl.arange(0, BN))[None, :]
+        if x_scale is not None and not BLOCKWISE:
+            total *= tl.load(x_scales, live, other=0.0)[:, None]
+            total *= tl.load(w_scales + cols * w_scale_strides[2], cols < N, other=0.0)
         if bias is not None:
-            total += load_bias(bias, expert, cols, cols < N, N, x.dtype.element_ty).to(SUM)
+            total += load_bias(bias, expert, cols, cols < N, N, x.dtype.element_ty if x_scale is None else SUM).to(SUM)
         if TMA_STORE:
             # Half a tile at a time leaves shared memory for one more pipeline stage.
             low, high = halves(total)
@@ -74,7 +93,15 @@ def grouped_mm_kernel(
 
 
 def plan_product(
-    run: Runner, x: Tensor, w: Tensor, offsets: Tensor, slot_of_row: Tensor | None, top_k: int, *, paired: bool = False
+    run: Runner,
+    x: Tensor,
+    w: Tensor,
+    offsets: Tensor,
+    slot_of_row: Tensor | None,
+    top_k: int,
+    *,
+    paired: bool = False,
+    blockwise: bool = False,
 ) -> tuple[dict[str, Any], list[tuning.Tiles], dict[str, Callable[[], Tensor]]]:
     """Choose tiles and list them. Returns the arguments that grouped kernels share, the choices, and samples."""
     experts, depth, cols = w.shape
@@ -87,11 +114,12 @@ def plan_product(
         cols,
         x.element_size(),
         tma=arguments["X_LOAD"] == "tma" and arguments["W_LOAD"] != "pointers",
+        blockwise=blockwise,
     )
     height = choices[0].rows
     arguments.update(
         table=schedule.row_tiles(run, offsets, num_rows, height),
-        slot_of_row=None if slot_of_row is None else run.contiguous(slot_of_row),
+        slot_of_row=run.dense(slot_of_row),
         num_rows=num_rows,
         TOP_K=top_k,
     )
@@ -100,6 +128,12 @@ def plan_product(
         "slot_of_row": lambda: schedule.sample_slots(run, num_rows),
     }
     return arguments, choices, samples
+
+
+def _broadcast_strides(run: Runner, scale: Tensor | None) -> tuple[int, ...] | None:
+    if scale is None:
+        return None
+    return tuple(0 if run.known(size == 1) else step for size, step in zip(scale.shape, scale.stride(), strict=True))
 
 
 def product(
@@ -113,16 +147,28 @@ def product(
     top_k: int = 1,
     *,
     fusable: bool = False,
+    scales: tuple[Tensor, Tensor] | None = None,
+    blockwise: bool = False,
 ) -> Tensor:
     """`x @ w + bias` by groups. With `slot_of_row`, `x` holds tokens and the loads gather them."""
     shape = (x.shape[0] if slot_of_row is None else slot_of_row.shape[0], w.shape[2])
     out = run.empty(shape, out_dtype)
     if run.is_empty(out) or (bias is None and run.is_empty(x)):
         return run.zeros(shape, out_dtype)
-    arguments, choices, samples = plan_product(run, x, w, offsets, slot_of_row, top_k)
+    arguments, choices, samples = plan_product(run, x, w, offsets, slot_of_row, top_k, blockwise=blockwise)
     # A TMA store overlaps the next tile's main loop, but Inductor cannot add an epilogue to it.
     tma_store = not (fusable and run.fuses_epilogues) and run.tma_reads(out)
-    arguments.update(bias=None if bias is None else run.contiguous(bias), out=out, TMA_STORE=tma_store)
+    x_scale, w_scale = scales or (None, None)
+    arguments.update(
+        bias=run.dense(bias),
+        x_scale=x_scale,
+        w_scale=w_scale,
+        x_scale_strides=_broadcast_strides(run, x_scale),
+        w_scale_strides=_broadcast_strides(run, w_scale),
+        out=out,
+        BLOCKWISE=blockwise,
+        TMA_STORE=tma_store,
+    )
     configs = [tiles.config(run.card, FLATTEN=tiles.flatten) for tiles in choices]
     run.launch(
         grouped_mm_kernel, arguments, configs, result="out" if fusable and not tma_store else None, samples=samples
@@ -140,3 +186,19 @@ def grouped_mm(
     master: Tensor | None,
 ) -> Tensor:
     return product(run, x, w, offsets, bias, out_dtype, fusable=True)
+
+
+def scaled_product(
+    run: Runner,
+    x: Tensor,
+    w: Tensor,
+    x_scale: Tensor,
+    w_scale: Tensor,
+    offsets: Tensor,
+    bias: Tensor | None,
+    blockwise: bool,
+    out_dtype: torch.dtype,
+    *for_backward: Any,
+) -> Tensor:
+    scales = (x_scale, w_scale)
+    return product(run, x, w, offsets, bias, out_dtype, fusable=not for_backward, scales=scales, blockwise=blockwise)

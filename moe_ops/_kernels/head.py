@@ -50,9 +50,7 @@ def plan_head(
     """The arguments that every head kernel takes, and its tiles. `w` is `[V, H]`."""
     arguments = operands(run, x, w.mT)
     del arguments["E"]
-    arguments.update(
-        bias=None if bias is None else run.contiguous(bias), labels=run.contiguous(labels), SOFTCAP=softcap, SCALE=scale
-    )
+    arguments.update(bias=run.dense(bias), labels=run.contiguous(labels), SOFTCAP=softcap, SCALE=scale)
     tma = arguments["X_LOAD"] == "tma" and arguments["W_LOAD"] != "pointers"
     return arguments, tuning.product_tiles(
         run, run.hint(x.shape[0]), w.shape[1], w.shape[0], x.element_size(), tma=tma

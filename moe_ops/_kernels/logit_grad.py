@@ -88,7 +88,7 @@ def logit_grad(
     out = run.empty((x.shape[0], w.shape[0]), x.dtype)
     arguments, tiles = plan_head(run, x, w, bias, labels, softcap, scale)
     for name, vector in zip(("class_weight", "lse", "d_lse", "d_picked", "d_total", "d_entropy"), vectors, strict=True):
-        arguments[name] = None if vector is None else run.contiguous(vector)
+        arguments[name] = run.dense(vector)
     arguments.update(out=out, TMA_STORE=run.tma_reads(out))
     run.launch(logit_grad_kernel, arguments, [tiles.config(run.card, FLATTEN=tiles.flatten)])
     return out

@@ -229,7 +229,7 @@ def _partials(
     layout = dict(FIELDS=_FIELDS if entropy else 4 if total else 3, SPLITS=cdiv(col_tiles, span))
     partials = run.empty((tokens, layout["FIELDS"], layout["SPLITS"]), _sum_dtype(head[0]))
     arguments.update(
-        class_weight=None if class_weight is None else run.contiguous(class_weight),
+        class_weight=run.dense(class_weight),
         partials=partials,
         exps=exps,
         WIDTH=0 if exps is None else exps.shape[1],

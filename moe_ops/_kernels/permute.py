@@ -77,7 +77,7 @@ def _scatter(
         x=x,
         row_of_slot=run.contiguous(row_of_slot),
         slot_of_row=run.contiguous(slot_of_row),
-        probs=None if probs is None else run.contiguous(probs),
+        probs=run.dense(probs),
         partner=partner,
         out=out,
         dots=dots,
@@ -167,7 +167,7 @@ def unpermute(run: Runner, rows: Tensor, row_of_slot: Tensor, slot_of_row: Tenso
     arguments = dict(
         source=rows,
         row_of_slot=run.contiguous(row_of_slot),
-        probs=None if probs is None else run.contiguous(probs),
+        probs=run.dense(probs),
         out=out,
         num_tokens=tokens,
         num_rows=rows.shape[0],

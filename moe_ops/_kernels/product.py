@@ -150,7 +150,42 @@ def multiply(
     for step in range((K + BK - 1) // BK):
         left = load_rows(x, x_strides, first, rows, live, step * BK, K, BK, X_LOAD)
         right = load_weights(w, w_strides, expert, step * BK, col_tile, K, N, BK, BN, W_LOAD, PAIRED)
-        total = tl.dot(left, right, total, input_precision=PRECISION, out_dtype=SUM)
+        if PRECISION == "promoted":
+            total = tl.dot(left, right, total, max_num_imprecise_acc=BK)
+        else:
+            total = tl.dot(left, right, total, input_precision=PRECISION, out_dtype=SUM)
+    return total
+
+
+@triton.jit
+def multiply_blocks(
+    x: tl.tensor,
+    x_strides: tl.tuple,
+    first: tl.tensor,
+    rows: tl.tensor,
+    live: tl.tensor,
+    w: tl.tensor,
+    w_strides: tl.tuple,
+    expert: tl.tensor,
+    col_tile: tl.tensor,
+    x_scales: tl.tensor,
+    x_step: tl.tensor,
+    w_scales: tl.tensor,
+    w_step: tl.tensor,
+    K: tl.constexpr,
+    N: tl.constexpr,
+    BK: tl.constexpr,
+    BN: tl.constexpr,
+    X_LOAD: tl.constexpr,
+    W_LOAD: tl.constexpr,
+) -> tl.tensor:
+    """`multiply` with new scales at each step: `x_scales` points at one per row, and `w_scales` at one in all."""
+    total = tl.zeros((rows.shape[0], BN), tl.float32)
+    for step in range((K + BK - 1) // BK):
+        factor = tl.load(x_scales + step * x_step, live, other=0.0) * tl.load(w_scales + step * w_step)
+        left = load_rows(x, x_strides, first, rows, live, step * BK, K, BK, X_LOAD)
+        right = load_weights(w, w_strides, expert, step * BK, col_tile, K, N, BK, BN, W_LOAD, False)
+        total += tl.dot(left, right) * factor[:, None]
     return total
 
 

@@ -109,14 +109,15 @@ def place_kernel(
         starts = ends - padded
         budget -= tl.sum(kept)
         used += tl.sum(padded)
-        tl.store(offsets + experts, ends, (experts < E) & (block == 0))
+        if block == 0:
+            tl.store(offsets + experts, ends, experts < E)
         if ALIGN > 1:
             for step in range(block, ALIGN - 1, tl.num_programs(0)):
                 tl.store(slot_of_row + starts + kept + step, -1, kept + step < padded)
 
         if IS_MASK:
             slots, inside, chosen = _load_mask(choices, index, experts, length, E)
-            before = tl.load(earlier + block.to(tl.int64) * E + experts, (experts < E) & (block * BLOCK < length))
+            before = tl.load(earlier + block.to(tl.int64) * E + experts, experts < E, other=0)
             ranks = before[None, :] + tl.cumsum(chosen, 0) - chosen
             placed = (chosen != 0) & (ranks < kept[None, :])
             tl.store(row_of_slot + slots, tl.where(placed, starts[None, :] + ranks, -1), inside)

@@ -42,7 +42,7 @@ INTERPRETER = Card(capability=90, sms=3, shared_memory=232448, tma=True)
 def card_of(device: torch.device) -> Card:
     if device.type != "cuda":
         return INTERPRETER
-    properties = torch.cuda.get_device_properties(device)
+    properties: Any = torch.cuda.get_device_properties(device)
     capability = 10 * properties.major + properties.minor
     return Card(
         capability, properties.multi_processor_count, properties.shared_memory_per_block_optin, capability >= 90
@@ -62,7 +62,7 @@ class Runner(ABC):
         """A contiguous tensor, which the next launch that receives it fills."""
 
     @abstractmethod
-    def zeros(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor: ...
+    def full(self, shape: Sequence[int], value: float, dtype: torch.dtype) -> Tensor: ...
 
     @abstractmethod
     def contiguous(self, tensor: Tensor) -> Tensor: ...
@@ -97,6 +97,13 @@ class Runner(ABC):
         timing; kernels must be safe on zeros too.
         """
 
+    def zeros(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        return self.full(shape, 0, dtype)
+
+    def dense(self, tensor: Tensor | None) -> Tensor | None:
+        """`contiguous`, for an optional argument."""
+        return None if tensor is None else self.contiguous(tensor)
+
     def is_empty(self, *tensors: Tensor) -> bool:
         return any(self.known(size == 0) for tensor in tensors for size in tensor.shape)
 
@@ -119,8 +126,8 @@ class EagerRunner(Runner):
     def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         return torch.empty(shape, dtype=dtype, device=self.device)
 
-    def zeros(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-        return torch.zeros(shape, dtype=dtype, device=self.device)
+    def full(self, shape: Sequence[int], value: float, dtype: torch.dtype) -> Tensor:
+        return torch.full(shape, value, dtype=dtype, device=self.device)
 
     def contiguous(self, tensor: Tensor) -> Tensor:
         return tensor.contiguous()

@@ -51,7 +51,14 @@ def _with_variants(run: Runner, tiles: Tiles, width: int) -> list[Tiles]:
     return list(dict.fromkeys(_fit(run.card, choice, width) for choice in choices))
 
 
-def product_tiles(run: Runner, group_rows: int, depth: int, cols: int, width: int, *, tma: bool) -> list[Tiles]:
+def _for_block_scales(tiles: Tiles) -> Tiles:
+    """Each step is one scale block deep, and its product needs registers beside the sum's."""
+    return tiles._replace(cols=min(tiles.cols, 128), depth=128, flatten=False)
+
+
+def product_tiles(
+    run: Runner, group_rows: int, depth: int, cols: int, width: int, *, tma: bool, blockwise: bool = False
+) -> list[Tiles]:
     """For groups of about `[group_rows, depth] @ [depth, cols]` with `width`-byte elements. All share one height."""
     if width > 2:
         tiles = Tiles(block_for(group_rows, 64, 16), _narrowed(64, cols), 128 // width, 4, 3, residents=2)
@@ -63,6 +70,8 @@ def product_tiles(run: Runner, group_rows: int, depth: int, cols: int, width: in
         tiles = Tiles(128, _narrowed(256, cols), 128 // width, 8, 4, flatten=tma)
     else:
         tiles = Tiles(128, _narrowed(128, cols), 128 // width, 8, 3)
+    if blockwise:
+        return [_fit(run.card, _for_block_scales(tiles), width)]
     return _with_variants(run, tiles._replace(depth=block_for(depth, tiles.depth, 32 if width == 1 else 16)), width)
 
 
@@ -79,3 +88,8 @@ def wgrad_tiles(run: Runner, rows: int, cols: int, width: int, *, gathered: str 
     choices = _with_variants(run, tiles, width)
     # The row map is loaded a stage ahead of the rows that it names, and that stage needs no buffer.
     return [choice._replace(stages=choice.stages + 1) for choice in choices] if gathered else choices
+
+
+def scaled_wgrad_tiles(run: Runner, rows: int, cols: int, *, blockwise: bool) -> Tiles:
+    tiles = wgrad_tiles(run, rows, cols, 1, gathered=None)[0]
+    return _for_block_scales(tiles) if blockwise else tiles

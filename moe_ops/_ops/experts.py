@@ -9,7 +9,8 @@ from .._fusion import gathers_in_loads
 from .._plain import experts as plain
 from .checks import FLOATS, INTEGERS, Checks, check_maps, check_offsets
 from .dtypes import cast_weight, operand_dtype, sum_dtype
-from .grouped_mm import RECIPES, Rows, Target
+from .fp8 import RECIPES, Source, fp8_linear
+from .grouped_mm import Rows, Target
 from .library import backward_of, composite, inner, needs_grad, ops, pin
 from .permute import as_single_choice
 from .route import Maps, checked_route
@@ -51,17 +52,19 @@ def _experts(
 
 
 @inner(
-    f"_activation_backward(Tensor grad, Tensor hidden, Tensor slot_of_row, Tensor? probs, SymInt num_slots,"
+    f"_activation_backward(Tensor hidden, Tensor? grad, Tensor? slot_of_row, Tensor? probs, SymInt num_slots,"
     f" {_ACTIVATION}, bool[] wanted) -> (Tensor, Tensor, Tensor)",
     plain=plain.activation_backward,
     program="activation.activation_backward",
 )
-def _activation_backward(grad: Tensor, hidden: Tensor, *rest: Any) -> tuple[Tensor, Tensor, Tensor]:
-    rows = [grad.shape[0] if want else 0 for want in rest[-1]]
+def _activation_backward(hidden: Tensor, *rest: Any) -> tuple[Tensor, Tensor, Tensor]:
+    """The pre-activation's gradient, the weighted activation, and each row's probability gradient, where wanted."""
+    activation, _, _, wanted = rest[-4:]
+    rows = [hidden.shape[0] if want else 0 for want in wanted]
     return (
-        grad.new_empty(rows[0], hidden.shape[1]),
-        grad.new_empty(rows[1], grad.shape[1]),
-        grad.new_empty(rows[2], 1, dtype=sum_dtype(grad.dtype)),
+        hidden.new_empty(rows[0], hidden.shape[1]),
+        hidden.new_empty(rows[1], hidden.shape[1] // ACTIVATIONS[activation].inputs),
+        hidden.new_empty(rows[2], 1, dtype=sum_dtype(hidden.dtype)),
     )
 
 
@@ -105,7 +108,7 @@ def _gradient(ctx: Any, grad: Tensor, _: None) -> dict[int, Tensor]:
 
     d_rows = _token_rows(grad, row_of_slot, slot_of_row, w_down.shape[2] * (1 + wants[ctx.down_position]))
     d_hidden, weighted, d_row_probs = ops._activation_backward(
-        d_rows.times(w_down, offsets, x.dtype), hidden, slot_of_row, probs, row_of_slot.numel(), *ctx.activation, wanted
+        hidden, d_rows.times(w_down, offsets, x.dtype), slot_of_row, probs, row_of_slot.numel(), *ctx.activation, wanted
     )
     if wants[_PROBS]:
         if weights_bias:
@@ -150,7 +153,16 @@ def routed_experts(
     dtype = operand_dtype(x)
     routed = (x.to(dtype), row_of_slot, slot_of_row, offsets, probs)
     if fp8 is not None:
-        return ops._fp8_layer(*routed, w_up, w_down, up_bias, down_bias, activation, alpha, limit, probs_first, fp8)
+        hidden = fp8_linear(Source(*routed[:3]), w_up.mT, offsets, up_bias, dtype, fp8)
+        activated = Source(hidden, activation=activation, alpha=alpha, limit=limit)
+        rows = fp8_linear(activated, w_down.mT, offsets, None if probs_first else down_bias, dtype, fp8)
+        out = ops._unpermute(rows, row_of_slot, slot_of_row, probs)
+        if down_bias is None or not probs_first:
+            return out
+        # A product of depth 0 spreads the bias over the rows.
+        no_rows, no_weight = rows.new_empty(rows.shape[0], 0), rows.new_empty(w_down.shape[0], 0, w_down.shape[1])
+        bias_rows = ops._grouped_mm(no_rows, no_weight, offsets, down_bias, dtype, None)
+        return out + ops._unpermute(bias_rows, row_of_slot, slot_of_row, None)
     (up, up_master), (down, down_master) = cast_weight(w_up, dtype), cast_weight(w_down, dtype)
     save = needs_grad(x, probs, w_up, w_down, up_bias, down_bias)
     return ops._experts(

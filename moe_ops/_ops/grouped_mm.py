@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 from .._plain import grouped_mm as plain
-from .checks import FLOATS, INDICES, Checks, check_offsets
+from .checks import FLOATS, Checks, check_offsets
 from .dtypes import cast_weight, is_transposed, operand_dtype, sum_dtype
+from .fp8 import RECIPES, Source, fp8_linear
+from .groups import check_groups
 from .library import backward_of, composite, inner, ops, pin
-
-RECIPES = (None, "tensor", "row", "block")
 
 
 @inner(
@@ -132,12 +132,6 @@ def _gradient(ctx: Any, grad: Tensor) -> dict[int, Tensor]:
     return found
 
 
-def check_groups(check: Checks, x: Tensor, offsets: Tensor, num_experts: int) -> None:
-    check.at_least("E, the number of experts,", num_experts, 1)
-    check.tensor("offsets", offsets, INDICES, "E", num_experts)
-    check.row_limit("R", x.shape[0])
-
-
 @composite(
     "grouped_mm(Tensor x, Tensor w, Tensor offsets, Tensor? bias=None, ScalarType? out_dtype=None, str? fp8=None)"
     " -> Tensor"
@@ -159,7 +153,7 @@ def grouped_mm(
     check.option("fp8", fp8, RECIPES)
     dtype = operand_dtype(x)
     if fp8 is not None:
-        return ops._fp8_linear(x.to(dtype), w, offsets, bias, out_dtype or dtype, fp8)
+        return fp8_linear(Source(x.to(dtype)), w, offsets, bias, out_dtype or dtype, fp8)
     operand, master = cast_weight(w, dtype)
     return ops._grouped_mm(x.to(dtype), operand, offsets, bias, out_dtype or dtype, master)
 

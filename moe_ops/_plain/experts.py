@@ -47,9 +47,9 @@ def activate(hidden: Tensor, activation: str, alpha: float, limit: float) -> tup
 
 
 def activation_backward(
-    grad: Tensor,
     hidden: Tensor,
-    slot_of_row: Tensor,
+    grad: Tensor | None,
+    slot_of_row: Tensor | None,
     probs: Tensor | None,
     num_slots: int,
     activation: str,
@@ -58,7 +58,10 @@ def activation_backward(
     wanted: list[bool],
 ) -> tuple[Tensor, ...]:
     value, slopes = activate(hidden, activation, alpha, limit)
-    weight = ((slot_of_row >= 0).unsqueeze(1) if probs is None else row_probs(probs, slot_of_row)).to(value.dtype)
+    grad = torch.zeros_like(value, dtype=hidden.dtype) if grad is None else grad
+    weight = (
+        value.new_ones(1) if probs is None or slot_of_row is None else row_probs(probs, slot_of_row).to(value.dtype)
+    )
     parts = [grad * weight * slope for slope in slopes]
     d_hidden = torch.stack(parts, 2 if ACTIVATIONS[activation].layout == "interleaved" else 1).flatten(1)
     results = d_hidden.to(grad.dtype), (value * weight).to(grad.dtype), (grad * value).sum(1, keepdim=True)
