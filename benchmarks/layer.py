@@ -1,0 +1,160 @@
+"""The expert layer: a training step in bf16 and fp8, and the forward pass at a few tokens."""
+
+import functools
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+import moe_ops
+
+from .shapes import LAYERS, Layer, Row, check, choices, randn, weights
+from .timing import Work, compare_ms, copy_gb_per_s, graphed, host_ms, peak_mib
+
+
+def stock_layer(x: Tensor, ids: Tensor, probs: Tensor, w_up: Tensor, w_down: Tensor) -> Tensor:
+    """The baseline: good plain PyTorch, to be compiled."""
+    tokens, top_k = ids.shape
+    experts, order = ids.flatten().sort(stable=True)
+    offsets = torch.searchsorted(experts, torch.arange(len(w_up), device=x.device), right=True, out_int32=True)
+    gate, up = F.grouped_mm(x[order // top_k], w_up.mT, offs=offsets).chunk(2, dim=1)
+    activated = (F.silu(gate) * up * probs.flatten()[order, None]).to(x.dtype)
+    rows = F.grouped_mm(activated, w_down.mT, offs=offsets)
+    inverse = torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=x.device))
+    return rows[inverse].view(tokens, top_k, -1).sum(1)
+
+
+def handwritten_layer(x: Tensor, ids: Tensor, probs: Tensor, w_up: Tensor, w_down: Tensor) -> Tensor:
+    routing = moe_ops.route(ids, len(w_up))
+    gate, up = moe_ops.grouped_mm(moe_ops.permute(x, routing), w_up.mT, routing.offsets).chunk(2, dim=1)
+    return moe_ops.unpermute(moe_ops.grouped_mm(F.silu(gate) * up, w_down.mT, routing.offsets), routing, probs)
+
+
+class Steps:
+    """One set of inputs, and training steps on it."""
+
+    def __init__(self, layer: Layer) -> None:
+        self.layer = layer
+        self.x, self.upstream = randn(layer.T, layer.H).requires_grad_(), randn(layer.T, layer.H)
+        self.weights = [w.requires_grad_() for w in weights(layer)]
+
+    def of(self, function: Callable[..., Tensor], routed: tuple[Tensor, Tensor]) -> Callable[[], list[Tensor]]:
+        ids, probs = routed[0], routed[1].requires_grad_()
+
+        def step() -> list[Tensor]:
+            y = function(self.x, ids, probs, *self.weights)
+            return [y.detach(), *torch.autograd.grad(y, [self.x, probs, *self.weights], self.upstream)]
+
+        return step
+
+    def kept_mib(self, function: Callable[..., Tensor], routed: tuple[Tensor, Tensor]) -> float:
+        before = torch.cuda.memory_allocated()
+        y = function(self.x, *routed, *self.weights)
+        return (torch.cuda.memory_allocated() - before - y.nbytes) / 2**20
+
+    def floor(self) -> Work:
+        """The six products alone, perfectly balanced."""
+        T, H, I, E, k = self.layer
+        x, hidden, activated = (randn(E, T * k // E, width) for width in (H, 2 * I, I))
+        up, down = (w.detach() for w in self.weights)
+        pairs = [(x, up.mT), (activated, down.mT), (x, down), (x.mT, activated), (hidden, up), (hidden.mT, x)]
+        return lambda: [torch.bmm(*pair).shape for pair in pairs]
+
+
+def step(name: str) -> Iterator[Row]:
+    steps = Steps(LAYERS[name])
+    even, skewed = choices(steps.layer), choices(steps.layer, skewed=True)
+    functions = {"baseline": torch.compile(stock_layer, fullgraph=True), "eager": moe_ops.experts}
+    functions["compiled"] = torch.compile(moe_ops.experts, fullgraph=True)
+    if name == "qwen3-30b":
+        functions["handwritten"] = torch.compile(handwritten_layer, fullgraph=True)
+    works: dict[str, Work] = {}
+    for routed, prefix in ((even, ""), (skewed, "skewed ")):
+        expected = steps.of(functions["baseline"], routed)()
+        for label, function in functions.items():
+            works[prefix + label] = steps.of(function, routed)
+            check(prefix + label, steps.of(function, routed)(), expected)
+        del expected
+    ms = compare_ms({"floor": steps.floor(), **works})
+    yield {
+        "table": "Expert layer, step",
+        "shape": name,
+        **{f"{label} ms": ms[label] for label in ("floor", "baseline", "eager", "compiled")},
+        "speed-up": ms["baseline"] / ms["compiled"],
+        "skewed speed-up": ms["skewed baseline"] / ms["skewed compiled"],
+    }
+    if name == "qwen3-30b":
+        for label, function in functions.items():
+            yield {
+                "table": "Expert layer at qwen3-30b",
+                "layer": label,
+                "step ms": ms[label],
+                "host ms": host_ms(works[label]),
+                "kept MiB": steps.kept_mib(function, even),
+                "peak MiB": peak_mib(works[label]),
+            }
+
+
+def fp8_step(name: str) -> Iterator[Row]:
+    steps = Steps(LAYERS[name])
+    routed = choices(steps.layer)
+    works = {
+        recipe or "bf16": steps.of(functools.partial(moe_ops.experts, fp8=recipe), routed)
+        for recipe in (None, "tensor", "row", "block")
+    }
+    expected = works["bf16"]()
+    errors = {recipe: check(recipe, work(), expected, 0.1) for recipe, work in works.items()}
+    del expected
+    ms = compare_ms(works)
+    yield {
+        "table": "Expert layer, fp8 step",
+        "shape": name,
+        "bf16 ms": ms["bf16"],
+        **{f"{recipe} speed-up": ms["bf16"] / ms[recipe] for recipe in ("tensor", "row", "block")},
+        "largest error": max(errors.values()),
+    }
+
+
+def few_tokens(name: str) -> Iterator[Row]:
+    """Each graph runs several routings in turn, so that the weights do not stay in the cache."""
+    w_up, w_down = weights(LAYERS[name])
+    stock = torch.compile(stock_layer, fullgraph=True, dynamic=False)
+    for tokens in (1, 16, 128):
+        layer = LAYERS[name]._replace(T=tokens)
+        calls = [(randn(tokens, layer.H), *choices(layer), w_up, w_down) for _ in range(8)]
+        check("experts", [moe_ops.experts(*calls[0])], [stock(*calls[0])])
+        ms = compare_ms(
+            {
+                label: graphed(lambda function=function, calls=calls: [function(*call) for call in calls])
+                for label, function in (("baseline", stock), ("ours", moe_ops.experts))
+            }
+        )
+        touched = sum(len(call[1].unique()) for call in calls) * (w_up[0].nbytes + w_down[0].nbytes)
+        yield {
+            "table": f"Forward in a CUDA graph, {name}",
+            "tokens": tokens,
+            **{f"{label} ms": value / len(calls) for label, value in ms.items()},
+            "share of copy bandwidth": touched / ms["ours"] / 1e6 / copy_gb_per_s(),
+        }
+
+
+def first_step(name: str) -> Iterator[Row]:
+    with tempfile.TemporaryDirectory() as cache:
+        environment = {**os.environ, "TRITON_CACHE_DIR": cache}
+        seconds = subprocess.check_output([sys.executable, "-m", __name__, name], env=environment, text=True)
+    yield {"table": "First eager step, cold caches", "shape": name, "seconds": float(seconds)}
+
+
+if __name__ == "__main__":
+    cold = Steps(LAYERS[sys.argv[1]])
+    work = cold.of(moe_ops.experts, choices(cold.layer))
+    start = time.perf_counter()
+    work()
+    torch.cuda.synchronize()
+    print(time.perf_counter() - start)
