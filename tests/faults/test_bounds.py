@@ -1,0 +1,67 @@
+"""No stray read or write, whatever the offsets, row maps and labels hold. The interpreter shows every address."""
+
+import contextlib
+from unittest import mock
+
+import pytest
+import torch
+
+from .. import sanitize
+from ..support import INTERPRETED
+from .ways import running, unchecked_values
+
+pytestmark = pytest.mark.skipif(not INTERPRETED, reason="on a GPU, run tests/sanitize.py under compute-sanitizer")
+
+
+def _extent(tensor):
+    """The addresses of the first byte, and of the one after the last."""
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.element_size() * (tensor.numel() > 0)
+
+
+@contextlib.contextmanager
+def checked_addresses():
+    """A kernel that touches memory outside its tensor arguments raises, before the access."""
+    import numpy as np
+    from triton.runtime.interpreter import _interpreter as memory
+
+    from moe_ops._kernels.runner import EagerRunner
+
+    launch, extents = EagerRunner.launch, []
+
+    def noting_extents(self, kernel, arguments, *rest, **keywords):
+        extents[:] = [_extent(value) for value in arguments.values() if isinstance(value, torch.Tensor)]
+        launch(self, kernel, arguments, *rest, **keywords)
+
+    def checked(name, mask_position):
+        access = getattr(memory, name)
+
+        def check(*arguments):
+            pointers, mask = np.broadcast_arrays(arguments[0], arguments[mask_position])
+            stray = pointers[mask.astype(bool)]
+            for start, end in extents:
+                stray = stray[(stray < start) | (stray >= end)]
+            assert not stray.size, f"stray {name}"
+            return access(*arguments)
+
+        return mock.patch.object(memory, name, check)
+
+    with mock.patch.object(EagerRunner, "launch", noting_extents), checked("load", 1), checked("store", 2):
+        yield
+
+
+@pytest.mark.parametrize("name", sanitize.CASES)
+def test_bad_values_cause_no_stray_access(name):
+    case, widths = sanitize.CASES[name]
+    with running("triton") as way, unchecked_values(), checked_addresses():
+        case("cpu", *widths)
+    assert way.path.launched
+
+
+def test_a_stray_access_is_seen(kernels):
+    from moe_ops._kernels.permute import unpermute
+    from moe_ops._kernels.runner import EagerRunner
+
+    too_few_probs = torch.ones(4, 1)[:3]
+    with checked_addresses(), pytest.raises(Exception, match="stray load"):
+        unpermute(EagerRunner(torch.device("cpu")), torch.ones(4, 8), torch.arange(4)[:, None], None, too_few_probs)

@@ -1,0 +1,125 @@
+"""Any size, any stride, any card."""
+
+import math
+
+import pytest
+import torch
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+import moe_ops
+
+from ..support import HAS_GPU, reference
+from ..support.cases import Maker, case
+from ..support.compare import TOLERANCE, assert_matches, assert_near, trained
+from . import samples
+from .samples import H, T, V, every_loss, k
+from .ways import running
+
+BF16 = TOLERANCE[torch.bfloat16]
+
+
+def scattered(tensor):
+    """The same values with no unit stride, the dimensions stored in reverse, and a base that is not aligned."""
+    reverse = list(reversed(range(tensor.ndim)))
+    filler = math.nan if tensor.is_floating_point() else 1
+    storage = tensor.new_full((*reversed(tensor.shape), 2), filler)
+    return storage[..., 1].permute(reverse).copy_(tensor.detach()).requires_grad_(tensor.requires_grad)
+
+
+def one_of_each(calls):
+    return [getattr(torch.ops.moe, op)(*args, **kwargs) for op, (args, kwargs) in calls.items()]
+
+
+def test_strided_arguments_and_upstream_gradients(way):
+    names = "permute-padded permute_probs-padded unpermute-weighted sort_chunks-rank3 grouped_mm-odd experts-odd"
+    chosen = [case(name) for name in f"{names} linear_cross_entropy-options token_logprobs-options".split()]
+    calls = tree_map_only(torch.Tensor, scattered, {each.op: each.make(way.maker(torch.float32)) for each in chosen})
+
+    def function(calls):
+        results = tree_leaves(way(one_of_each)(calls))
+        for result in trained(results):
+            result.register_hook(scattered)
+        return results
+
+    def expected(calls):
+        return [each.reference(*calls[each.op][0], **calls[each.op][1]) for each in chosen]
+
+    assert_matches(function, expected, (calls,), tolerance=TOLERANCE[torch.float32])
+    way.assert_ran("permute", "unpermute", "grouped_mm", "wgrad", "up_projection", "finish_exps", "logit_grad")
+
+
+def test_a_transposed_upstream_gradient_of_token_losses(eager):
+    arguments = samples.head_arguments(eager.maker(), torch.randint(V, (2, T // 2)))
+    losses, upstream = samples.token_losses(*arguments), torch.randn(T // 2, 2, device=eager.device).T
+    by_view, by_copy = (
+        torch.autograd.grad(losses, trained(arguments), each, retain_graph=True)
+        for each in (upstream, upstream.contiguous())
+    )
+    assert all(map(torch.equal, by_view, by_copy))
+    eager.assert_ran("logit_grad")
+
+
+def test_broadcast_arguments(eager):
+    """Strides of zero: one row, one matrix and one bias stand for all."""
+
+    def through(function):
+        def call(x, w, offsets, bias):
+            return function(x[:1].expand_as(x), w[:1].expand_as(w), offsets, bias[:1].expand_as(bias))
+
+        return call
+
+    arguments = samples.product_arguments(eager.maker(torch.float16), [5, 19, 30])
+    tolerance = TOLERANCE[torch.float16]
+    assert_matches(through(moe_ops.grouped_mm), through(reference.grouped_mm), arguments, tolerance=tolerance)
+    eager.assert_ran("grouped_mm", "wgrad")
+
+
+@every_loss
+def test_tile_padding_takes_no_probability(way, loss):
+    x, w, labels, bias = samples.head_arguments(way.maker(), torch.randint(V, (T,)))
+    with torch.no_grad():
+        x.fill_(1), w.fill_(-20 / H), bias.zero_()
+    result = way(loss)(x, w, labels, bias)
+    assert_near(result, torch.full_like(result, math.log(V)), 1e-5)
+    way.assert_ran("logit_stats")
+
+
+def test_thousands_of_experts(eager):
+    """The interpreter runs programs one by one, so it gets just enough experts to go twice round the loops on them."""
+    experts = 4096 if HAS_GPU or eager.name == "plain" else 513
+    ids = torch.randint(experts, (T, k), device=eager.device)
+    ids[:3, 0] = torch.tensor([experts - 1, 0, experts])
+    make = eager.maker(torch.float16)
+    x, probs, w_up, w_down = make.data(T, H), make.probs(T, k), make.data(experts, 32, H), make.data(experts, H, 16)
+    if experts < 4096:
+        x, probs, w_up, w_down = (tensor.detach() for tensor in (x, probs, w_up, w_down))
+    used, renumbered = ids.unique(return_inverse=True)
+
+    def on_used_experts(x, ids, probs, w_up, w_down):
+        return reference.experts(x, renumbered, probs, w_up[used[:-1]], w_down[used[:-1]])
+
+    arguments = x, ids, probs, w_up, w_down
+    assert_matches(moe_ops.experts, on_used_experts, arguments, tolerance=TOLERANCE[torch.float16])
+    eager.assert_ran("place", "up_projection", "grouped_mm")
+
+
+@pytest.mark.parametrize(
+    "name", ["grouped_mm-ragged", "experts-large", "linear_cross_entropy-kept", "linear_cross_entropy-low_memory"]
+)
+def test_a_card_without_tma(name, monkeypatch):
+    sample = case(name)
+    with running("sm80") as way:
+        from moe_ops._kernels.runner import EagerRunner
+
+        launch, settings = EagerRunner._launch, []
+
+        def noting(self, kernel, arguments, config):
+            settings.extend(value for key, value in arguments.items() if key.endswith(("TMA", "STORE", "LOAD")))
+            launch(self, kernel, arguments, config)
+
+        monkeypatch.setattr(EagerRunner, "_launch", noting)
+        assert_matches(
+            sample.function, sample.reference, *sample.make(Maker(torch.bfloat16, way.device)), tolerance=BF16
+        )
+        way.assert_ran(*sample.kernels)
+    assert set(settings) == {False, "pointers"}
