@@ -1,0 +1,87 @@
+"""An implementation of transformers' experts interface."""
+
+import functools
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers import activations
+from transformers.integrations import moe
+from transformers.models.gpt_oss.modeling_gpt_oss import GptOssExperts
+
+from ... import _functions as functions
+from ..._activations import ACTIVATIONS
+from ..._ops.checks import Checks
+from ..._ops.grouped_mm import RECIPES
+
+# Exact types, and exact methods below: a subclass or an override may compute anything.
+_CURVES = {
+    nn.SiLU: "silu",
+    nn.ReLU: "relu",
+    activations.SiLUActivation: "silu",
+    activations.GELUActivation: "gelu",
+    activations.GELUTanh: "gelu_tanh",
+    activations.NewGELUActivation: "gelu_tanh",
+    activations.ReLUSquaredActivation: "relu2",
+}
+_NAMES = {(activation.curve, activation.layout): name for name, activation in ACTIVATIONS.items()}
+# If transformers renames this, gated experts take the general path.
+_DEFAULT_GATE = getattr(moe, "_default_apply_gate", None)
+_GPT_OSS_GATE = GptOssExperts._apply_gate
+
+
+def register(name: str = "moe_ops", *, fp8: str | None = None) -> None:
+    """Make `experts_implementation=name` run a model's experts on these ops. Call it before loading the model.
+
+    With `fp8` set to `"tensor"`, `"row"` or `"block"`, that name runs the experts' products in fp8.
+    """
+    Checks("integrations.transformers.register").option("fp8", fp8, RECIPES)
+    moe.ExpertsInterface.register(name, functools.partial(_forward, fp8=fp8))
+
+
+def _named_activation(module: Any) -> str | None:
+    """The name under which `experts` fuses the module's activation, if it is one of those."""
+    layout = "ungated"
+    if module.has_gate:
+        if "_apply_gate" in module.__dict__:
+            return None
+        gate = type(module)._apply_gate
+        if gate is _GPT_OSS_GATE:
+            return "swiglu_oss"
+        if gate is not _DEFAULT_GATE:
+            return None
+        layout = "halves"
+    curve = "silu" if module.act_fn is F.silu else _CURVES.get(type(module.act_fn))
+    return None if curve is None else _NAMES.get((curve, layout))
+
+
+def _forward(
+    module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor, *, fp8: str | None
+) -> Tensor:
+    # Weights are read on every call, because PEFT and FSDP put new tensors in their place.
+    up = "gate_up_proj" if module.has_gate else "up_proj"
+    w_up, w_down = getattr(module, up), module.down_proj
+    if module.is_transposed:
+        w_up, w_down = w_up.mT, w_down.mT
+    up_bias, down_bias = (getattr(module, up + "_bias"), module.down_proj_bias) if module.has_bias else (None, None)
+
+    normalises = getattr(module, "has_post_expert_norm", False)
+    name = None if normalises else _named_activation(module)
+    if name is not None:
+        clamp = {"alpha": module.alpha, "limit": module.limit} if name == "swiglu_oss" else {}
+        layer = (hidden_states, top_k_index, top_k_weights, w_up, w_down)
+        y = functions.experts(*layer, activation=name, up_bias=up_bias, down_bias=down_bias, fp8=fp8, **clamp)
+        return y.to(hidden_states.dtype)
+
+    num_experts = w_up.shape[0]
+    routing = functions.route(top_k_index, num_experts)
+    rows = functions.grouped_mm(functions.permute(hidden_states, routing), w_up.mT, routing.offsets, up_bias, fp8=fp8)
+    rows = module._apply_gate(rows) if module.has_gate else module.act_fn(rows)
+    rows = functions.grouped_mm(rows, w_down.mT, routing.offsets, down_bias, fp8=fp8)
+    if normalises:
+        places = torch.arange(rows.shape[0], dtype=torch.int32, device=rows.device)
+        # Unused rows lie past the last group. They need some valid expert, and `unpermute` ignores them.
+        expert_of_row = torch.searchsorted(routing.offsets, places, right=True).clamp(max=num_experts - 1)
+        rows = module._apply_post_expert_norm(rows, expert_of_row)
+    return functions.unpermute(rows, routing, top_k_weights).to(hidden_states.dtype)
