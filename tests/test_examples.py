@@ -1,0 +1,98 @@
+"""The examples and the model benchmark, at toy sizes."""
+
+import json
+import runpy
+from pathlib import Path
+
+import pytest
+import torch
+
+from .support import HAS_GPU
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+TINY = "--device cpu --steps 8 --batch 4 --context 16 --layers 1 --width 32 --experts 4 --lr 0.05 --backend aot_eager"
+
+pytestmark = pytest.mark.usefixtures("plain")
+
+
+def example(name):
+    return runpy.run_path(str(EXAMPLES / f"{name}.py"))
+
+
+def test_call_ops(capsys):
+    assert example("call_ops")["w_up"].grad.any()
+    assert "experts() equals the separate ops" in capsys.readouterr().out
+
+
+def test_fake_shapes(capsys):
+    assert example("fake_shapes")["w_up"].grad.shape == (256, 4096, 7168)
+    assert "w_up must have shape" in capsys.readouterr().out
+
+
+def curve(tmp_path, *options):
+    pytest.importorskip("tqdm")
+    example("train_moe")["main"]([*TINY.split(), "--losses", str(tmp_path / "losses.json"), *options])
+    return json.loads((tmp_path / "losses.json").read_text())
+
+
+@pytest.mark.parametrize(("options", "tolerance"), [([], 1e-4), (["--fp8", "block"], 2e-2)], ids=["fp32", "fp8"])
+def test_training_follows_plain_pytorch(tmp_path, capsys, options, tolerance):
+    losses = curve(tmp_path, *options)
+    assert "tokens/s, peak" in capsys.readouterr().out
+    assert len(losses) == 8
+    assert losses[-1] < losses[0] - 0.5
+    assert losses == pytest.approx(curve(tmp_path, "--plain"), rel=tolerance)
+
+
+def test_training_takes_a_text_and_a_seed(tmp_path):
+    (tmp_path / "text").write_text("ab" * 50)
+    usual = curve(tmp_path, "--plain")
+    assert curve(tmp_path, "--plain", "--text", str(tmp_path / "text"))[-1] < usual[-1] - 1
+    assert curve(tmp_path, "--plain", "--seed", "1") != usual
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ("--text /no/such/file", "cannot read --text"),
+        ("--context 100000000", "longer than the context"),
+        ("--width 50", "multiple of 32"),
+        ("--steps 0", "at least 1"),
+        ("--plain --fp8 row", "not allowed with"),
+    ],
+)
+def test_training_refuses_bad_options(tmp_path, capsys, options, message):
+    with pytest.raises(SystemExit):
+        curve(tmp_path, *options.split())
+    assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("options", "saved"), [("", "model"), ("--lora 2", "adapter_model")], ids=["full", "lora"])
+def test_finetuning(tmp_path, capsys, options, saved):
+    transformers, tokenizers, _ = map(pytest.importorskip, ("transformers", "tokenizers", "peft"))
+    from .hf_models import recorded_calls, stock_model
+
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"?": 0, "a": 1, "b": 2}, unk_token="?"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(tmp_path)
+    stock_model().save_pretrained(tmp_path)
+    (tmp_path / "text").write_text("a b b " * 20)
+    paths = [str(tmp_path), "--text", str(tmp_path / "text"), "--output", str(tmp_path / "out")]
+    if torch.cuda.device_count() > 1:
+        pytest.skip("Trainer would use nn.DataParallel")
+    with recorded_calls() as calls:
+        example("finetune_hf")["main"]([*paths, *f"--steps 2 --context 8 {options}".split()])
+    assert calls == ["swiglu", "loss"] * 2
+    assert "over 2 steps" in capsys.readouterr().out
+    assert (tmp_path / "out" / f"{saved}.safetensors").exists()
+
+
+def test_model_benchmark(tmp_path):
+    pytest.importorskip("transformers")
+    from benchmarks import hf_model
+
+    hf_model.main(["--tiny", "--layers=1", "--backend=eager", "--json", str(tmp_path / "figures.json")])
+    report = json.loads((tmp_path / "figures.json").read_text())
+    assert report["ours"]["loss"] == pytest.approx(report["stock"]["loss"], rel=2e-3)
+    assert report["speedup"] > 0
+    assert (report["ours"]["peak_mib"] is not None) == HAS_GPU
