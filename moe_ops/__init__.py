@@ -4,6 +4,9 @@ Sizes: `T` tokens, `k` experts per token, `E` experts, `R` permuted rows, `H` hi
 A *slot* is one (token, choice) pair, numbered `token * k + choice`.
 """
 
+import importlib
+from typing import Any
+
 from . import nn
 from ._explain import explain
 from ._functions import (
@@ -45,3 +48,10 @@ __all__ = [
     "token_logprobs",
     "unpermute",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    """`parallel` loads on first use, because DTensor takes seconds to import."""
+    if name == "parallel":
+        return importlib.import_module(".parallel", __name__)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -110,11 +110,11 @@ class Experts(_MLPs):
                     f"{list(x.shape[:-1])}, got {list(choices.shape)}"
                 )
         expert_ids, probs = (each.reshape(tokens.shape[0], each.shape[-1]) for each in (expert_ids, probs))
-        if self._sharded is None:
-            layer, weights = experts, {name: whole(weight) for name, weight in self._weights().items()}
-        else:
-            layer, weights = self._sharded, self._weights()
-        return layer(tokens, expert_ids, probs, **weights, **self._options(), capacity=capacity).view(x.shape)
+        options = {**self._options(), "capacity": capacity}
+        if self._sharded is not None:
+            return self._sharded(tokens, expert_ids, probs, self._weights(), options).view(x.shape)
+        weights = {name: whole(weight) for name, weight in self._weights().items()}
+        return experts(tokens, expert_ids, probs, **weights, **options).view(x.shape)
 
     def extra_repr(self) -> str:
         sharding = "" if self._sharded is None else f", {self._sharded}"

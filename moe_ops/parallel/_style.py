@@ -1,0 +1,86 @@
+"""`ExpertParallel`, for `parallelize_module`."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import Shard, distribute_tensor
+from torch.distributed.tensor.parallel import ParallelStyle
+
+from .._dtensor import divide_gradient, is_dtensor
+from .._ops.checks import Checks
+from ..nn import Experts, MoE
+from ._dispatch import check_division
+from ._experts import experts
+
+_OP = "parallel.ExpertParallel"
+
+
+@dataclass(frozen=True)
+class _ShardedLayer:
+    """`moe_ops.experts` for weights that are DTensors sharded by expert. It holds no group, so it can be copied."""
+
+    rows_per_pair: int | None
+    average_gradients: bool
+
+    def __call__(
+        self, x: Tensor, expert_ids: Tensor, probs: Tensor, weights: dict[str, Any], options: dict[str, Any]
+    ) -> Tensor:
+        w_up = weights["w_up"]
+        if not is_dtensor(w_up) or w_up.device_mesh.ndim != 1:
+            raise ValueError(
+                f"moe_ops.{_OP}: w_up must be a DTensor on the experts' one-dimensional mesh while the layer runs; "
+                "load weights in place, and under fully_shard call the module rather than its forward"
+            )
+        mesh = w_up.device_mesh
+        divisor = mesh.size() if self.average_gradients else 1
+        local = {name: divide_gradient(each.to_local(), divisor) for name, each in weights.items() if each is not None}
+        return experts(
+            x, expert_ids, probs, **local, num_experts=w_up.shape[0], group=mesh, rows_per_pair=self.rows_per_pair,
+            **options,
+        )  # fmt: skip
+
+    def __repr__(self) -> str:
+        return f"ExpertParallel(rows_per_pair={self.rows_per_pair}, average_gradients={self.average_gradients})"
+
+
+class ExpertParallel(ParallelStyle):
+    """Shards the experts of a `moe_ops.nn.Experts` or `moe_ops.nn.MoE` over a one-dimensional mesh.
+
+    The experts' parameters become DTensors with the placement `Shard(0)`. Inputs and outputs stay ordinary tensors,
+    each rank's own tokens. A router and shared experts are left to data parallelism, like the rest of the model.
+
+    With `average_gradients`, the experts' gradients are those of the mean of the ranks' losses, as FSDP and DDP make
+    the other parameters'; without it, of their sum. `rows_per_pair` is that of `moe_ops.parallel.experts`.
+    """
+
+    def __init__(self, *, rows_per_pair: int | None = None, average_gradients: bool = True) -> None:
+        super().__init__()
+        if rows_per_pair is not None:
+            Checks(_OP).at_least("rows_per_pair", rows_per_pair, 1)
+        self._layer = _ShardedLayer(rows_per_pair, average_gradients)
+
+    def _apply(self, module: torch.nn.Module, device_mesh: DeviceMesh) -> torch.nn.Module:
+        target = module.experts if isinstance(module, MoE) else module
+        if not isinstance(target, Experts):
+            raise TypeError(
+                f"moe_ops.{_OP}: module must be a moe_ops.nn.Experts or moe_ops.nn.MoE, got {type(module).__name__}; "
+                "other modules can call moe_ops.parallel.experts"
+            )
+        check = Checks(_OP)
+        check.that(device_mesh.ndim == 1, lambda: f"the mesh must have one dimension, got {device_mesh.ndim}")
+        check_division(check, target.num_experts, device_mesh.size())
+        check.that(
+            not is_dtensor(target.w_up), lambda: "the experts are sharded already; apply this once, before fully_shard"
+        )
+        # A callable activation's parameters, if it has any, belong to no one expert.
+        for name, weight in list(target.named_parameters(recurse=False)):
+            shard = distribute_tensor(weight.detach(), device_mesh, [Shard(0)], src_data_rank=self.src_data_rank)
+            target.register_parameter(name, torch.nn.Parameter(shard, weight.requires_grad))
+        target._sharded = self._layer
+        return module
+
+    def __repr__(self) -> str:
+        return repr(self._layer)
