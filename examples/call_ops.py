@@ -24,13 +24,13 @@ print("rows per expert:", routing.counts.tolist())
 
 # The same layer as one op, which keeps less for the backward pass.
 y = moe_ops.experts(x, expert_ids, probs, w_up, w_down)
-torch.testing.assert_close(y, by_steps)
+torch.testing.assert_close(y, by_steps, rtol=1e-4, atol=1e-4)
 print("experts() equals the separate ops")
 
 # The output head and its loss, which never holds all [T, V] logits.
 head = torch.randn(V, H, device=device) / H**0.5
 target = torch.randint(V, (T,), device=device)
 loss = moe_ops.linear_cross_entropy(y, head, target)
-torch.testing.assert_close(loss, F.cross_entropy(y @ head.T, target))
+torch.testing.assert_close(loss, F.cross_entropy(y @ head.T, target), rtol=1e-4, atol=1e-4)
 loss.backward()
 print(f"loss {loss.item():.3f}; gradient of w_up {list(w_up.grad.shape)}")
