@@ -111,10 +111,13 @@ class Experts(_MLPs):
                 )
         expert_ids, probs = (each.reshape(tokens.shape[0], each.shape[-1]) for each in (expert_ids, probs))
         options = {**self._options(), "capacity": capacity}
-        if self._sharded is not None:
-            return self._sharded(tokens, expert_ids, probs, self._weights(), options).view(x.shape)
-        weights = {name: whole(weight) for name, weight in self._weights().items()}
-        return experts(tokens, expert_ids, probs, **weights, **options).view(x.shape)
+        if self._sharded is None:
+            weights = {name: whole(weight) for name, weight in self._weights().items()}
+            y = experts(tokens, expert_ids, probs, **weights, **options)
+        else:
+            y = self._sharded(tokens, expert_ids, probs, self._weights(), options)
+        # Nothing else refers to `y`. Were the result a view, changing it in place would lose FSDP's hook on it.
+        return torch.ops.aten._unsafe_view(y, x.shape)
 
     def extra_repr(self) -> str:
         sharding = "" if self._sharded is None else f", {self._sharded}"
