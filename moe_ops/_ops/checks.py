@@ -9,6 +9,8 @@ from torch import Tensor
 from torch._C import _functorch
 from torch.autograd import forward_ad
 
+from .._dtensor import refuse_dtensor
+
 FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 INTEGERS = (torch.int32, torch.int64, torch.int16, torch.int8, torch.uint8, torch.uint16, torch.uint32, torch.uint64)
 INDICES = (torch.int32, torch.int64)
@@ -82,6 +84,7 @@ class Checks:
         """`layout` names the dimensions, as in "R, K". `sizes` gives those that are already decided."""
         if tensor is None:
             return
+        refuse_dtensor(self.op, name, tensor)
         if tensor.layout != torch.strided or tensor.is_nested:
             kind, cure = ("nested", "values") if tensor.is_nested else (tensor.layout, "to_dense")
             raise TypeError(f"moe_ops.{self.op}: {name} must be a dense tensor, got a {kind} one; pass {name}.{cure}()")
