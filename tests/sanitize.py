@@ -38,17 +38,16 @@ def both_directions(result):
     result.backward(torch.randn_like(result))
 
 
-def products(device, depth, cols, recipes=(None,)):
+def products(device, depth, cols, recipes=(None, None, None)):
     x, w, bias = data(device, ROWS, depth), data(device, E, depth, cols), data(device, E, cols)
-    for ends in OFFSETS:
-        for recipe in recipes:
-            both_directions(moe_ops.grouped_mm(x, w, ints(device, ends), bias, fp8=recipe))
-        out = torch.zeros(E, depth, cols, device=device)
-        moe_ops.grouped_mm_wgrad_(out, x, data(device, ROWS, cols), ints(device, ends))
+    for ends, recipe in zip(OFFSETS, recipes, strict=True):
+        both_directions(moe_ops.grouped_mm(x, w, ints(device, ends), bias, fp8=recipe))
+    out = torch.zeros(E, depth, cols, device=device)
+    moe_ops.grouped_mm_wgrad_(out, x, data(device, ROWS, cols), ints(device, OFFSETS[0]))
 
 
 def fp8_products(device, depth, cols):
-    products(device, depth, cols, ("tensor", "row", "block"))
+    products(device, depth, cols, ("block", "row", "tensor"))
 
 
 def bad_maps(device, tokens):

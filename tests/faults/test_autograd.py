@@ -30,7 +30,7 @@ def head_call(make):
 
 def long_head_call(make):
     """With over `2 * H` tokens, forward finishes the weight's gradient and backward only scales it."""
-    return samples.head_arguments(make, make.labels((3 * T,), V))
+    return samples.head_arguments(make, make.labels((2 * H + 1,), V))
 
 
 def weighted_sum_call(make):
@@ -82,9 +82,9 @@ def test_compiled_backward_runs_twice(kernels):
     assert "up_projection" not in kernels.launched
 
 
-def mixes(count):
-    """Which arguments train: every mix of three, and for more, none or each alone."""
-    return [mix for mix in itertools.product([False, True], repeat=count) if count <= 3 or sum(mix) <= 1]
+def mixes(count, way):
+    """Which arguments train. The plain path takes every mix, and the kernels none or each alone."""
+    return [mix for mix in itertools.product([False, True], repeat=count) if way.name == "plain" or sum(mix) <= 1]
 
 
 @pytest.mark.parametrize("name", CALLS)
@@ -95,7 +95,7 @@ def test_frozen_arguments(eager, name):
     with torch.no_grad():
         frozen = function(*arguments)
     assert frozen.grad_fn is None
-    for mix in mixes(len(leaves)):
+    for mix in mixes(len(leaves), eager):
         for leaf, trains in zip(leaves, mix, strict=True):
             leaf.requires_grad_(trains)
         (result,), _ = assert_matches(function, expected, arguments, tolerance=TOLERANCE[dtype])

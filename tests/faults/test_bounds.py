@@ -25,13 +25,13 @@ def checked_addresses():
     import numpy as np
     from triton.runtime.interpreter import _interpreter as memory
 
-    from moe_ops._kernels.runner import EagerRunner
+    from moe_ops._kernels.plan import Launch
 
-    launch, extents = EagerRunner.launch, []
+    launch, extents = Launch.__call__, []
 
-    def noting_extents(self, kernel, arguments, *rest, **keywords):
-        extents[:] = [_extent(value) for value in arguments.values() if isinstance(value, torch.Tensor)]
-        launch(self, kernel, arguments, *rest, **keywords)
+    def noting_extents(self, slots):
+        extents[:] = [_extent(slots[slot]) for _, slot in self.tensors]
+        launch(self, slots)
 
     def checked(name, mask_position):
         access = getattr(memory, name)
@@ -46,11 +46,12 @@ def checked_addresses():
 
         return mock.patch.object(memory, name, check)
 
-    with mock.patch.object(EagerRunner, "launch", noting_extents), checked("load", 1), checked("store", 2):
+    with mock.patch.object(Launch, "__call__", noting_extents), checked("load", 1), checked("store", 2):
         yield
 
 
-@pytest.mark.parametrize("name", sanitize.CASES)
+# The fp8 layer launches the kernels of two fp8 products, which have cases of their own.
+@pytest.mark.parametrize("name", [name for name in sanitize.CASES if name != "fp8_layers-tma"])
 def test_bad_values_cause_no_stray_access(name):
     case, widths = sanitize.CASES[name]
     with running("triton") as way, unchecked_values(), checked_addresses():
@@ -59,9 +60,7 @@ def test_bad_values_cause_no_stray_access(name):
 
 
 def test_a_stray_access_is_seen(kernels):
-    from moe_ops._kernels.permute import unpermute
-    from moe_ops._kernels.runner import EagerRunner
-
-    too_few_probs = torch.ones(4, 1)[:3]
+    """Inner ops trust their arguments' shapes."""
+    same, too_few_probs = torch.arange(4), torch.ones(4, 1)[:3]
     with checked_addresses(), pytest.raises(Exception, match="stray load"):
-        unpermute(EagerRunner(torch.device("cpu")), torch.ones(4, 8), torch.arange(4)[:, None], None, too_few_probs)
+        torch.ops.moe._unpermute(torch.ones(4, 8), same[:, None], same, too_few_probs)

@@ -46,7 +46,7 @@ def test_dropped_slots_add_nothing(way, layer):
 
 
 @pytest.mark.parametrize("fp8", ["tensor", "row", "block"])
-def test_a_dropped_token_reaches_no_fp8_scale(eager, fp8):
+def test_a_nan_in_a_dropped_token_reaches_no_fp8_scale(eager, fp8):
     x, *rest = samples.layer_arguments(eager.maker(), half_dropped())
     upstream = torch.randn_like(x)
 

@@ -1,6 +1,7 @@
 """Any size, any stride, any card."""
 
 import math
+from unittest import mock
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 import moe_ops
 
 from ..support import HAS_GPU, reference
-from ..support.cases import Maker, case
+from ..support.cases import case
 from ..support.compare import TOLERANCE, assert_matches, assert_near, trained
 from . import samples
 from .samples import H, T, V, every_loss, k
@@ -106,20 +107,19 @@ def test_thousands_of_experts(eager):
 @pytest.mark.parametrize(
     "name", ["grouped_mm-ragged", "experts-large", "linear_cross_entropy-kept", "linear_cross_entropy-low_memory"]
 )
-def test_a_card_without_tma(name, monkeypatch):
+def test_a_card_without_tma(name):
     sample = case(name)
     with running("sm80") as way:
-        from moe_ops._kernels.runner import EagerRunner
+        from moe_ops._kernels.plan import Launch
 
-        launch, settings = EagerRunner._launch, []
+        launch, settings = Launch.__call__, set()
 
-        def noting(self, kernel, arguments, config):
-            settings.extend(value for key, value in arguments.items() if key.endswith(("TMA", "STORE", "LOAD")))
-            launch(self, kernel, arguments, config)
+        def noting(self, slots):
+            named = zip(self.kernel.arg_names, self.arguments, strict=True)
+            settings.update(value for name, value in named if name.endswith(("TMA", "STORE", "LOAD")))
+            launch(self, slots)
 
-        monkeypatch.setattr(EagerRunner, "_launch", noting)
-        assert_matches(
-            sample.function, sample.reference, *sample.make(Maker(torch.bfloat16, way.device)), tolerance=BF16
-        )
+        with mock.patch.object(Launch, "__call__", noting):
+            assert_matches(sample.function, sample.reference, *sample.make(way.maker()), tolerance=BF16)
         way.assert_ran(*sample.kernels)
-    assert set(settings) == {False, "pointers"}
+    assert settings == {False, "pointers"}

@@ -8,7 +8,6 @@ import pytest
 import torch
 
 from moe_ops import _paths
-from moe_ops._ops import library
 
 from ..support import HAS_TRITON
 from ..support.cases import Maker
@@ -61,8 +60,10 @@ def _poisoning_every_allocation():
 
 def older_card(device):
     """Eager launches choose as they would on Ampere: no TMA, and little shared memory."""
-    runner = library._eager_runner(torch.empty(0, device=device).device)
-    return mock.patch.object(runner, "card", runner.card._replace(capability=80, shared_memory=101376, tma=False))
+    from moe_ops._kernels import plan
+
+    card = plan.card_of(torch.device(device))._replace(capability=80, shared_memory=101376, tma=False)
+    return mock.patch.object(plan, "card_of", lambda device: card)
 
 
 def unchecked_values():
