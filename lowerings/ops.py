@@ -9,7 +9,10 @@ from torch._inductor import config, ir, lowering
 from torch.utils import _pytree
 
 from moe_ops import _paths
+from moe_ops._compiler import INTERFACE_ERRORS, warn_of_fallback
 from moe_ops._ops.library import PROGRAMS, load_program, takes_kernels
+
+from . import compat
 
 
 def _emits_templates(device: torch.device, arguments: tuple[Any, ...]) -> bool:
@@ -31,8 +34,12 @@ def _program_lowering(name: str) -> Callable[..., Any]:
                 return Value.of(argument)
             return to_size(argument) if isinstance(argument, sympy.Expr) else argument
 
-        run = TemplateRunner(device)
-        return _pytree.tree_map_only(Value, run.node_of, load_program(name)(run, *map(wrap, arguments)))
+        try:
+            run = TemplateRunner(device)
+            return _pytree.tree_map_only(Value, run.node_of, load_program(name)(run, *map(wrap, arguments)))
+        except INTERFACE_ERRORS as error:
+            warn_of_fallback(error)
+            return call_op(*arguments)
 
     return lower
 
@@ -54,3 +61,4 @@ def install() -> None:
             _program_lowering(name)
         )
     lowering.register_lowering(torch.ops.moe._cast.default, type_promotion_kind=None)(_lower_cast)
+    compat.repair_input_offsets()

@@ -13,9 +13,7 @@ from . import fp8, layer, repeats
 
 
 def _register(patterns: Any, op: str, rewrite: Callable[[Node], None]) -> None:
-    packet = getattr(torch.ops.moe, op, None)
-    if packet is None:
-        return
+    packet = getattr(torch.ops.moe, op)
     register_graph_pattern(CallFunctionVarArgs([packet, packet.default]), pass_dict=patterns)(
         lambda match, *args, **kwargs: rewrite(match.output_node())
     )

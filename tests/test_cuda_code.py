@@ -1,0 +1,91 @@
+"""The code that Inductor generates for an H100, at full size, put through Triton's compiler. Needs no GPU."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+from expecttest import assert_expected_inline
+
+import moe_ops
+
+from .support import HAS_GPU, HAS_TRITON
+from .support.paths import op_calls_in, templates_in
+
+pytestmark = pytest.mark.skipif(HAS_GPU or not HAS_TRITON, reason="stands in for a GPU, and needs Triton")
+
+T, K, E, H, I = 8200, 8, 128, 2048, 768
+PRODUCTS = ("up_projection", "grouped_mm", "wgrad")
+EPILOGUES = {
+    "none": lambda y, residual: y,
+    "residual": lambda y, residual: F.silu(y) + residual,
+    "fp32": lambda y, residual: y.float() * residual,
+    "fp64": lambda y, residual: y.double(),
+}
+
+
+def describe_all():
+    from .support import fake_cuda
+
+    fake_cuda.pretend()
+
+    def tensor(*shape, dtype=torch.bfloat16, trained=False):
+        return torch.empty(shape, dtype=dtype, device="meta", requires_grad=trained)
+
+    def describe(function, *examples):
+        code = fake_cuda.wrapper_code(function, *examples, dynamic=[T])
+        compiled = [
+            {"shared": kernel.metadata.shared, "wgmma": "wgmma" in (ptx := kernel.asm["ptx"]), "tma": ".tensor." in ptx}
+            for kernel in fake_cuda.compile_templates(code, PRODUCTS)
+        ]
+        return {"ours": templates_in(code), "all": code.count(".run("), "ops": op_calls_in(code), "compiled": compiled}
+
+    def step(x, probs, w_up, w_down, ids, upstream):
+        out = moe_ops.experts(x, ids, probs, w_up, w_down)
+        return out, *torch.autograd.grad(out, (x, probs, w_up, w_down), upstream)
+
+    def product(epilogue):
+        return lambda x, w, offsets, residual: (epilogue(moe_ops.grouped_mm(x, w.mT, offsets), residual),)
+
+    leaves = [tensor(*shape, trained=True) for shape in [(T, H), (T, K), (E, 2 * I, H), (E, H, I)]]
+    operands = tensor(T, H), tensor(8, 2 * I, H), tensor(8, dtype=torch.int32), tensor(T, 2 * I)
+    found = {name: describe(product(epilogue), *operands) for name, epilogue in EPILOGUES.items()}
+    return found | {"layer": describe(step, *leaves, tensor(T, K, dtype=torch.int64), tensor(T, H))}
+
+
+@pytest.fixture(scope="module")
+def described():
+    run = subprocess.run(
+        [sys.executable, "-m", __name__],
+        cwd=Path(__file__).parents[1],
+        env=os.environ | {"TRITON_INTERPRET": "0"},
+        capture_output=True,
+        text=True,
+    )
+    assert run.returncode == 0, run.stderr
+    return json.loads(run.stdout.splitlines()[-1])
+
+
+def test_generated_code(described):
+    """One test, so that parallel test processes do not each compile it all."""
+    layer = described["layer"]
+    assert_expected_inline(
+        " ".join(sorted(set(layer["ours"]))),
+        """activation_backward count grouped_mm place queue row_tiles scan unpermute up_projection wgrad""",
+    )
+    assert {name: described[name]["all"] for name in EPILOGUES} == {"none": 2, "residual": 2, "fp32": 2, "fp64": 3}
+    for name, graph in described.items():
+        assert not graph["ops"], name
+        assert graph["compiled"], name
+        for kernel in graph["compiled"]:
+            assert kernel["shared"] <= 232448, name
+            assert kernel["wgmma"], name
+            assert kernel["tma"], name
+
+
+if __name__ == "__main__":
+    print(json.dumps(describe_all()))
