@@ -36,7 +36,9 @@ class _ShardedLayer:
             )
         mesh = w_up.device_mesh
         divisor = mesh.size() if self.average_gradients else 1
-        local = {name: divide_gradient(each.to_local(), divisor) for name, each in weights.items() if each is not None}
+        local: dict[str, Any] = {
+            name: divide_gradient(weight.to_local(), divisor) for name, weight in weights.items() if weight is not None
+        }
         return experts(
             x, expert_ids, probs, **local, num_experts=w_up.shape[0], group=mesh, rows_per_pair=self.rows_per_pair,
             **options,
