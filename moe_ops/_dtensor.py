@@ -42,7 +42,9 @@ def whole(weight: Any) -> Any:
     """
     if not is_dtensor(weight):
         return weight
-    from torch.distributed.tensor import Partial
+    from torch.distributed.tensor import Partial, Replicate
 
     mesh = weight.device_mesh
-    return divide_gradient(weight.full_tensor(grad_placements=[Partial()] * mesh.ndim), mesh.size())
+    # This is `full_tensor`, whose `grad_placements` Dynamo cannot trace.
+    gathered = weight.redistribute(placements=[Replicate()] * mesh.ndim)
+    return divide_gradient(gathered.to_local(grad_placements=[Partial()] * mesh.ndim), mesh.size())

@@ -245,6 +245,16 @@ def test_moe_compiles_once_for_any_token_count(kernels):
     assert moe.total_counts.sum() == 2 * (9 + 5 + 13) * K
 
 
+@pytest.mark.parametrize("name", ["GroupedLinear", "LinearCrossEntropyLoss"])
+def test_other_modules_compile_once_too(plain, name):
+    module = MAKERS[name]()
+    compiled = torch.compile(module, backend="aot_eager", fullgraph=True, dynamic=True)
+    for tokens, stance in ((5, "default"), (11, "fail_on_recompile")):
+        inputs = inputs_for(name, tokens)
+        with torch.compiler.set_stance(stance):
+            assert_near(compiled(*inputs), module(*inputs), 1e-6)
+
+
 @every_module
 @pytest.mark.parametrize("backend", [None, "aot_eager"])
 def test_no_tokens(plain, name, backend):
@@ -271,6 +281,13 @@ def test_on_the_meta_device(name):
     for key, parameter in module.named_parameters():
         fan_in = (2 * I if "shared" in key else I) if "down" in key else H
         assert 0.6 < parameter.abs().max() * fan_in**0.5 < 1.01, key
+
+
+def test_class_weights_survive_the_meta_device():
+    weight = torch.rand(7)
+    module = nn.LinearCrossEntropyLoss(H, 7, weight=weight, device="meta")
+    module.to_empty(device="cpu").reset_parameters()
+    assert torch.equal(module.weight, weight)
 
 
 @pytest.mark.gpu

@@ -39,12 +39,16 @@ class LinearCrossEntropyLoss(torch.nn.Module):
         check = checked_sizes("LinearCrossEntropyLoss", in_features=in_features, num_classes=num_classes)
         check_loss_options(check, num_classes, weight, reduction, label_smoothing, z_loss)
         self.linear = torch.nn.Linear(in_features, num_classes, bias, device=device, dtype=dtype)
-        self.register_buffer("weight", None if weight is None else weight.to(self.linear.weight.device))
+        # `to_empty` wipes the buffer, so `reset_parameters` needs the values from somewhere else.
+        self._given_weight = weight
+        self.register_buffer("weight", None if weight is None else weight.to(self.linear.weight.device, copy=True))
         self.reduction, self.ignore_index, self.label_smoothing = reduction, ignore_index, label_smoothing
         self.softcap, self.logit_scale, self.z_loss, self.low_memory = softcap, logit_scale, z_loss, low_memory
 
     def reset_parameters(self) -> None:
         reset_linear(self.linear.weight, self.linear.bias)
+        if self.weight is not None and self._given_weight is not None and not self._given_weight.is_meta:
+            self.weight.copy_(self._given_weight)
 
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
         """The loss of `input` `[..., H]` against the labels `target` `[...]`."""

@@ -171,6 +171,9 @@ def modules_accept_dtensor_weights(_):
     module = layer()
     for placement in (Shard(0), Replicate()):
         check_step(_distributed(module, placement), copy.deepcopy(module).double(), [7, 12])
+    torch.compiler.reset()
+    compiled = torch.compile(_distributed(module, Shard(0)), backend="aot_eager", fullgraph=True)
+    check_step(compiled, copy.deepcopy(module).double(), [7, 12])
 
     x = torch.randn(6, H)
     linear, offsets = nn.GroupedLinear(4, H, I, bias=True), torch.tensor([1, 3, 3, 6])
