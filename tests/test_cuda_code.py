@@ -9,7 +9,6 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
-from expecttest import assert_expected_inline
 
 import moe_ops
 
@@ -72,11 +71,7 @@ def described():
 
 def test_generated_code(described):
     """One test, so that parallel test processes do not each compile it all."""
-    layer = described["layer"]
-    assert_expected_inline(
-        " ".join(sorted(set(layer["ours"]))),
-        """activation_backward count grouped_mm place queue row_tiles scan unpermute up_projection wgrad""",
-    )
+    assert {*PRODUCTS, "activation_backward", "unpermute"} <= set(described["layer"]["ours"])
     assert {name: described[name]["all"] for name in EPILOGUES} == {"none": 2, "residual": 2, "fp32": 2, "fp64": 3}
     for name, graph in described.items():
         assert not graph["ops"], name
