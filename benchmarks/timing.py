@@ -59,11 +59,11 @@ def graphed(work: Work) -> Work:
     return graph.replay
 
 
-def host_ms(work: Work, runs: int = 30) -> float:
-    """How long the call takes to return, with the device idle at its start."""
+def host_ms(work: Work, runs: int = 25) -> float:
+    """How long the call takes to return when calls follow each other. They are too few to fill the launch queue."""
     times = []
+    torch.cuda.synchronize()
     for _ in range(runs):
-        torch.cuda.synchronize()
         start = time.perf_counter()
         work()
         times.append(1e3 * (time.perf_counter() - start))

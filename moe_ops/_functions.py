@@ -170,9 +170,14 @@ def scaled_grouped_mm(
     bias: Tensor | None = None,
     *,
     out_dtype: torch.dtype = torch.bfloat16,
+    use_fast_accum: bool = True,
 ) -> Tensor:
-    """`grouped_mm` of fp8 operands, with scales per tensor, per row or per block. The result has no gradient."""
-    return torch.ops.moe.scaled_grouped_mm(xq, wq, x_scale, w_scale, offsets, bias, out_dtype)
+    """`grouped_mm` of fp8 operands, with scales per tensor, per row or per block. The result has no gradient.
+
+    With tensor or row scales, Hopper sums in about 14 bits unless `use_fast_accum` is false. That is slower, and is
+    needed where the terms of a sum mostly share their sign.
+    """
+    return torch.ops.moe.scaled_grouped_mm(xq, wq, x_scale, w_scale, offsets, bias, out_dtype, use_fast_accum)
 
 
 def linear_cross_entropy(

@@ -9,9 +9,9 @@ def column_tiles(num_rows: int, num_experts: int) -> int:
     return num_rows // FP8_BLOCK + num_experts
 
 
-def gathers_in_loads(columns: int) -> bool:
-    """Whether products that make `columns` columns in all from each token should gather it in their loads.
+def gathers_in_loads(product_columns: int = 0, wgrad_columns: int = 0) -> bool:
+    """Whether the products that read each token, making so many columns from it, should gather it in their loads.
 
-    Gathering slows every column tile, while permuting first costs one copy however many there are.
+    Permuting first costs one copy. Gathering slows every column tile, and those of a weight gradient the most.
     """
-    return columns <= 1536
+    return product_columns + 3 * wgrad_columns <= 2048

@@ -114,6 +114,28 @@ def test_deep_products(kernels, recipe, depth):
     kernels.assert_ran("grouped_mm")
 
 
+@pytest.mark.parametrize("recipe", ["row", "block"])
+def test_terms_of_one_sign_need_promotion(kernels, recipe):
+    x, w = torch.rand(100, 7168, device=kernels.device), torch.rand(1, 256, 7168, device=kernels.device).mT
+    (xq, x_scale), (wq, w_scale) = map(moe_ops.quantize, (x, w), BLOCKS[recipe])
+    offsets = torch.tensor([100], device=kernels.device)
+    result = moe_ops.scaled_grouped_mm(xq, wq, x_scale, w_scale, offsets, use_fast_accum=recipe == "block")
+    assert_rows_near(
+        result, dequantized(xq, x_scale, BLOCKS[recipe][0]) @ dequantized(wq, w_scale, BLOCKS[recipe][1])[0], 1e-2
+    )
+    kernels.assert_ran("grouped_mm")
+
+
+def test_a_long_group_loses_no_rows(kernels):
+    rows = 3300 if kernels.device == "cpu" else 100_000
+    x, upstream = (torch.rand(rows, width, device=kernels.device, dtype=torch.bfloat16) for width in (144, 160))
+    w = linear_case(kernels.device)[1]
+    offsets = torch.tensor([0, rows, rows, rows], device=kernels.device, dtype=torch.int32)
+    (dw,) = torch.autograd.grad(moe_ops.grouped_mm(x, w, offsets, fp8="tensor"), w, upstream)
+    assert_near(dw[1], x.double().T @ upstream.double(), ONE_PRODUCT)
+    kernels.assert_ran("scaled_wgrad")
+
+
 @pytest.mark.parametrize("wrong", [lambda s: s[:, :1], lambda s: s.double(), lambda s: s[0], lambda s: s[:5]])
 def test_a_wrong_scale_lists_the_accepted_ones(plain, wrong):
     (xq, wq, x_scale, *rest), _ = scaled_case("block", "cpu", 9, 137, 130, [4, 8])

@@ -13,15 +13,17 @@ from .tiles import alternate_columns, slots_of
 
 
 @triton.jit
-def _sigmoid(value: tl.tensor) -> tl.tensor:
-    return 1 / (1 + tl.exp(-value))
+def sigmoid(value: tl.tensor) -> tl.tensor:
+    """`exp2` and `rsqrt` are one instruction each, where `exp` and a division add range checks."""
+    root = tl.rsqrt(1 + tl.exp2(value * -1.4426950408889634))
+    return root * root
 
 
 @triton.jit
 def _curve(value: tl.tensor, CURVE: tl.constexpr, ALPHA: tl.constexpr, LIMIT: tl.constexpr) -> tl.tuple:
     """A curve and its slope. Comparisons stand in for `minimum` and `maximum`, which would hide a NaN."""
     if CURVE == "silu":
-        gate = _sigmoid(value)
+        gate = sigmoid(value)
         result = value * gate
         slope = gate + result * (1 - gate)
     elif CURVE == "gelu":
@@ -30,7 +32,7 @@ def _curve(value: tl.tensor, CURVE: tl.constexpr, ALPHA: tl.constexpr, LIMIT: tl
         slope = gate + value * 0.3989422804014327 * tl.exp(-0.5 * value * value)
     elif CURVE == "gelu_tanh":
         square = value * value
-        gate = _sigmoid(value * 1.5957691216057308 * (1 + 0.044715 * square))
+        gate = sigmoid(value * 1.5957691216057308 * (1 + 0.044715 * square))
         result = value * gate
         slope = gate + result * (1 - gate) * 1.5957691216057308 * (1 + 0.134145 * square)
     elif CURVE == "relu":
@@ -44,7 +46,7 @@ def _curve(value: tl.tensor, CURVE: tl.constexpr, ALPHA: tl.constexpr, LIMIT: tl
         tl.static_assert(CURVE == "clamped_silu")
         limit = tl.full((), LIMIT, value.dtype)
         capped = tl.where(value > limit, limit, value)
-        gate = _sigmoid(capped * ALPHA)
+        gate = sigmoid(capped * ALPHA)
         result = capped * gate
         slope = tl.where(value > limit, 0.0, gate + result * ALPHA * (1 - gate))
     return result, slope

@@ -56,13 +56,13 @@ def up_projection_kernel(
     COL_TILES: tl.constexpr = (N + BN - 1) // BN
     left = open_rows(x, x_rows, x_strides, K, BM, BK, X_LOAD)
     right = open_weights(w, w_strides, E, K, N, BK, BN, W_LOAD, PAIRED)
-    target = open_output(out, num_rows, I, I, BM, HALF, TMA_STORE)
+    target = open_output(out, I, I, BM, HALF, TMA_STORE)
     if hidden is not None:
         if PAIRED:
-            gates = open_output(hidden, num_rows, N, I, BM, HALF, TMA_STORE)
-            ups = open_output(hidden + I, num_rows, N, I, BM, HALF, TMA_STORE)
+            gates = open_output(hidden, N, I, BM, HALF, TMA_STORE)
+            ups = open_output(hidden + I, N, I, BM, HALF, TMA_STORE)
         else:
-            saved = open_output(hidden, num_rows, N, N, BM, HALF, TMA_STORE)
+            saved = open_output(hidden, N, N, BM, HALF, TMA_STORE)
 
     for tile in tl.range(tl.program_id(0), tl.load(table) * COL_TILES, tl.num_programs(0), flatten=FLATTEN):
         expert, first, end, col_tile = locate(table, tile, COL_TILES, BM)
@@ -79,11 +79,11 @@ def up_projection_kernel(
         low, high = halves(total)
         if hidden is not None:
             if PAIRED:
-                store_rows(gates, low, first, end, col_tile * HALF, num_rows, N, I, TMA_STORE)
-                store_rows(ups, high, first, end, col_tile * HALF, num_rows, N, I, TMA_STORE)
+                store_rows(gates, low, first, end, col_tile * HALF, N, I, TMA_STORE)
+                store_rows(ups, high, first, end, col_tile * HALF, N, I, TMA_STORE)
             else:
-                store_rows(saved, low, first, end, col_tile * BN, num_rows, N, N, TMA_STORE)
-                store_rows(saved, high, first, end, col_tile * BN + HALF, num_rows, N, N, TMA_STORE)
+                store_rows(saved, low, first, end, col_tile * BN, N, N, TMA_STORE)
+                store_rows(saved, high, first, end, col_tile * BN + HALF, N, N, TMA_STORE)
 
         if probs is None:
             weight = 1.0
@@ -93,19 +93,19 @@ def up_projection_kernel(
             weight = tl.load(probs + slots, routed, other=0.0).to(SUM)[:, None]
         if LAYOUT == "ungated":
             value = activate(low, low, CURVE, LAYOUT, ALPHA, LIMIT)[0] * weight
-            store_rows(target, value, first, end, col_tile * BN, num_rows, I, I, TMA_STORE)
+            store_rows(target, value, first, end, col_tile * BN, I, I, TMA_STORE)
             value = activate(high, high, CURVE, LAYOUT, ALPHA, LIMIT)[0] * weight
-            store_rows(target, value, first, end, col_tile * BN + HALF, num_rows, I, I, TMA_STORE)
+            store_rows(target, value, first, end, col_tile * BN + HALF, I, I, TMA_STORE)
         else:
             if not PAIRED:
                 low, high = alternate_columns(total)
             value = activate(low, high, CURVE, LAYOUT, ALPHA, LIMIT)[0] * weight
-            store_rows(target, value, first, end, col_tile * HALF, num_rows, I, I, TMA_STORE)
+            store_rows(target, value, first, end, col_tile * HALF, I, I, TMA_STORE)
 
     if hidden is not None:
         for spare in range(tl.load(table + 1) + 16 * tl.program_id(0), num_rows, 16 * tl.num_programs(0)):
             for col in range(0, N, BN):
-                store_rows(hidden, tl.zeros((16, BN), SUM), spare, num_rows, col, num_rows, N, N, False)
+                store_rows(hidden, tl.zeros((16, BN), SUM), spare, num_rows, col, N, N, False)
 
 
 def experts(
@@ -158,7 +158,6 @@ def experts(
     )
     configs = [tiles.config(run.card, FLATTEN=tiles.flatten) for tiles in choices]
     run.launch(up_projection_kernel, arguments, configs, samples=samples)
-    del arguments  # frees the permuted rows
 
     rows = product(run, activated, w_down.mT, offsets, down_bias, x.dtype)
     return unpermute(run, rows, row_of_slot, slot_of_row, None if probs_first else probs), hidden

@@ -15,7 +15,11 @@ from .product import source_rows
 from .quantize import magnitudes, raise_peak, scale_for, to_fp8
 from .runner import Config, Runner, block_for, cdiv
 from .schedule import draw_tile, locate
+from .tiles import quarters
 from .wgrad import open_gradient, queued_tile, store_gradient
+
+# The most rows in a run.
+_RUN_ROWS = 3072
 
 
 @triton.jit(do_not_specialize=["x_rows", "num_tiles"])
@@ -143,6 +147,22 @@ def _load_scales(
     return tl.load(scales + tl.cast(key, tl.int64) * strides[0] + cols * strides[1], cols < WIDTH, other=0.0)
 
 
+@triton.jit
+def _side_by_side(low: tl.tensor, high: tl.tensor) -> tl.tensor:
+    return tl.reshape(tl.permute(tl.join(low, high), (0, 2, 1)), (low.shape[0], 2 * low.shape[1]))
+
+
+@triton.jit
+def _with_carry(total: tl.tensor, carry: tl.tensor) -> tl.tensor:
+    """Adds a stored tile a quarter at a time, since registers cannot hold two whole ones."""
+    WIDTH: tl.constexpr = total.shape[1] // 4
+    pointers = carry + tl.arange(0, total.shape[0])[:, None] * total.shape[1] + tl.arange(0, WIDTH)[None, :]
+    parts = quarters(total)
+    low = _side_by_side(parts[0] + tl.load(pointers), parts[1] + tl.load(pointers + WIDTH))
+    high = _side_by_side(parts[2] + tl.load(pointers + 2 * WIDTH), parts[3] + tl.load(pointers + 3 * WIDTH))
+    return _side_by_side(low, high)
+
+
 @triton.jit(do_not_specialize=["num_tiles"])
 def scaled_wgrad_kernel(
     left: tl.tensor,
@@ -150,47 +170,64 @@ def scaled_wgrad_kernel(
     left_scales: tl.tensor,
     right_scales: tl.tensor,
     queue: tl.tensor,
+    carries: tl.tensor,
     out: tl.tensor,
     num_tiles: tl.tensor,
     left_strides: tl.tuple,
     right_strides: tl.tuple,
     out_strides: tl.tuple,
+    carry_strides: tl.tuple,
     E: tl.constexpr,
     M: tl.constexpr,
     N: tl.constexpr,
     BLOCKWISE: tl.constexpr,
     TMA: tl.constexpr,
     STORE: tl.constexpr,
-    PROMOTE: tl.constexpr,
+    RUN: tl.constexpr,
     BM: tl.constexpr,
     BN: tl.constexpr,
     BK: tl.constexpr,
 ) -> None:
+    """Hopper's fp8 accumulator keeps about 14 bits. A long group is summed in runs, which add up in `carries`."""
     TILES: tl.constexpr = E * ((M + BM - 1) // BM) * ((N + BN - 1) // BN)
     lefts = _open_columns(left, num_tiles, M, BM, BK, TMA)
     rights = _open_columns(right, num_tiles, N, BN, BK, TMA)
     target = open_gradient(out, E, M, N, BM, BN, STORE)
 
     tile = tl.program_id(0)
+    zero = tl.zeros((), tl.int32)
+    done = zero
     while tile < TILES:
         expert, start, end, row, col = queued_tile(queue, tile, M, N, BM, BN)
+        stop = end if BLOCKWISE else tl.minimum(start + done + RUN, end)
         total = tl.zeros((BM, BN), tl.float32)
-        for step in range(start, end):
-            a = _load_columns(lefts, num_tiles, row, step, M, BM, BK, TMA)
-            b = _load_columns(rights, num_tiles, col, step, N, BN, BK, TMA)
+        for step in range(start + done, stop):
             if BLOCKWISE:
                 a_scale = _load_scales(left_scales, left_strides, step, row, M, BM)
                 b_scale = _load_scales(right_scales, right_strides, step, col, N, BN)
+            a = _load_columns(lefts, num_tiles, row, step, M, BM, BK, TMA)
+            b = _load_columns(rights, num_tiles, col, step, N, BN, BK, TMA)
+            if BLOCKWISE:
                 total += tl.dot(a, b.T) * a_scale[:, None] * b_scale[None, :]
-            elif PROMOTE:
-                total = tl.dot(a, b.T, total, max_num_imprecise_acc=BK)
             else:
                 total = tl.dot(a, b.T, total)
+
         if not BLOCKWISE:
-            total *= _load_scales(left_scales, left_strides, expert, row, M, BM)[:, None]
-            total *= _load_scales(right_scales, right_strides, expert, col, N, BN)[None, :]
-        store_gradient(target, out_strides, total, expert, row, col, M, N, STORE)
-        tile = draw_tile(queue, TILES)
+            own = carries + tl.program_id(0) * (BM * BN)
+            if done > 0:
+                total = _with_carry(total, own)
+            if stop < end:
+                store_gradient(own, carry_strides, total, zero, zero, zero, BM, BN, "pointers")
+                tl.debug_barrier()
+        if stop < end:
+            done += RUN
+        else:
+            if not BLOCKWISE:
+                total *= _load_scales(left_scales, left_strides, expert, row, M, BM)[:, None]
+                total *= _load_scales(right_scales, right_strides, expert, col, N, BN)[None, :]
+            store_gradient(target, out_strides, total, expert, row, col, M, N, STORE)
+            done = zero
+            tile = draw_tile(queue, 0, TILES)
 
 
 def scaled_wgrad(
@@ -227,10 +264,13 @@ def scaled_wgrad(
         N=cols,
         BLOCKWISE=blockwise,
         TMA=run.card.tma and run.aligned(left) and run.aligned(right),
-        STORE="tma" if run.tma_reads(out) else "pointers",
+        STORE="tma" if run.tma_reads(out, widest=4) else "pointers",
     )
     choice = tuning.scaled_wgrad_tiles(run, rows, cols, blockwise=blockwise)
+    carries = (run.card.sms * choice.residents, choice.rows, choice.cols)
+    arguments["carries"] = None if blockwise else run.empty(carries, torch.float32)
+    arguments["carry_strides"] = (0, choice.cols, 1)
     run.launch(
-        scaled_wgrad_kernel, arguments, [choice.config(run.card, PROMOTE=choice.cols <= 128)], updates=("queue",)
+        scaled_wgrad_kernel, arguments, [choice.config(run.card, RUN=_RUN_ROWS // FP8_BLOCK)], updates=("queue",)
     )
     return out

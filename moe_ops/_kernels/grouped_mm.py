@@ -12,7 +12,7 @@ from . import schedule, tuning
 from .product import load_bias, multiply, multiply_blocks, open_rows, open_weights, operands, source_rows
 from .runner import Runner
 from .schedule import locate
-from .tiles import halves, open_output, store_rows, store_tile
+from .tiles import halves, open_output, quarters, store_rows, store_tile
 
 
 @triton.jit(do_not_specialize=["x_rows", "num_rows"])
@@ -50,7 +50,7 @@ def grouped_mm_kernel(
     left = open_rows(x, x_rows, x_strides, K, BM, BK, X_LOAD)
     right = open_weights(w, w_strides, E, K, N, BK, BN, W_LOAD, False)
     if TMA_STORE:
-        target = open_output(out, num_rows, N, N, BM, BN // 2, True)
+        target = open_output(out, N, N, BM, BN // 2, True)
 
     for tile in tl.range(tl.program_id(0), tl.load(table) * COL_TILES, tl.num_programs(0), flatten=FLATTEN):
         expert, first, end, col_tile = locate(table, tile, COL_TILES, BM)
@@ -59,11 +59,9 @@ def grouped_mm_kernel(
             x_scales = x_scale + sources.to(tl.int64) * x_scale_strides[0]
             w_scales = w_scale + expert.to(tl.int64) * w_scale_strides[0]
         if BLOCKWISE:
-            tl.static_assert(BK == 128 and BN <= 128)
             total = multiply_blocks(
                 left, x_strides, first, sources, live, right, w_strides, expert, col_tile,
-                x_scales, x_scale_strides[1], w_scales + col_tile * BN // 128 * w_scale_strides[2], w_scale_strides[1],
-                K, N, BK, BN, X_LOAD, W_LOAD,
+                x_scales, x_scale_strides[1], w_scales, w_scale_strides, K, N, BK, BN, X_LOAD, W_LOAD,
             )  # fmt: skip
         else:
             total = multiply(
@@ -79,11 +77,14 @@ def grouped_mm_kernel(
         if TMA_STORE:
             # Half a tile at a time leaves shared memory for one more pipeline stage.
             low, high = halves(total)
-            store_rows(target, low, first, end, col_tile * BN, num_rows, N, N, True)
-            store_rows(target, high, first, end, col_tile * BN + BN // 2, num_rows, N, N, True)
+            store_rows(target, low, first, end, col_tile * BN, N, N, True)
+            store_rows(target, high, first, end, col_tile * BN + BN // 2, N, N, True)
         else:
             rows = (first + tl.arange(0, BM))[:, None]
-            store_tile(out, rows.to(tl.int64), cols, total, (rows < end) & (cols < N), N)
+            parts = quarters(total)
+            for part in tl.static_range(4):
+                part_cols = (col_tile * BN + part * (BN // 4) + tl.arange(0, BN // 4))[None, :]
+                store_tile(out, rows.to(tl.int64), part_cols, parts[part], (rows < end) & (part_cols < N), N)
 
     for spare in range(tl.load(table + 1) + 16 * tl.program_id(0), num_rows, 16 * tl.num_programs(0)):
         for col in range(0, N, BN):
@@ -101,7 +102,8 @@ def plan_product(
     top_k: int,
     *,
     paired: bool = False,
-    blockwise: bool = False,
+    width: int | None = None,
+    summing: str = "fast",
 ) -> tuple[dict[str, Any], list[tuning.Tiles], dict[str, Callable[[], Tensor]]]:
     """Choose tiles and list them. Returns the arguments that grouped kernels share, the choices, and samples."""
     experts, depth, cols = w.shape
@@ -112,9 +114,9 @@ def plan_product(
         schedule.rows_per_group(run, num_rows, experts),
         depth,
         cols,
-        x.element_size(),
+        width or x.element_size(),
         tma=arguments["X_LOAD"] == "tma" and arguments["W_LOAD"] != "pointers",
-        blockwise=blockwise,
+        summing=summing,
     )
     height = choices[0].rows
     arguments.update(
@@ -148,14 +150,16 @@ def product(
     *,
     fusable: bool = False,
     scales: tuple[Tensor, Tensor] | None = None,
-    blockwise: bool = False,
+    summing: str = "fast",
 ) -> Tensor:
     """`x @ w + bias` by groups. With `slot_of_row`, `x` holds tokens and the loads gather them."""
     shape = (x.shape[0] if slot_of_row is None else slot_of_row.shape[0], w.shape[2])
     out = run.empty(shape, out_dtype)
     if run.is_empty(out) or (bias is None and run.is_empty(x)):
         return run.zeros(shape, out_dtype)
-    arguments, choices, samples = plan_product(run, x, w, offsets, slot_of_row, top_k, blockwise=blockwise)
+    # An fp64 result needs the small tiles that wide operands get.
+    width = max(x.element_size(), 4) if out_dtype == torch.float64 else None
+    arguments, choices, samples = plan_product(run, x, w, offsets, slot_of_row, top_k, width=width, summing=summing)
     # A TMA store overlaps the next tile's main loop, but Inductor cannot add an epilogue to it.
     tma_store = not (fusable and run.fuses_epilogues) and run.tma_reads(out)
     x_scale, w_scale = scales or (None, None)
@@ -166,9 +170,11 @@ def product(
         x_scale_strides=_broadcast_strides(run, x_scale),
         w_scale_strides=_broadcast_strides(run, w_scale),
         out=out,
-        BLOCKWISE=blockwise,
+        BLOCKWISE=summing == "blockwise",
         TMA_STORE=tma_store,
     )
+    if summing == "promoted":
+        arguments["PRECISION"] = summing
     configs = [tiles.config(run.card, FLATTEN=tiles.flatten) for tiles in choices]
     run.launch(
         grouped_mm_kernel, arguments, configs, result="out" if fusable and not tma_store else None, samples=samples
@@ -196,9 +202,9 @@ def scaled_product(
     w_scale: Tensor,
     offsets: Tensor,
     bias: Tensor | None,
-    blockwise: bool,
+    summing: str,
     out_dtype: torch.dtype,
     *for_backward: Any,
 ) -> Tensor:
     scales = (x_scale, w_scale)
-    return product(run, x, w, offsets, bias, out_dtype, fusable=not for_backward, scales=scales, blockwise=blockwise)
+    return product(run, x, w, offsets, bias, out_dtype, fusable=not for_backward, scales=scales, summing=summing)

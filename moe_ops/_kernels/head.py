@@ -7,6 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from . import tuning
+from .activation import sigmoid
 from .product import load_bias, operands
 from .runner import Runner
 
@@ -24,7 +25,12 @@ def to_logits(
     if bias is not None:
         total += load_bias(bias, 0, cols, cols < N, N, ROUND).to(total.dtype)
     if SOFTCAP > 0:
-        total = SOFTCAP - (2 * SOFTCAP) / (tl.exp(total * (2 * SCALE / SOFTCAP)) + 1)
+        ratio = total * (SCALE / SOFTCAP)
+        total = (2 * SOFTCAP) * sigmoid(2 * ratio) - SOFTCAP
+        if SOFTCAP > 64 and total.dtype == tl.float32:
+            # The subtraction above errs in proportion to the cap, so under a high one small logits take a series.
+            square = ratio * ratio
+            total = tl.where(square < 0.01, SOFTCAP * ratio * (1 - square * (1 / 3 - square * (2 / 15))), total)
     elif SCALE != 1:
         total *= SCALE
     return total
@@ -45,13 +51,28 @@ def load_labels(labels: tl.tensor, rows: tl.tensor, live: tl.tensor, N: tl.const
 
 
 def plan_head(
-    run: Runner, x: Tensor, w: Tensor, bias: Tensor | None, labels: Tensor, softcap: float, scale: float
+    run: Runner,
+    x: Tensor,
+    w: Tensor,
+    bias: Tensor | None,
+    labels: Tensor,
+    softcap: float,
+    scale: float,
+    class_weight: Tensor | None,
 ) -> tuple[dict[str, Any], tuning.Tiles]:
     """The arguments that every head kernel takes, and its tiles. `w` is `[V, H]`."""
     arguments = operands(run, x, w.mT)
     del arguments["E"]
-    arguments.update(bias=run.dense(bias), labels=run.contiguous(labels), SOFTCAP=softcap, SCALE=scale)
+    arguments.update(
+        bias=run.dense(bias),
+        labels=run.contiguous(labels),
+        SOFTCAP=softcap,
+        SCALE=scale,
+        class_weight=run.dense(class_weight),
+    )
     tma = arguments["X_LOAD"] == "tma" and arguments["W_LOAD"] != "pointers"
-    return arguments, tuning.product_tiles(
-        run, run.hint(x.shape[0]), w.shape[1], w.shape[0], x.element_size(), tma=tma
-    )[0]
+    tiles = tuning.product_tiles(run, run.hint(x.shape[0]), w.shape[1], w.shape[0], x.element_size(), tma=tma)[0]
+    if bias is not None or class_weight is not None:
+        # A vector with an element per thread keeps its own layout, and Triton then moves the whole tile into it.
+        tiles = tiles._replace(cols=min(tiles.cols, 128))
+    return arguments, tiles

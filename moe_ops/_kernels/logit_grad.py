@@ -44,7 +44,7 @@ def logit_grad_kernel(
     COL_TILES: tl.constexpr = (N + BN - 1) // BN
     left = open_rows(x, x_rows, x_strides, K, BM, BK, X_LOAD)
     right = open_weights(w, w_strides, 1, K, N, BK, BN, W_LOAD, False)
-    target = open_output(out, x_rows, N, N, BM, BN // 2, TMA_STORE)
+    target = open_output(out, N, N, BM, BN // 2, TMA_STORE)
     end = tl.cast(x_rows, tl.int32)
     row_tiles = tl.cdiv(end, BM)
 
@@ -71,8 +71,8 @@ def logit_grad_kernel(
         place = load_labels(labels, rows, live, N) - col_tile * BN
         grad = tl.where(lanes == place[:, None], grad + tl.load(d_picked + rows, live, other=0.0)[:, None], grad)
         low, high = halves(through_softcap(grad, logits, SOFTCAP))
-        store_rows(target, low, first, end, col_tile * BN, x_rows, N, N, TMA_STORE)
-        store_rows(target, high, first, end, col_tile * BN + BN // 2, x_rows, N, N, TMA_STORE)
+        store_rows(target, low, first, end, col_tile * BN, N, N, TMA_STORE)
+        store_rows(target, high, first, end, col_tile * BN + BN // 2, N, N, TMA_STORE)
 
 
 def logit_grad(
@@ -83,11 +83,12 @@ def logit_grad(
     labels: Tensor,
     softcap: float,
     scale: float,
+    class_weight: Tensor | None,
     *vectors: Tensor | None,
 ) -> Tensor:
     out = run.empty((x.shape[0], w.shape[0]), x.dtype)
-    arguments, tiles = plan_head(run, x, w, bias, labels, softcap, scale)
-    for name, vector in zip(("class_weight", "lse", "d_lse", "d_picked", "d_total", "d_entropy"), vectors, strict=True):
+    arguments, tiles = plan_head(run, x, w, bias, labels, softcap, scale, class_weight)
+    for name, vector in zip(("lse", "d_lse", "d_picked", "d_total", "d_entropy"), vectors, strict=True):
         arguments[name] = run.dense(vector)
     arguments.update(out=out, TMA_STORE=run.tma_reads(out))
     run.launch(logit_grad_kernel, arguments, [tiles.config(run.card, FLATTEN=tiles.flatten)])

@@ -14,6 +14,23 @@ from .tiles import banded, halves, open_output, store_rows
 _FIELDS = 6
 
 
+@triton.jit
+def _narrow(tile: tl.tensor, place: tl.tensor) -> tl.tensor:
+    low, high = halves(tile)
+    return tl.where((place & low.shape[1]) != 0, high, low)
+
+
+@triton.jit
+def _pick(tile: tl.tensor, place: tl.tensor) -> tl.tensor:
+    """Each row's element at `place`, or 0 if that is outside. Halving costs a third of comparing every element."""
+    if tile.shape[1] >= 128:
+        near = _narrow(_narrow(_narrow(tile, place), place), place)
+    else:
+        near = tile
+    wanted = tl.where((place >= 0) & (place < tile.shape[1]), place % near.shape[1], -1)
+    return tl.sum(tl.where(tl.arange(0, near.shape[1])[None, :] == wanted, near, 0.0), 1)
+
+
 @triton.jit(do_not_specialize=["x_rows"])
 def logit_stats_kernel(
     x: tl.tensor,
@@ -51,7 +68,7 @@ def logit_stats_kernel(
     right = open_weights(w, w_strides, 1, K, N, BK, BN, W_LOAD, False)
     if exps is not None:
         tl.static_assert(SPAN == 1)
-        target = open_output(exps, x_rows, WIDTH, WIDTH, BM, BN // 2, TMA_STORE)
+        target = open_output(exps, WIDTH, WIDTH, BM, BN // 2, TMA_STORE)
     end = tl.cast(x_rows, tl.int32)
     row_tiles = tl.cdiv(end, BM)
     spans = tl.cdiv(tl.maximum(row_tiles * SPLITS - tl.program_id(0), 0), tl.num_programs(0))
@@ -77,11 +94,12 @@ def logit_stats_kernel(
         fresh = True if SPAN == 1 else step % SPAN == 0
 
         place = load_labels(labels, rows, rows < end, N) - col_tile * BN
-        picked = tl.where(fresh, 0.0, picked) + tl.sum(tl.where(lanes == place[:, None], logits, 0.0), 1)
+        # No branch may read the product first: Triton would wait for it only there, and ptxas would serialise the loop.
+        picked = tl.where(fresh, 0.0, picked) + _pick(logits, place[:, None])
         if TOTAL:
             counted = logits if class_weight is None else logits * tl.load(class_weight + cols, cols < N, other=0.0)
             summed = tl.where(fresh, 0.0, summed) + tl.sum(tl.where(cols < N, counted, 0.0), 1)
-        masked = logits if SPLITS * SPAN * BN == N else tl.where(cols < N, logits, float("-inf"))
+        masked = logits if SPLITS * SPAN * BN == N else tl.where(lanes < N - col_tile * BN, logits, float("-inf"))
 
         # A finite floor keeps a tile of -inf logits from giving NaN.
         old_peak = tl.where(fresh, -1e30, peak)
@@ -114,8 +132,8 @@ def logit_stats_kernel(
             tl.store(fields + 5 * SPLITS, best - split * (SPAN * BN), done)
         if exps is not None:
             low, high = halves(through_softcap(powers, logits, SOFTCAP))
-            store_rows(target, low, first, end, col_tile * BN, x_rows, WIDTH, WIDTH, TMA_STORE)
-            store_rows(target, high, first, end, col_tile * BN + BN // 2, x_rows, WIDTH, WIDTH, TMA_STORE)
+            store_rows(target, low, first, end, col_tile * BN, WIDTH, WIDTH, TMA_STORE)
+            store_rows(target, high, first, end, col_tile * BN + BN // 2, WIDTH, WIDTH, TMA_STORE)
 
 
 @triton.jit
@@ -223,13 +241,12 @@ def _partials(
 ) -> tuple[Tensor, dict[str, int]]:
     """Launch the GEMM. Returns its partial results, and the constants with which to read them."""
     tokens, vocabulary = head[0].shape[0], head[1].shape[0]
-    arguments, tiles = plan_head(run, *head)
+    arguments, tiles = plan_head(run, *head, class_weight)
     col_tiles = cdiv(vocabulary if exps is None else exps.shape[1], tiles.cols)
     span = _span(col_tiles, cdiv(run.hint(tokens), tiles.rows), run.card.sms) if exps is None else 1
     layout = dict(FIELDS=_FIELDS if entropy else 4 if total else 3, SPLITS=cdiv(col_tiles, span))
     partials = run.empty((tokens, layout["FIELDS"], layout["SPLITS"]), _sum_dtype(head[0]))
     arguments.update(
-        class_weight=run.dense(class_weight),
         partials=partials,
         exps=exps,
         WIDTH=0 if exps is None else exps.shape[1],

@@ -90,7 +90,7 @@ def _scatter(
         WRITES=out is not None,
         SUM=sum_type(x.dtype),
     )
-    cols = block_for(width, 512 if width % 2048 else 2048)
+    cols = block_for(width, 512)
     rows = min(4096 // cols, 256)
     config = Config(cdiv(torch.sym_max(tokens * top_k, num_rows), rows), dict(BM=rows, BN=cols))
     fusable = out is not None and x.dtype.is_floating_point and x.element_size() > 1

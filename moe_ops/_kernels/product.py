@@ -151,6 +151,7 @@ def multiply(
         left = load_rows(x, x_strides, first, rows, live, step * BK, K, BK, X_LOAD)
         right = load_weights(w, w_strides, expert, step * BK, col_tile, K, N, BK, BN, W_LOAD, PAIRED)
         if PRECISION == "promoted":
+            # Hopper's fp8 accumulator keeps about 14 bits, so each step's product is added in fp32.
             total = tl.dot(left, right, total, max_num_imprecise_acc=BK)
         else:
             total = tl.dot(left, right, total, input_precision=PRECISION, out_dtype=SUM)
@@ -171,7 +172,7 @@ def multiply_blocks(
     x_scales: tl.tensor,
     x_step: tl.tensor,
     w_scales: tl.tensor,
-    w_step: tl.tensor,
+    w_scale_strides: tl.tuple,
     K: tl.constexpr,
     N: tl.constexpr,
     BK: tl.constexpr,
@@ -179,13 +180,22 @@ def multiply_blocks(
     X_LOAD: tl.constexpr,
     W_LOAD: tl.constexpr,
 ) -> tl.tensor:
-    """`multiply` with new scales at each step: `x_scales` points at one per row, and `w_scales` at one in all."""
+    """`multiply` with new scales at each step. `x_scales` points at each row's first, `w_scales` at the expert's."""
+    tl.static_assert(BK == 128 and BN <= 128)
+    STEPS: tl.constexpr = (K + BK - 1) // BK
+    tile_scales = w_scales + col_tile * BN // 128 * w_scale_strides[2]
     total = tl.zeros((rows.shape[0], BN), tl.float32)
-    for step in range((K + BK - 1) // BK):
-        factor = tl.load(x_scales + step * x_step, live, other=0.0) * tl.load(w_scales + step * w_step)
-        left = load_rows(x, x_strides, first, rows, live, step * BK, K, BK, X_LOAD)
-        right = load_weights(w, w_strides, expert, step * BK, col_tile, K, N, BK, BN, W_LOAD, False)
-        total += tl.dot(left, right) * factor[:, None]
+    if STEPS > 0:
+        # Triton pipelines only loads that feed a product, so each step fetches the next one's scales by hand.
+        x_next, w_next = tl.load(x_scales, live, other=0.0), tl.load(tile_scales)
+        for step in range(STEPS):
+            factor = x_next * w_next
+            ahead = tl.minimum(step + 1, STEPS - 1)
+            x_next = tl.load(x_scales + ahead * x_step, live, other=0.0)
+            w_next = tl.load(tile_scales + ahead * w_scale_strides[1])
+            left = load_rows(x, x_strides, first, rows, live, step * BK, K, BK, X_LOAD)
+            right = load_weights(w, w_strides, expert, step * BK, col_tile, K, N, BK, BN, W_LOAD, False)
+            total += tl.dot(left, right) * factor[:, None]
     return total
 
 

@@ -75,6 +75,7 @@ def quantize_kernel(
     N: tl.constexpr,
     E: tl.constexpr,
     BLOCK_COLS: tl.constexpr,
+    TRANSPOSED: tl.constexpr,
     LARGEST: tl.constexpr,
     CURVE: tl.constexpr,
     LAYOUT: tl.constexpr,
@@ -124,10 +125,10 @@ def quantize_kernel(
             peak = tl.max(peak, 0, keep_dims=True)
 
     if q is None:
-        # Most tiles of a large block raise nothing, and a read is far cheaper than a contended atomic.
-        seen = tl.load(peaks + keys, keyed, other=0, volatile=True).to(tl.float32, bitcast=True)
-        raise_peak(peaks + keys, peak, keyed & (peak > seen))
+        raise_peak(peaks + keys, peak, keyed)
     else:
+        # The stride of a transposed result is its row count, with the divisibility that wide stores need.
+        q_rows = q_strides[2] if TRANSPOSED else num_rows
         scale = scale_for(peak, LARGEST)
         tl.store(scales + keys, scale, keyed & (key_rows % block_rows == 0) & (key_cols % BLOCK_COLS == 0))
         for step in range(0, SPAN, BN):
@@ -137,7 +138,7 @@ def quantize_kernel(
                 part = values
             cols = (start + step + tl.arange(0, BN))[None, :]
             pointers = q + matrix * q_strides[0] + rows * q_strides[1] + cols.to(tl.int64) * q_strides[2]
-            tl.store(pointers, to_fp8(part, scale, q.dtype.element_ty), (rows < num_rows) & (cols < N))
+            tl.store(pointers, to_fp8(part, scale, q.dtype.element_ty), (rows < q_rows) & (cols < N))
 
 
 def _side(block: int | None, size: int, longest: int) -> tuple[int, bool]:
@@ -155,7 +156,7 @@ def _tiles(block_rows: int | None, block_cols: int | None, width: int, transpose
         rows, shared_rows = (2048 if block_cols is None else 8192) // cols, False
     else:
         cols, shared_cols = _side(block_cols, width, 128)
-        rows, shared_rows = _side(block_rows, 128, 128)
+        rows, shared_rows = _side(block_rows, 128, 128 if transposed or block_rows else 32)
     whole = (block_rows == 1 or block_rows == rows) and (shared_cols or block_cols == 1)
     span = (block_cols or width) if whole and shared_cols else cols
     return dict(BM=min(rows, 256), BN=cols, SPAN=span, SHARED_ROWS=shared_rows, SHARED_COLS=shared_cols), whole
@@ -201,14 +202,20 @@ def quantize(
         N=width,
         E=0 if offsets is None else offsets.shape[0],
         BLOCK_COLS=block_cols or width,
+        TRANSPOSED=transposed,
         LARGEST=torch.finfo(dtype).max,
         **activation_constants(activation, alpha, limit),
     )
-    programs = count * cdiv(num_rows, tiles["BM"]) * cdiv(width, tiles["SPAN"])
-    configs = [Config(programs, tiles, warps=8 if tiles["BM"] * tiles["BN"] > 4096 else 4)]
+
+    def configs(tiles: dict[str, Any]) -> list[Config]:
+        programs = count * cdiv(num_rows, tiles["BM"]) * cdiv(width, tiles["SPAN"])
+        return [Config(programs, tiles, warps=8 if tiles["BM"] * tiles["BN"] > 4096 else 4)]
+
     if not whole:
-        run.launch(quantize_kernel, dict(arguments, q=None, scales=None), configs, updates=("peaks",))
-    run.launch(quantize_kernel, dict(arguments, q=q, scales=scales), configs, updates=("scales",))
+        # Atomics on one address queue up, so under a single scale each program covers several tiles.
+        wide = dict(tiles, BM=32, SPAN=min(cdiv(width, 128), 32) * 128, BN=128) if max(block) == -1 else tiles
+        run.launch(quantize_kernel, dict(arguments, q=None, scales=None), configs(wide), updates=("peaks",))
+    run.launch(quantize_kernel, dict(arguments, q=q, scales=scales), configs(tiles), updates=("scales",))
     return q, scales
 
 

@@ -1,17 +1,16 @@
-"""What a program needs from whoever runs it, and the runner that launches kernels at once.
+"""What a program needs from whoever runs it.
 
 A program is a function `(run, *arguments)` that allocates and launches through `run`. It reads only the shapes,
-strides and dtypes of its tensors, so Inductor can run it on graph values to turn the same launches into templates.
+strides and dtypes of its tensors, so eager code can keep its plan, and Inductor can turn the same launches into
+templates.
 """
 
-import contextvars
 import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
-import triton
 import triton.language as tl
 from torch import Tensor
 
@@ -107,63 +106,15 @@ class Runner(ABC):
     def is_empty(self, *tensors: Tensor) -> bool:
         return any(self.known(size == 0) for tensor in tensors for size in tensor.shape)
 
-    def tma_reads(self, tensor: Tensor) -> bool:
+    def tma_reads(self, tensor: Tensor, widest: int = 2) -> bool:
         """Whether a tensor descriptor can describe `tensor`, with its last dimension innermost."""
         width = tensor.element_size()
-        if not (self.card.tma and width <= 2 and self.aligned(tensor)):
+        if not (self.card.tma and width <= widest and self.aligned(tensor)):
             return False
         *outer, inner = tensor.stride()
         return self.known(inner == 1) and all(
             self.known(stride * width % 16 == 0) and self.known(stride > 0) for stride in outer
         )
-
-
-class EagerRunner(Runner):
-    def __init__(self, device: torch.device) -> None:
-        self.device = device
-        self.card = card_of(device)
-
-    def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-        return torch.empty(shape, dtype=dtype, device=self.device)
-
-    def full(self, shape: Sequence[int], value: float, dtype: torch.dtype) -> Tensor:
-        return torch.full(shape, value, dtype=dtype, device=self.device)
-
-    def contiguous(self, tensor: Tensor) -> Tensor:
-        return tensor.contiguous()
-
-    def hint(self, size: int) -> int:
-        return size
-
-    def known(self, condition: bool) -> bool:
-        return condition
-
-    def aligned(self, tensor: Tensor) -> bool:
-        return tensor.data_ptr() % 16 == 0
-
-    def is_empty(self, *tensors: Tensor) -> bool:
-        return any(tensor.numel() == 0 for tensor in tensors)
-
-    def launch(
-        self,
-        kernel: Any,
-        arguments: Mapping[str, Any],
-        configs: Sequence[Config],
-        *,
-        result: str | None = None,
-        updates: Sequence[str] = (),
-        samples: Mapping[str, Callable[[], Tensor]] | None = None,
-    ) -> None:
-        # Triton keeps its allocator in a context variable. A copied context leaves the caller's in place.
-        with torch.cuda.device(self.device.index if self.device.type == "cuda" else -1):
-            contextvars.copy_context().run(self._launch, kernel, arguments, configs[0])
-
-    def _launch(self, kernel: Any, arguments: Mapping[str, Any], config: Config) -> None:
-        triton.set_allocator(self._descriptor_memory)
-        kernel[(config.programs,)](**arguments, **config.constants, num_warps=config.warps, num_stages=config.stages)
-
-    def _descriptor_memory(self, size: int, alignment: int, stream: int | None) -> Tensor:
-        return torch.empty(size, dtype=torch.int8, device=self.device)
 
 
 def cdiv(a: int, b: int) -> int:

@@ -5,7 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .runner import Config, EagerRunner, Runner, block_for, cdiv
+from .plan import execute
+from .runner import Config, Runner, block_for, cdiv
 from .tiles import group_bounds
 
 # The most row tiles that walk across a weight together.
@@ -87,27 +88,50 @@ def row_tiles(run: Runner, offsets: Tensor, num_rows: int, block: int, tile_ends
 def queue_kernel(
     offsets: tl.tensor, queue: tl.tensor, num_rows: tl.tensor, E: tl.constexpr, BLOCK: tl.constexpr
 ) -> None:
-    """Row 0 of `queue` starts with a ticket counter. Later rows hold (expert, start, end), largest group first."""
+    """Lists the groups, largest first, as (expert, start, end, rows of later groups), below a row with a counter."""
     expert = tl.program_id(0)
     start, end = group_bounds(offsets, expert, expert < E, num_rows)
     ahead = tl.zeros((BLOCK,), tl.int32)
+    behind = tl.zeros((BLOCK,), tl.int32)
     for base in range(0, E, BLOCK):
         others = base + tl.arange(0, BLOCK)
         starts, ends = group_bounds(offsets, others, others < E, num_rows)
         excess = (ends - starts) - (end - start)
-        ahead += ((excess > 0) | ((excess == 0) & (others < expert))).to(tl.int32)
+        earlier = (excess > 0) | ((excess == 0) & (others < expert))
+        ahead += earlier.to(tl.int32)
+        behind += tl.where(earlier | (others == expert), 0, ends - starts)
     entry = queue + 4 * (1 + tl.sum(ahead))
     tl.store(entry, expert)
     tl.store(entry + 1, start)
     tl.store(entry + 2, end)
+    tl.store(entry + 3, tl.sum(behind))
     if expert == 0:
         tl.store(queue, 0)
 
 
 @triton.jit
-def draw_tile(queue: tl.tensor, TILES: tl.constexpr) -> tl.tensor:
-    """The next tile that no program has. Call it once per tile: the last call then resets the counter."""
-    ticket = tl.atomic_add(queue, 1, sem="relaxed")
+def dealt_tiles(queue: tl.tensor, E: tl.constexpr, TILES_EACH: tl.constexpr) -> tl.tensor:
+    """How many tiles to deal out in turn, leaving enough to be drawn for the programs to finish together.
+
+    Dealing in falling order of cost puts programs at most (first cost - last cost) apart.
+    """
+    largest = (tl.load(queue + 6) - tl.load(queue + 5)).to(tl.float32)
+    dealt = tl.zeros((128,), tl.int32)
+    for base in range(0, E, 128):
+        ranks = base + tl.arange(0, 128)
+        entries = queue + 4 * (1 + ranks)
+        cost = (tl.load(entries + 2, ranks < E, other=0) - tl.load(entries + 1, ranks < E, other=0)).to(tl.float32)
+        later = tl.load(entries + 3, ranks < E, other=0).to(tl.float32)
+        spare = (later + cost) * TILES_EACH - (largest - cost) * tl.num_programs(0)
+        share = tl.minimum(tl.maximum(spare / tl.maximum(cost, 1.0), 0.0), TILES_EACH)
+        dealt += tl.where(cost > 0, share.to(tl.int32), 0)
+    return tl.sum(dealt) // tl.num_programs(0) * tl.num_programs(0)
+
+
+@triton.jit
+def draw_tile(queue: tl.tensor, dealt: tl.tensor, TILES: tl.constexpr) -> tl.tensor:
+    """The next tile that no program has. Call it after each tile not dealt: the last call resets the counter."""
+    ticket = dealt + tl.atomic_add(queue, 1, sem="relaxed")
     tl.store(queue, 0, ticket == TILES - 1)
     return ticket + tl.num_programs(0)
 
@@ -127,12 +151,12 @@ def _even_offsets(run: Runner, num_rows: int, experts: int) -> Tensor:
 
 def sample_row_tiles(run: Runner, num_rows: int, experts: int, block: int) -> Tensor:
     rows = run.hint(num_rows)
-    return row_tiles(EagerRunner(run.device), _even_offsets(run, rows, experts), rows, block)
+    return execute(row_tiles, run.device, (_even_offsets(run, rows, experts), rows, block))
 
 
 def sample_queue(run: Runner, num_rows: int, experts: int) -> Tensor:
     rows = run.hint(num_rows)
-    return group_queue(EagerRunner(run.device), _even_offsets(run, rows, experts), rows)
+    return execute(group_queue, run.device, (_even_offsets(run, rows, experts), rows))
 
 
 def sample_slots(run: Runner, num_rows: int) -> Tensor:

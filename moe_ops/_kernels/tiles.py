@@ -19,6 +19,13 @@ def halves(tile: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
+def quarters(tile: tl.tensor) -> tl.tuple:
+    """A store passes through shared memory, where the pipeline leaves room for a quarter of a tile in fp32."""
+    low, high = halves(tile)
+    return halves(low) + halves(high)
+
+
+@triton.jit
 def alternate_columns(tile: tl.tensor) -> tl.tuple:
     """The even and the odd columns."""
     return tl.split(tl.reshape(tile, (tile.shape[0], tile.shape[1] // 2, 2)))
@@ -61,28 +68,28 @@ def banded(index: tl.tensor, row_tiles: tl.tensor, col_tiles: tl.tensor, BAND: t
 
 @triton.jit
 def open_groups(
-    matrix: tl.tensor, num_rows: tl.tensor, stride: tl.tensor, WIDTH: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr
+    matrix: tl.tensor, stride: tl.tensor, WIDTH: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr
 ) -> tl.tensor_descriptor:
     """A descriptor that clips each access at a row of the caller's choice: see `group_corner`.
 
-    Both outer dimensions step by one row, from a base `num_rows` rows before the matrix. The outermost says where the
-    group ends, and the bound on the middle one does the clipping. The idea comes from `triton.tools.ragged_tma`.
+    The second coordinate says where the group ends, the third counts from 2**30 rows before that, so that its bound
+    does the clipping, and the first takes those rows back by wrapping round 2**64. Moving the base back instead would
+    fault, as clipped loads touch it. The idea comes from `triton.tools.ragged_tma`, which makes these on the host.
     """
-    count = tl.cast(num_rows, tl.int32)
-    base = matrix - tl.cast(num_rows, tl.int64) * stride
-    return tl.make_tensor_descriptor(base, [count + 1, count, WIDTH], [stride, stride, 1], [1, BM, BN])
+    step = tl.cast(stride, tl.int64)
+    shape = [2**30 + 1, 2**30 + 1, 2**30, WIDTH]
+    return tl.make_tensor_descriptor(matrix, shape, [2**34 - step, step, step, 1], [1, 1, BM, BN])
 
 
 @triton.jit
-def group_corner(first: tl.tensor, end: tl.tensor, num_rows: tl.tensor) -> tl.tensor:
-    """The middle coordinate, in an `open_groups` descriptor, of row `first` in a group that stops at `end`."""
-    return tl.cast(num_rows, tl.int32) - end + first
+def group_corner(first: tl.tensor, end: tl.tensor, col: tl.tensor) -> tl.tuple:
+    """The coordinates, in an `open_groups` descriptor, of row `first` in a group that stops at `end`."""
+    return 2**30, end, 2**30 - end + first, col
 
 
 @triton.jit
 def open_output(
     out: tl.tensor,
-    num_rows: tl.tensor,
     STRIDE: tl.constexpr,
     WIDTH: tl.constexpr,
     BM: tl.constexpr,
@@ -91,7 +98,7 @@ def open_output(
 ) -> tl.tensor:
     """The target for `store_rows`, from `WIDTH` columns of a matrix."""
     if TMA:
-        return open_groups(out, num_rows, STRIDE, WIDTH, BM, BN)
+        return open_groups(out, STRIDE, WIDTH, BM, BN)
     else:
         return out
 
@@ -103,15 +110,14 @@ def store_rows(
     first: tl.tensor,
     end: tl.tensor,
     col: tl.tensor,
-    num_rows: tl.tensor,
     STRIDE: tl.constexpr,
     WIDTH: tl.constexpr,
     TMA: tl.constexpr,
 ) -> None:
     """Write a tile at (`first`, `col`), without its rows from `end` on."""
     if TMA:
-        block = tl.reshape(value.to(target.dtype), (1, value.shape[0], value.shape[1]))
-        target.store([end, group_corner(first, end, num_rows), col], block)
+        block = tl.reshape(value.to(target.dtype), (1, 1, value.shape[0], value.shape[1]))
+        target.store(group_corner(first, end, col), block)
     else:
         rows = (first + tl.arange(0, value.shape[0]))[:, None]
         cols = (col + tl.arange(0, value.shape[1]))[None, :]

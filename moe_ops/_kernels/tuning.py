@@ -30,7 +30,8 @@ def _fit(card: Card, tiles: Tiles, width: int) -> Tiles:
     """Drop pipeline stages until the operands fit beside half an output tile."""
     stage = (tiles.rows + tiles.cols) * tiles.depth * width
     room = card.shared_memory // tiles.residents - tiles.rows * tiles.cols * max(1, width // 2) - 2048
-    return tiles._replace(stages=max(1, min(tiles.stages, room // stage)))
+    # Before Hopper one stage lives in registers.
+    return tiles._replace(stages=max(1, min(tiles.stages, room // stage + (card.capability < 90))))
 
 
 def _narrowed(cols: int, width: int) -> int:
@@ -57,7 +58,7 @@ def _for_block_scales(tiles: Tiles) -> Tiles:
 
 
 def product_tiles(
-    run: Runner, group_rows: int, depth: int, cols: int, width: int, *, tma: bool, blockwise: bool = False
+    run: Runner, group_rows: int, depth: int, cols: int, width: int, *, tma: bool, summing: str = "fast"
 ) -> list[Tiles]:
     """For groups of about `[group_rows, depth] @ [depth, cols]` with `width`-byte elements. All share one height."""
     if width > 2:
@@ -70,8 +71,11 @@ def product_tiles(
         tiles = Tiles(128, _narrowed(256, cols), 128 // width, 8, 4, flatten=tma)
     else:
         tiles = Tiles(128, _narrowed(128, cols), 128 // width, 8, 3)
-    if blockwise:
+    if summing == "blockwise":
         return [_fit(run.card, _for_block_scales(tiles), width)]
+    if summing == "promoted" and tiles.cols == 256:
+        # Promotion needs registers for one instruction's result, which is narrower in a tall tile.
+        tiles = tiles._replace(rows=256, cols=128)
     return _with_variants(run, tiles._replace(depth=block_for(depth, tiles.depth, 32 if width == 1 else 16)), width)
 
 
@@ -84,7 +88,7 @@ def wgrad_tiles(run: Runner, rows: int, cols: int, width: int, *, gathered: str 
     elif gathered == "right":
         tiles = Tiles(_narrowed(256, rows), _narrowed(128, cols), 128 // width, 8, 4)
     else:
-        tiles = Tiles(_narrowed(128, rows), _narrowed(256, cols), 128 // width, 8, 4)
+        tiles = Tiles(_narrowed(128, rows), _narrowed(256, cols), 128 // width, 8, 4, flatten=not gathered)
     choices = _with_variants(run, tiles, width)
     # The row map is loaded a stage ahead of the rows that it names, and that stage needs no buffer.
     return [choice._replace(stages=choice.stages + 1) for choice in choices] if gathered else choices

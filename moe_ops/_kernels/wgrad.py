@@ -8,24 +8,8 @@ from torch import Tensor
 from . import schedule, tuning
 from .product import precision, source_rows
 from .runner import Config, Runner, block_for, cdiv, sum_type
-from .schedule import draw_tile
-from .tiles import banded, below, group_bounds, group_corner, halves, open_groups, slots_of
-
-
-@triton.jit
-def _open(
-    matrix: tl.tensor,
-    num_rows: tl.tensor,
-    strides: tl.tuple,
-    WIDTH: tl.constexpr,
-    BK: tl.constexpr,
-    BLOCK: tl.constexpr,
-    TMA: tl.constexpr,
-) -> tl.tensor:
-    if TMA:
-        return open_groups(matrix, num_rows, strides[0], WIDTH, BK, BLOCK)
-    else:
-        return matrix
+from .schedule import dealt_tiles, draw_tile
+from .tiles import banded, below, group_bounds, group_corner, halves, open_groups, quarters, slots_of
 
 
 @triton.jit
@@ -45,7 +29,7 @@ def _load(
 ) -> tl.tensor:
     """`BK` rows from `first` on. Those past `end` read as zeros, so another group's NaN cannot leak in."""
     if TMA:
-        return tl.reshape(matrix.load([end, group_corner(first, end, num_rows), col]), (BK, BLOCK))
+        return tl.reshape(matrix.load(group_corner(first, end, col)), (BK, BLOCK))
     else:
         rows, live = source_rows(slot_of_row, first, end, num_rows, TOP_K, BK)
         cols = (col + tl.arange(0, BLOCK))[None, :]
@@ -64,7 +48,9 @@ def open_gradient(
     STORE: tl.constexpr,
 ) -> tl.tensor:
     if STORE == "tma":
-        return tl.make_tensor_descriptor(out, [E, M, N], [M * N, N, 1], [1, BM, BN // 2])
+        return tl.make_tensor_descriptor(
+            out, [E, M, N], [M * N, N, 1], [1, BM, BN // (2 if out.dtype.element_ty.primitive_bitwidth == 16 else 4)]
+        )
     else:
         return out
 
@@ -81,8 +67,9 @@ def store_gradient(
     N: tl.constexpr,
     STORE: tl.constexpr,
 ) -> None:
-    parts = halves(total)
-    for side in tl.static_range(2):
+    COUNT: tl.constexpr = total.shape[1] // target.block_shape[2] if STORE == "tma" else 4
+    parts = halves(total) if COUNT == 2 else quarters(total)
+    for side in tl.static_range(COUNT):
         part = parts[side]
         if STORE == "tma":
             block = tl.reshape(part.to(target.dtype), (1, part.shape[0], part.shape[1]))
@@ -110,6 +97,45 @@ def queued_tile(
     return tl.load(entry), tl.load(entry + 1), tl.load(entry + 2), row_tile * BM, col_tile * BN
 
 
+@triton.jit
+def _wgrad_tile(
+    queue: tl.tensor,
+    tile: tl.tensor,
+    left: tl.tensor,
+    left_slots: tl.tensor,
+    left_rows: tl.tensor,
+    left_strides: tl.tuple,
+    right: tl.tensor,
+    right_slots: tl.tensor,
+    right_rows: tl.tensor,
+    right_strides: tl.tuple,
+    target: tl.tensor,
+    out_strides: tl.tuple,
+    M: tl.constexpr,
+    N: tl.constexpr,
+    TOP_K: tl.constexpr,
+    LEFT_TMA: tl.constexpr,
+    RIGHT_TMA: tl.constexpr,
+    STORE: tl.constexpr,
+    SUM: tl.constexpr,
+    PRECISION: tl.constexpr,
+    BM: tl.constexpr,
+    BN: tl.constexpr,
+    BK: tl.constexpr,
+) -> None:
+    expert, start, end, row, col = queued_tile(queue, tile, M, N, BM, BN)
+    total = tl.zeros((BM, BN), SUM)
+    # An empty group takes one step of zeros, since a loop that may not run at all flattens badly.
+    steps = tl.maximum(tl.cdiv(end - start, BK), 1)
+    tl.assume(steps > 0)
+    for step in range(steps):
+        first = start + step * BK
+        a = _load(left, left_slots, left_rows, left_strides, first, end, row, M, TOP_K, BK, BM, LEFT_TMA)
+        b = _load(right, right_slots, right_rows, right_strides, first, end, col, N, TOP_K, BK, BN, RIGHT_TMA)
+        total = tl.dot(a.T, b, total, input_precision=PRECISION, out_dtype=SUM)
+    store_gradient(target, out_strides, total, expert, row, col, M, N, STORE)
+
+
 @triton.jit(do_not_specialize=["left_rows", "right_rows"])
 def wgrad_kernel(
     left: tl.tensor,
@@ -135,23 +161,29 @@ def wgrad_kernel(
     BM: tl.constexpr,
     BN: tl.constexpr,
     BK: tl.constexpr,
+    FLATTEN: tl.constexpr,
 ) -> None:
-    """Programs draw tiles from a queue, because uneven groups would leave a fixed share-out unbalanced."""
-    TILES: tl.constexpr = E * ((M + BM - 1) // BM) * ((N + BN - 1) // BN)
-    lefts = _open(left, left_rows, left_strides, M, BK, BM, LEFT_TMA)
-    rights = _open(right, right_rows, right_strides, N, BK, BN, RIGHT_TMA)
+    """Most tiles are dealt out in a loop that Triton flattens. The rest are drawn, to even out unequal groups."""
+    TILES_EACH: tl.constexpr = ((M + BM - 1) // BM) * ((N + BN - 1) // BN)
+    lefts = open_groups(left, left_strides[0], M, BK, BM) if LEFT_TMA else left
+    rights = open_groups(right, right_strides[0], N, BK, BN) if RIGHT_TMA else right
     target = open_gradient(out, E, M, N, BM, BN, STORE)
 
-    tile = tl.program_id(0)
-    while tile < TILES:
-        expert, start, end, row, col = queued_tile(queue, tile, M, N, BM, BN)
-        total = tl.zeros((BM, BN), SUM)
-        for first in range(start, end, BK):
-            a = _load(lefts, left_slots, left_rows, left_strides, first, end, row, M, TOP_K, BK, BM, LEFT_TMA)
-            b = _load(rights, right_slots, right_rows, right_strides, first, end, col, N, TOP_K, BK, BN, RIGHT_TMA)
-            total = tl.dot(a.T, b, total, input_precision=PRECISION, out_dtype=SUM)
-        store_gradient(target, out_strides, total, expert, row, col, M, N, STORE)
-        tile = draw_tile(queue, TILES)
+    dealt = 0
+    if FLATTEN:
+        dealt = dealt_tiles(queue, E, TILES_EACH)
+        for turn in tl.range(tl.program_id(0), dealt, tl.num_programs(0), flatten=True):
+            _wgrad_tile(
+                queue, turn, lefts, left_slots, left_rows, left_strides, rights, right_slots, right_rows, right_strides,
+                target, out_strides, M, N, TOP_K, LEFT_TMA, RIGHT_TMA, STORE, SUM, PRECISION, BM, BN, BK,
+            )  # fmt: skip
+    tile = dealt + tl.program_id(0)
+    while tile < E * TILES_EACH:
+        _wgrad_tile(
+            queue, tile, lefts, left_slots, left_rows, left_strides, rights, right_slots, right_rows, right_strides,
+            target, out_strides, M, N, TOP_K, LEFT_TMA, RIGHT_TMA, STORE, SUM, PRECISION, BM, BN, BK,
+        )  # fmt: skip
+        tile = draw_tile(queue, dealt, E * TILES_EACH)
 
 
 def _launch(
@@ -196,7 +228,13 @@ def _launch(
         f"{gathered}_slots": lambda: schedule.sample_slots(run, num_rows),
     }
     updates = ("queue", "out") if store == "add" else ("queue",)
-    run.launch(wgrad_kernel, arguments, [tiles.config(run.card) for tiles in choices], updates=updates, samples=samples)
+    run.launch(
+        wgrad_kernel,
+        arguments,
+        [tiles.config(run.card, FLATTEN=tiles.flatten) for tiles in choices],
+        updates=updates,
+        samples=samples,
+    )
 
 
 def wgrad(
@@ -214,7 +252,17 @@ def wgrad(
     if run.is_empty(left, right):
         return run.zeros(shape, out_dtype)
     out = run.empty(shape, out_dtype)
-    _launch(run, out, left, right, offsets, left_slots, right_slots, top_k, "tma" if run.tma_reads(out) else "pointers")
+    _launch(
+        run,
+        out,
+        left,
+        right,
+        offsets,
+        left_slots,
+        right_slots,
+        top_k,
+        "tma" if run.tma_reads(out, widest=4) else "pointers",
+    )
     return out
 
 

@@ -1,5 +1,6 @@
 """`experts`: the whole layer as one differentiable op that keeps only `x`, the pre-activation and the routing."""
 
+import math
 from typing import Any
 
 from torch import Tensor
@@ -78,8 +79,8 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
     ctx.down_position = _W_DOWN if inputs[_DOWN_MASTER] is None else _DOWN_MASTER
 
 
-def _token_rows(tokens: Tensor, row_of_slot: Tensor, slot_of_row: Tensor, columns: int) -> Rows:
-    if gathers_in_loads(columns):
+def _token_rows(tokens: Tensor, row_of_slot: Tensor, slot_of_row: Tensor, gathers: bool) -> Rows:
+    if gathers:
         return Rows(tokens, slot_of_row, max(int(row_of_slot.shape[1]), 1))
     return Rows(ops._permute(tokens, row_of_slot, slot_of_row))
 
@@ -106,7 +107,8 @@ def _gradient(ctx: Any, grad: Tensor, _: None) -> dict[int, Tensor]:
     if not any(wanted):
         return found
 
-    d_rows = _token_rows(grad, row_of_slot, slot_of_row, w_down.shape[2] * (1 + wants[ctx.down_position]))
+    gathers = gathers_in_loads(w_down.shape[2], w_down.shape[2] * wants[ctx.down_position])
+    d_rows = _token_rows(grad, row_of_slot, slot_of_row, gathers)
     d_hidden, weighted, d_row_probs = ops._activation_backward(
         hidden, d_rows.times(w_down, offsets, x.dtype), slot_of_row, probs, row_of_slot.numel(), *ctx.activation, wanted
     )
@@ -124,7 +126,7 @@ def _gradient(ctx: Any, grad: Tensor, _: None) -> dict[int, Tensor]:
     if wants[_UP_BIAS]:
         found[_UP_BIAS] = ops._group_sum(d_hidden, offsets, up_bias.dtype, None, None, 1)
     if wants[ctx.up_position]:
-        x_rows = _token_rows(x, row_of_slot, slot_of_row, w_up.shape[1])
+        x_rows = _token_rows(x, row_of_slot, slot_of_row, gathers_in_loads(wgrad_columns=w_up.shape[1]))
         found[ctx.up_position] = ctx.up.gradient(Rows(d_hidden), x_rows, offsets)
     return found
 
@@ -233,5 +235,7 @@ def experts(
     limit: float = 7.0,
 ) -> Tensor:
     check = check_layer(x, expert_ids, probs, w_up, w_down, up_bias, down_bias, fp8, activation)
+    check.that(math.isfinite(alpha), lambda: f"alpha must be finite, got {alpha}")
+    check.at_least("limit", limit, 0)
     routing = checked_route(check, expert_ids, int(w_up.shape[0]), 1, capacity)[:3]
     return routed_experts(x, *routing, probs, w_up, w_down, up_bias, down_bias, activation, alpha, limit, False, fp8)

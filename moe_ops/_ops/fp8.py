@@ -22,7 +22,7 @@ _BLOCKS = {
 }
 RECIPES = (None, *_BLOCKS)
 _PRODUCT = (
-    "Tensor xq, Tensor wq, Tensor x_scale, Tensor w_scale, Tensor offsets, Tensor? bias, bool blockwise,"
+    "Tensor xq, Tensor wq, Tensor x_scale, Tensor w_scale, Tensor offsets, Tensor? bias, str summing,"
     " ScalarType out_dtype"
 )
 
@@ -34,7 +34,7 @@ _PRODUCT = (
     check_values=lambda xq, *rest: check_offsets("scaled_grouped_mm", rest[3], xq.shape[0]),
 )
 def _scaled_mm(xq: Tensor, wq: Tensor, *rest: Any) -> Tensor:
-    """Unless `blockwise`, the scales broadcast to `[R, 1]` and `[E, 1, N]`."""
+    """`summing` is "blockwise", or else "fast" or "promoted" with scales that broadcast over rows and columns."""
     pin(xq.shape[1], *wq.shape)
     return xq.new_empty(xq.shape[0], wq.shape[2], dtype=rest[5])
 
@@ -77,6 +77,10 @@ def _scaled_wgrad(
     return left.new_empty(offsets.shape[0], left.shape[0], right.shape[0], dtype=rest[-1])
 
 
+def _summing(blockwise: bool, fast: bool = True) -> str:
+    return "blockwise" if blockwise else "fast" if fast else "promoted"
+
+
 def _is_blockwise(check: Checks, xq: Tensor, wq: Tensor, x_scale: Tensor, w_scale: Tensor) -> bool:
     """Tells the recipes apart by the scales' shapes. Where two recipes give one shape, they mean the same."""
     rows, (experts, depth, cols) = xq.shape[0], wq.shape
@@ -101,7 +105,7 @@ def _is_blockwise(check: Checks, xq: Tensor, wq: Tensor, x_scale: Tensor, w_scal
 
 @composite(
     "scaled_grouped_mm(Tensor xq, Tensor wq, Tensor x_scale, Tensor w_scale, Tensor offsets, Tensor? bias=None,"
-    " ScalarType? out_dtype=None) -> Tensor"
+    " ScalarType? out_dtype=None, bool use_fast_accum=True) -> Tensor"
 )
 def scaled_grouped_mm(
     xq: Tensor,
@@ -111,6 +115,7 @@ def scaled_grouped_mm(
     offsets: Tensor,
     bias: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
+    use_fast_accum: bool = True,
 ) -> Tensor:
     check = Checks("scaled_grouped_mm")
     check.tensor("xq", xq, FP8_DTYPES, "R, K")
@@ -120,10 +125,10 @@ def scaled_grouped_mm(
     check_groups(check, xq, offsets, wq.shape[0])
     check.tensor("bias", bias, FLOATS, "E, N", wq.shape[0], wq.shape[2])
     check.option("out_dtype", out_dtype or torch.bfloat16, FLOATS)
-    blockwise = _is_blockwise(check, xq, wq, x_scale, w_scale)
+    summing = _summing(_is_blockwise(check, xq, wq, x_scale, w_scale), use_fast_accum)
     xq, wq, x_scale, w_scale = (tensor.detach() for tensor in (xq, wq, x_scale, w_scale))
     bias = None if bias is None else bias.detach()
-    return ops._scaled_mm(xq, wq, x_scale, w_scale, offsets, bias, blockwise, out_dtype or torch.bfloat16)
+    return ops._scaled_mm(xq, wq, x_scale, w_scale, offsets, bias, summing, out_dtype or torch.bfloat16)
 
 
 class Source(NamedTuple):
@@ -192,7 +197,7 @@ def _gradient(ctx: Any, grad: Tensor) -> dict[int, Tensor]:
             back, back_scale = quantize_stack(w.mT, _BLOCKS[recipe][1], E4M3, transposed=True)
         else:
             back, back_scale = ops._transpose(w.mT).mT, w_scale.mT
-        d_rows = ops._scaled_mm(grad_q, back, grad_scale, back_scale, offsets, None, blockwise, ctx.dtype)
+        d_rows = ops._scaled_mm(grad_q, back, grad_scale, back_scale, offsets, None, _summing(blockwise), ctx.dtype)
         del back
         found[_DATA] = d_rows if slot_of_row is None else ops._unpermute(d_rows, row_of_slot, slot_of_row, None)
     if ctx.activation[0] is not None:
@@ -219,4 +224,6 @@ def fp8_linear(
     """Quantisation stays outside the differentiable op, as nodes that a compiler can share between uses."""
     xq, x_scale = source.quantized(offsets, recipe)
     wq, w_scale = quantize_stack(w, _BLOCKS[recipe][1], E4M3, transposed=True)
-    return ops._fp8_mm(xq, wq, x_scale, w_scale, offsets, bias, recipe == "block", out_dtype, recipe, w, *source)
+    return ops._fp8_mm(
+        xq, wq, x_scale, w_scale, offsets, bias, _summing(recipe == "block"), out_dtype, recipe, w, *source
+    )

@@ -61,10 +61,10 @@ def load_program(name: str) -> Callable[..., Any]:
 
 
 @functools.cache
-def _eager_runner(device: torch.device) -> Any:
-    from .._kernels.runner import EagerRunner
+def _executor() -> Callable[..., Any]:
+    from .._kernels.plan import execute
 
-    return EagerRunner(device)
+    return execute
 
 
 def takes_kernels(device: torch.device, arguments: Iterable[Any]) -> bool:
@@ -107,7 +107,7 @@ def inner(
             if mutates:  # autograd cannot see a kernel's writes
                 torch.autograd.graph.increment_version(arguments[0])
             if program is not None and takes_kernels(device, arguments):
-                return load_program(name)(_eager_runner(device), *arguments)
+                return _executor()(load_program(name), device, arguments)
             with _without_autocast(device):
                 return plain(*arguments)
 

@@ -49,14 +49,14 @@ def scaled_product(
     w_scale: Tensor,
     offsets: Tensor,
     bias: Tensor | None,
-    blockwise: bool,
+    summing: str,
     out_dtype: torch.dtype,
 ) -> Tensor:
     _, depth, cols = w.shape
     out = x.new_zeros(x.shape[0], cols, dtype=out_dtype)
     for expert, rows in groups(offsets):
         left, right = x[rows].float(), w[expert].float()
-        if blockwise:
+        if summing == "blockwise":
             left = left * _spread(x_scale[rows], 1, FP8_BLOCK, *left.shape)
             total = left @ (right * _spread(w_scale[expert], FP8_BLOCK, FP8_BLOCK, depth, cols))
         else:

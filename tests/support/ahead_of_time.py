@@ -9,7 +9,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import create_function_from_signature
 
-from moe_ops._kernels.runner import Card, EagerRunner
+from moe_ops._kernels.runner import Card, Runner
 from moe_ops._ops import library
 
 CARDS = {
@@ -34,12 +34,30 @@ def compile_for(card, kernel, arguments, config):
     return triton.compile(ASTSource(kernel, signature, constants, attributes), target=target, options=options.__dict__)
 
 
-class CompilingRunner(EagerRunner):
+class CompilingRunner(Runner):
     """Takes meta tensors. `compiled` collects (kernel name, config, compiled kernel)."""
 
     def __init__(self, card, *, tunes=False, only=None):
         self.device, self.card, self.tunes, self.only = torch.device("meta"), card, tunes, only
         self.compiled = []
+
+    def empty(self, shape, dtype):
+        return torch.empty(shape, dtype=dtype, device="meta")
+
+    def full(self, shape, value, dtype):
+        return self.empty(shape, dtype)
+
+    def contiguous(self, tensor):
+        return tensor.contiguous()
+
+    def hint(self, size):
+        return size
+
+    def known(self, condition):
+        return condition
+
+    def aligned(self, tensor):
+        return True
 
     def launch(self, kernel, arguments, configs, **unused):
         name = kernel.fn.__name__.removesuffix("_kernel")

@@ -153,6 +153,7 @@ CASES = [
     Case(_LOSS, "empty", _head((0,), 16, 20, bias=True), ()),
     Case("token_logprobs", "long", _head((40,), 16, 25000, scale=2.0), _FOUR_PRODUCTS),
     Case("token_logprobs", "options", _head((3, 5), 9, 41, bias=True, softcap=3.0, logit_scale=0.7), _FOUR_PRODUCTS),
+    Case("token_logprobs", "high_cap", _head((3, 5), 9, 41, softcap=1e6), _FOUR_PRODUCTS),
     Case("token_logprobs", "empty", _head((2, 0), 16, 20), ()),
 ]
 

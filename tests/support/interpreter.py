@@ -61,6 +61,33 @@ def _repair_scalar_indexing():
     interpreter._patch_lang_tensor = patch_with_index
 
 
+def _repair_atomics():
+    """Inductor passes an atomic a mask with fewer elements than its pointers, which the interpreter takes as it is."""
+    atomic = Builder.create_atomic_rmw
+
+    def broadcasting(self, operation, pointers, *rest):
+        value, mask = (Handle(np.broadcast_to(each.data, pointers.data.shape).copy(), each.dtype) for each in rest[:2])
+        return atomic(self, operation, pointers, value, mask, *rest[2:])
+
+    Builder.create_atomic_rmw = broadcasting
+
+
+def _patch_once_per_launch():
+    """Every call of a device function patches the whole language again, which takes a quarter of the time."""
+    patch, launch, patched = interpreter._patch_lang, interpreter.GridExecutor.__call__, set()
+
+    def patch_once(function):
+        if function.__module__ not in patched:
+            patched.add(function.__module__)
+            return patch(function)
+
+    def launch_afresh(self, *arguments, **keywords):
+        patched.clear()
+        return launch(self, *arguments, **keywords)
+
+    interpreter._patch_lang, interpreter.GridExecutor.__call__ = patch_once, launch_afresh
+
+
 def _supply_libdevice():
     """The interpreter has only stubs for the functions that Inductor's pointwise code calls."""
 
@@ -82,6 +109,8 @@ def _supply_libdevice():
 def repair():
     _repair_narrow_floats()
     _repair_scalar_indexing()
+    _repair_atomics()
+    _patch_once_per_launch()
     _supply_libdevice()
     torch.utils._triton.triton_hash_with_backend = lambda: "interpreter"
     warnings.filterwarnings("ignore", "Could not find an active CPU backend")

@@ -46,16 +46,16 @@ def running_on(name):
         for allocator in ("_empty_strided_cpu", "_empty_strided_cuda"):
             patch(guards, allocator, _poisoning(getattr(guards, allocator)))
         if HAS_TRITON:
-            from moe_ops._kernels.runner import EagerRunner
+            from moe_ops._kernels import plan
 
-            launch = EagerRunner.launch
+            launch = plan.Launch.__call__
 
-            def recorded(self, kernel, *arguments, **keywords):
-                path.launched.append(kernel.fn.__name__.removesuffix("_kernel"))
-                launch(self, kernel, *arguments, **keywords)
+            def recorded(self, slots):
+                path.launched.append(self.kernel.fn.__name__.removesuffix("_kernel"))
+                launch(self, slots)
 
-            patch(EagerRunner, "launch", recorded)
-            patch(EagerRunner, "empty", _poisoning(EagerRunner.empty))
+            patch(plan.Launch, "__call__", recorded)
+            patch(plan, "allocate", _poisoning(plan.allocate))
         if name == "plain":
             patch(_paths, "interpreting", lambda: False)
         elif INTERPRETED:
