@@ -60,7 +60,7 @@ def measure(model: nn.Module, x: Tensor, target: Tensor, backend: str, steps: in
 
 
 def main(device: str) -> list[Figures]:
-    # Qwen3-30B-A3B's sizes on a GPU. Elsewhere toy ones, whose timings mean nothing.
+    # Qwen3-30B-A3B's sizes on a GPU. Elsewhere toy ones.
     T, k, E, H, I, V = (8192, 8, 128, 2048, 768, 151936) if device == "cuda" else (32, 2, 4, 16, 16, 50)
     torch.manual_seed(0)
     with torch.device(device):
@@ -72,6 +72,8 @@ def main(device: str) -> list[Figures]:
         results.append(figures := measure(model, x, target, backend, steps=20))
         peak = "" if figures.peak_mib is None else f", peak {figures.peak_mib:,.0f} MiB"
         print(f'backend="{backend}": loss {figures.loss:.4f}, {figures.milliseconds:.2f} ms a step{peak}')
+    if device != "cuda":
+        print("The kernels need a GPU, so these timings only show that the code runs.")
     return results
 
 
