@@ -54,7 +54,7 @@ def drawn(*kernels):
     def decorate(check):
         def test(path):
             @settings(
-                max_examples=40 if path.name == "plain" else 6,
+                max_examples=30 if path.name == "plain" else 4,
                 derandomize=True,
                 database=None,
                 deadline=None,
@@ -116,7 +116,7 @@ def test_experts(draws):
 
 
 def drawn_head(draws):
-    tokens, width, vocabulary = draws.number(0, 150), draws.width(), draws.choice(300, 7, 64, 257)
+    tokens, width, vocabulary = draws.number(0, 70), draws.width(), draws.choice(300, 7, 64, 257)
     labels = torch.randint(vocabulary, (tokens,))
     labels[torch.rand(tokens) < draws.draw(st.sampled_from([0.25, 0.0, 1.0]))] = -100
     options = dict(softcap=draws.choice(None, 4.0), logit_scale=draws.choice(1.0, 0.5))

@@ -46,11 +46,6 @@ def ints(way, values):
     return torch.tensor(values, dtype=torch.int32, device=way.device)
 
 
-def all_zero(tensor):
-    """Without a temporary of the tensor's size. A NaN is not zero."""
-    return not any(bool(part.any()) for part in tensor.split(max(1, 2**28 // tensor[0].numel())))
-
-
 def assert_tail_matches(result, arguments, expected, small_arguments, tolerance):
     """`expected` comes from `small_arguments`, which are the ends of `arguments`."""
     assert_near(result[-len(expected) :], expected, tolerance)
@@ -60,7 +55,7 @@ def assert_tail_matches(result, arguments, expected, small_arguments, tolerance)
     wanted = torch.autograd.grad(expected, trained(small_arguments), end.double())
     for index, (ours, theirs) in enumerate(zip(gradients, wanted, strict=True)):
         assert_near(ours[-len(theirs) :], theirs, tolerance, f"gradient {index}")
-        assert all_zero(ours[: -len(theirs)]), f"gradient {index}"
+        assert not ours[: -len(theirs)].any(), f"gradient {index}"
 
 
 def test_permute(fast):
@@ -122,7 +117,7 @@ def test_adding_to_many_weights(fast):
     out[-1] = 1
     fast(moe_ops.grouped_mm_wgrad_)(out, x, dy, ints(fast, [0] * 128 + [1]))
     assert_near(out[-1], 1 + x.double().T @ dy.double(), TOLERANCE[torch.float32])
-    assert all_zero(out[:-1])
+    assert not out[:-1].any()
     fast.assert_ran("wgrad")
 
 
@@ -154,7 +149,7 @@ def test_loss_with_a_large_head_and_many_logits(kernels, low_memory):
     assert_near(loss, expected, 1e-4)
     pieces = zip(d_logits.split(WIDTH, 1), parts, strict=True)
     assert_near(dx[-16:], sum(piece @ part.double() for piece, part in pieces), BF16, "dx")
-    assert all_zero(dx[:-16])
+    assert not dx[:-16].any()
     for classes in (slice(0, TAIL), slice(-TAIL, -16), slice(-16, None)):
         assert_near(dw[classes], d_logits[:, classes].T @ tail, BF16, f"dw[{classes}]")
     kernels.assert_ran("logit_stats", "logit_grad" if low_memory else "finish_exps")

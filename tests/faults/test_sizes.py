@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 import moe_ops
 
 from ..support import HAS_GPU, reference
-from ..support.cases import case
+from ..support.cases import Maker, case
 from ..support.compare import TOLERANCE, assert_matches, assert_near, trained
 from . import samples
 from .samples import H, T, V, every_loss, k
@@ -86,22 +86,27 @@ def test_tile_padding_takes_no_probability(way, loss):
 
 
 def test_thousands_of_experts(eager):
-    """The interpreter runs programs one by one, so it gets just enough experts to go twice round the loops on them."""
-    experts = 4096 if HAS_GPU or eager.name == "plain" else 513
+    if eager.name == "triton" and not HAS_GPU:
+        pytest.skip("the interpreter would take minutes")
+    experts, make = 4096, eager.maker(torch.float16)
     ids = torch.randint(experts, (T, k), device=eager.device)
     ids[:3, 0] = torch.tensor([experts - 1, 0, experts])
-    make = eager.maker(torch.float16)
-    x, probs, w_up, w_down = make.data(T, H), make.probs(T, k), make.data(experts, 32, H), make.data(experts, H, 16)
-    if experts < 4096:
-        x, probs, w_up, w_down = (tensor.detach() for tensor in (x, probs, w_up, w_down))
     used, renumbered = ids.unique(return_inverse=True)
 
     def on_used_experts(x, ids, probs, w_up, w_down):
         return reference.experts(x, renumbered, probs, w_up[used[:-1]], w_down[used[:-1]])
 
-    arguments = x, ids, probs, w_up, w_down
+    arguments = make.data(T, H), ids, make.probs(T, k), make.data(experts, 32, H), make.data(experts, H, 16)
     assert_matches(moe_ops.experts, on_used_experts, arguments, tolerance=TOLERANCE[torch.float16])
-    eager.assert_ran("place", "up_projection", "grouped_mm")
+    eager.assert_ran("place", "up_projection", "grouped_mm", "wgrad")
+
+
+def test_more_experts_than_the_schedule_reads_at_once(kernels):
+    make = Maker(torch.float16, kernels.device)
+    x, w, offsets = make.data(9, H), make.data(514, H, H), make.ints([2] * 511 + [4, 5, 9])
+    y = moe_ops.grouped_mm(x, w, offsets)
+    assert_near(y, reference.grouped_mm(x.double(), w.double(), offsets), TOLERANCE[torch.float16])
+    kernels.assert_ran("row_tiles", "grouped_mm")
 
 
 @pytest.mark.parametrize(
