@@ -3,6 +3,7 @@
 import argparse
 import functools
 import json
+import os
 import subprocess
 import sys
 import traceback
@@ -35,8 +36,13 @@ JOBS: dict[str, Callable[[], Iterator[Row]]] = {
 def _fill_caches(names: list[str], workers: int) -> None:
     """Runs the jobs side by side and discards their times. One that runs out of memory just compiles later."""
 
+    # The jobs already fill the cores, so none starts compile workers of its own.
+    environment = {**os.environ, "TORCHINDUCTOR_COMPILE_THREADS": "1"}
+
     def run(name: str) -> None:
-        subprocess.run([sys.executable, "-m", "benchmarks", name, "--once"], capture_output=True, check=False)
+        subprocess.run(
+            [sys.executable, "-m", "benchmarks", name, "--once"], capture_output=True, check=False, env=environment
+        )
 
     with ThreadPoolExecutor(workers) as pool:
         list(pool.map(run, [name for name in names if not name.startswith("cold")]))
@@ -52,7 +58,7 @@ def main() -> None:
     parser.add_argument("--once", action="store_true", help="time a single run: enough to compile and check")
     options = parser.parse_args()
     timing.single_run = options.once
-    names = [name for name in JOBS if not options.jobs or name.startswith(tuple(options.jobs))]
+    names = list(dict.fromkeys(name for start in options.jobs or [""] for name in JOBS if name.startswith(start)))
     if not names:
         parser.error(f"no job starts with {' or '.join(options.jobs)}")
 

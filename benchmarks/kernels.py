@@ -9,25 +9,18 @@ from torch import Tensor
 import moe_ops
 
 from .shapes import LAYERS, Row, check, choices, randn, weights
-from .timing import Work, compare_ms, copy_gb_per_s, graphed
-
-
-def _backward(output: Tensor, inputs: list[Tensor], upstream: Tensor) -> Work:
-    return lambda: torch.autograd.grad(output, inputs, upstream, retain_graph=True)
+from .timing import Work, compare_graphed_ms, copy_gb_per_s
 
 
 def _products(x: Tensor, w: Tensor, offsets: Tensor) -> dict[str, tuple[Work, Work]]:
-    """Ours and PyTorch's for each product. Only one input at a time asks for a gradient."""
-    dy, x_leaf, w_leaf = randn(len(x), w.shape[2]), x.detach().requires_grad_(), w.detach().requires_grad_()
+    """Ours and PyTorch's for each product, called as their backward passes call them."""
+    dy = randn(len(x), w.shape[2])
     return {
-        "forward": (lambda: [moe_ops.grouped_mm(x, w, offsets)], lambda: [F.grouped_mm(x, w, offs=offsets)]),
-        "input gradient": (
-            _backward(moe_ops.grouped_mm(x_leaf, w, offsets), [x_leaf], dy),
-            lambda: [F.grouped_mm(dy, w.mT, offs=offsets)],
-        ),
+        "forward": (lambda: moe_ops.grouped_mm(x, w, offsets), lambda: F.grouped_mm(x, w, offs=offsets)),
+        "input gradient": (lambda: moe_ops.grouped_mm(dy, w.mT, offsets), lambda: F.grouped_mm(dy, w.mT, offs=offsets)),
         "weight gradient": (
-            _backward(moe_ops.grouped_mm(x, w_leaf, offsets), [w_leaf], dy),
-            lambda: [F.grouped_mm(dy.T, x, offs=offsets).mT],
+            lambda: torch.ops.moe._wgrad(dy, x, offsets, w.dtype, None, None, 1),
+            lambda: F.grouped_mm(dy.T, x, offs=offsets),
         ),
     }
 
@@ -39,8 +32,8 @@ def grouped_mm(name: str) -> Iterator[Row]:
         x = randn(layer.T * layer.k, w.shape[2])
         row: Row = {"table": "grouped_mm, speed-up over F.grouped_mm", "shape": f"{name} {projection}"}
         for product, (ours, theirs) in _products(x, w.mT, offsets).items():
-            check(product, ours(), theirs())
-            ms = compare_ms({"ours": ours, "theirs": theirs}, runs=6)
+            check(product, [ours()], [theirs()])
+            ms = compare_graphed_ms({"ours": ours, "theirs": theirs}, 2)
             row.setdefault("forward TFLOP/s", 2 * x.numel() * w.shape[1] / ms["ours"] / 1e9)
             row[product] = ms["theirs"] / ms["ours"]
         yield row
@@ -65,7 +58,7 @@ def scaled_grouped_mm(name: str) -> Iterator[Row]:
     expected = F.grouped_mm(x, w, offs=offsets)
     for recipe, work in works.items():
         check(recipe, [work()], [expected], 0.05)
-    ms = compare_ms(works, runs=6)
+    ms = compare_graphed_ms(works, 2)
     yield {
         "table": "scaled_grouped_mm, up projection, TFLOP/s",
         "shape": name,
@@ -86,25 +79,23 @@ def movement(name: str) -> Iterator[Row]:
     combined = (rows[routing.row_of_slot.long()] * probs[:, :, None]).sum(1)
     check("unpermute", [moe_ops.unpermute(rows, routing, probs)], [combined], 4e-3)
 
-    x_leaf, rows_leaf, probs_leaf = (tensor.detach().requires_grad_() for tensor in (x, rows, probs))
-    weighted = moe_ops.unpermute(rows_leaf, routing, probs_leaf)
     works: dict[str, Work] = {
         "permute": lambda: moe_ops.permute(x, routing),
-        "permute backward": _backward(moe_ops.permute(x_leaf, routing), [x_leaf], rows),
+        "permute backward": lambda: moe_ops.unpermute(rows, routing),
         "unpermute": lambda: moe_ops.unpermute(rows, routing, probs),
-        "unpermute backward": _backward(weighted, [rows_leaf, probs_leaf], x),
+        "unpermute backward": lambda: torch.ops.moe._unpermute_backward(x, *routing[:2], probs, rows, True),
     }
     row: Row = {"table": "Row movement, share of copy bandwidth", "shape": name}
-    for label, ms in compare_ms(works, runs=8).items():
+    for label, ms in compare_graphed_ms(works, 4).items():
         moved = x.nbytes + rows.nbytes * (2 if label == "unpermute backward" else 1)
         row[label] = moved / ms / 1e6 / copy_gb_per_s()
     yield row
 
     works = {"torch.sort": lambda: ids.flatten().sort(stable=True), "route": lambda: moe_ops.route(ids, layer.E)}
-    ms = compare_ms({label: graphed(lambda work=work: [work() for _ in range(10)]) for label, work in works.items()})
+    ms = compare_graphed_ms(works, 10)
     yield {
-        "table": "route, in a CUDA graph",
+        "table": "route",
         "shape": name,
-        **{f"{label} ms": value / 10 for label, value in ms.items()},
+        **{f"{label} ms": value for label, value in ms.items()},
         "speed-up": ms["torch.sort"] / ms["route"],
     }

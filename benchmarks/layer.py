@@ -15,7 +15,7 @@ from torch import Tensor
 import moe_ops
 
 from .shapes import LAYERS, Layer, Row, check, choices, randn, weights
-from .timing import Work, compare_ms, copy_gb_per_s, graphed, host_ms, peak_mib
+from .timing import Work, compare_graphed_ms, compare_ms, copy_gb_per_s, graphed, host_ms, peak_mib
 
 
 def stock_layer(x: Tensor, ids: Tensor, probs: Tensor, w_up: Tensor, w_down: Tensor) -> Tensor:
@@ -95,7 +95,6 @@ def step(name: str) -> Iterator[Row]:
                 "table": "Expert layer at qwen3-30b",
                 "layer": label,
                 "step ms": ms[label],
-                "host ms": host_ms(works[label]),
                 "kept MiB": steps.kept_mib(function, even),
                 "peak MiB": peak_mib(works[label]),
             }
@@ -111,7 +110,7 @@ def fp8_step(name: str) -> Iterator[Row]:
     expected = works["bf16"]()
     errors = {recipe: check(recipe, work(), expected, 0.1) for recipe, work in works.items()}
     del expected
-    ms = compare_ms(works)
+    ms = compare_graphed_ms(works)
     yield {
         "table": "Expert layer, fp8 step",
         "shape": name,
@@ -147,8 +146,9 @@ def few_tokens(name: str) -> Iterator[Row]:
 def first_step(name: str) -> Iterator[Row]:
     with tempfile.TemporaryDirectory() as cache:
         environment = {**os.environ, "TRITON_CACHE_DIR": cache}
-        seconds = subprocess.check_output([sys.executable, "-m", __name__, name], env=environment, text=True)
-    yield {"table": "First eager step, cold caches", "shape": name, "seconds": float(seconds)}
+        output = subprocess.check_output([sys.executable, "-m", __name__, name], env=environment, text=True)
+    first, host = map(float, output.split())
+    yield {"table": "Eager layer in a fresh process", "shape": name, "first step s": first, "host ms per step": host}
 
 
 if __name__ == "__main__":
@@ -157,4 +157,4 @@ if __name__ == "__main__":
     start = time.perf_counter()
     work()
     torch.cuda.synchronize()
-    print(time.perf_counter() - start)
+    print(time.perf_counter() - start, host_ms(work))

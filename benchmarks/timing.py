@@ -29,13 +29,16 @@ def median_ms(work: Work, runs: int = 9) -> float:
     return statistics.median(_event_times(work, runs))
 
 
-def compare_ms(works: Mapping[str, Work], runs: int = 4, rounds: int = 3) -> dict[str, float]:
-    """Medians over rounds in which the contenders take turns, so that all of them meet the same heat and clocks."""
+def compare_ms(works: Mapping[str, Work], runs: int = 3, rounds: int = 4) -> dict[str, float]:
+    """Medians over rounds in which the contenders take turns.
+
+    The card's clock follows its recent power draw, so every other round runs in reverse.
+    """
     times: dict[str, list[float]] = {name: [] for name in works}
     runs, rounds = (1, 1) if single_run else (runs, rounds)
-    for _ in range(rounds):
-        for name, work in works.items():
-            times[name] += _event_times(work, runs)
+    for turn in range(rounds):
+        for name in reversed(list(works)) if turn % 2 else works:
+            times[name] += _event_times(works[name], runs)
     return {name: statistics.median(values) for name, values in times.items()}
 
 
@@ -57,6 +60,12 @@ def graphed(work: Work) -> Work:
     with torch.cuda.graph(graph, stream=stream):
         work()
     return graph.replay
+
+
+def compare_graphed_ms(works: Mapping[str, Work], repeats: int = 1) -> dict[str, float]:
+    """`compare_ms` without the host's share."""
+    graphs = {name: graphed(lambda work=work: [work() is None for _ in range(repeats)]) for name, work in works.items()}
+    return {name: value / repeats for name, value in compare_ms(graphs).items()}
 
 
 def host_ms(work: Work, runs: int = 25) -> float:

@@ -65,6 +65,14 @@ class SparseMLP(nn.Module):
         return y, len(share) * (share * scores.mean(dim=0)).sum()
 
 
+def rotate(heads: Tensor) -> Tensor:
+    """Rotary positions, on `[B, heads, S, HEAD_WIDTH]`."""
+    speeds = 1000 ** -(torch.arange(0, HEAD_WIDTH, 2, device=heads.device) / HEAD_WIDTH)
+    angles = torch.arange(heads.shape[2], device=heads.device)[:, None] * speeds
+    a, b = heads.chunk(2, dim=-1)
+    return torch.cat([a * angles.cos() - b * angles.sin(), a * angles.sin() + b * angles.cos()], -1).to(heads.dtype)
+
+
 class Block(nn.Module):
     def __init__(self, options: argparse.Namespace) -> None:
         super().__init__()
@@ -76,7 +84,8 @@ class Block(nn.Module):
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
         B, S, H = x.shape
         q, k, v = self.qkv(self.attention_norm(x)).view(B, S, 3, -1, HEAD_WIDTH).permute(2, 0, 3, 1, 4)
-        x = x + self.out(F.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2).reshape(B, S, H))
+        attended = F.scaled_dot_product_attention(rotate(q), rotate(k), v, is_causal=True)
+        x = x + self.out(attended.transpose(1, 2).reshape(B, S, H))
         y, imbalance = self.mlp(self.mlp_norm(x).view(B * S, H))
         return x + y.view(B, S, H), imbalance
 
@@ -87,14 +96,13 @@ class LanguageModel(nn.Module):
         H = options.width
         self.plain = options.plain
         self.embedding = nn.Parameter(torch.randn(VOCABULARY, H) * 0.1)
-        self.positions = nn.Parameter(torch.randn(options.context, H) * 0.1)
         self.blocks = nn.ModuleList(Block(options) for _ in range(options.layers))
         self.norm = nn.RMSNorm(H)
         self.head = nn.Parameter(torch.randn(VOCABULARY, H) * 0.02)
 
     def forward(self, tokens: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         """The cross-entropy of the next byte, and the routers' mean imbalance."""
-        x = F.embedding(tokens, self.embedding) + self.positions
+        x = F.embedding(tokens, self.embedding)
         imbalances = []
         for block in self.blocks:
             x, imbalance = block(x)
@@ -170,7 +178,7 @@ def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--text", type=Path, help="a file to learn (default: Python's reference manual)")
     parser.add_argument("--seed", type=int, default=0, help="decides the initial weights and the batches")
-    parser.add_argument("--lr", type=float, default=3e-3, help="the peak learning rate (default: %(default)s)")
+    parser.add_argument("--lr", type=float, default=1e-3, help="the peak learning rate (default: %(default)s)")
     variant = parser.add_mutually_exclusive_group()
     variant.add_argument("--fp8", choices=["tensor", "row", "block"], help="run the experts' products in fp8")
     variant.add_argument("--plain", action="store_true", help="use plain, uncompiled PyTorch instead of moe_ops")

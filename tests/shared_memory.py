@@ -16,7 +16,7 @@ import moe_ops
 
 from .support.ahead_of_time import CARDS, CompilingRunner, compiling
 
-GEMMS = {"grouped_mm", "up_projection", "wgrad", "scaled_wgrad", "logit_stats", "logit_grad"}
+GEMMS = {"grouped_mm", "up_projection", "down_backward", "wgrad", "scaled_wgrad", "logit_stats", "logit_grad"}
 BF16, FP32, FP8 = torch.bfloat16, torch.float32, torch.float8_e4m3fn
 
 
@@ -59,6 +59,18 @@ OTHERS = {
     "gathered layer": lambda: layer(),
     "permuted layer, master weights": lambda: layer(inner=2048, master=FP32),
     "interleaved layer": lambda: layer(activation="swiglu_oss", inner=2048, up_bias=meta(8, 4096)),
+    "ungated layer": lambda: (
+        moe_ops.experts(
+            meta(8192, 1024),
+            meta(8192, 2, dtype=torch.int64),
+            meta(8192, 2),
+            meta(8, 1000, 1024, trained=True),
+            meta(8, 1000, 1024, trained=True).mT,
+            activation="gelu",
+        )
+        .sum()
+        .backward()
+    ),
     "odd layer": lambda: layer(inner=1100),
     "one token": lambda: layer(tokens=1, trained=False),
     "a few tokens": lambda: layer(tokens=100, trained=False),

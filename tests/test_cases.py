@@ -28,6 +28,18 @@ def test_values_and_gradients(path, sample, dtype):
     path.assert_ran(*sample.kernels)
 
 
+def test_fused_down_backward_with_some_gradients(kernels):
+    if kernels.device == "cuda" and torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("only Hopper fuses it")
+    sample = case("experts-wide")
+    args, kwargs = sample.make(Maker(torch.bfloat16, kernels.device))
+    for trains in ((0, 4), (2, 4)):
+        some = [arg.detach().requires_grad_(index in trains) for index, arg in enumerate(args)]
+        assert_matches(sample.function, sample.reference, some, kwargs, tolerance=TOLERANCE[torch.bfloat16])
+    kernels.assert_ran("down_backward", "sum_partials")
+    assert "activation_backward" not in kernels.launched
+
+
 @small_cases
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float64], ids=str)
 def test_other_dtypes(path, sample, dtype):

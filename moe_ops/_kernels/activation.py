@@ -93,6 +93,47 @@ def load_gate_and_up(
         return gate, gate
 
 
+@triton.jit
+def differentiate(
+    upstream: tl.tensor,
+    gate: tl.tensor,
+    up: tl.tensor,
+    weight: tl.tensor,
+    d_hidden: tl.tensor,
+    weighted: tl.tensor,
+    rows: tl.tensor,
+    live: tl.tensor,
+    col: tl.tensor,
+    I: tl.constexpr,
+    CURVE: tl.constexpr,
+    LAYOUT: tl.constexpr,
+    ALPHA: tl.constexpr,
+    LIMIT: tl.constexpr,
+) -> tl.tensor:
+    """Stores a tile of the weighted activation and of its input's gradient, given its own gradient `upstream`.
+
+    Returns the terms of the weight's gradient.
+    """
+    cols = (col + tl.arange(0, gate.shape[1]))[None, :]
+    mask = live & (cols < I)
+    value, by_gate, by_up = activate(gate, up, CURVE, LAYOUT, ALPHA, LIMIT)
+    if weighted is not None:
+        tl.store(weighted + rows * I + cols, value * weight, mask)
+    scaled = upstream * weight
+    if d_hidden is not None:
+        if LAYOUT == "interleaved":
+            both = (2 * col + tl.arange(0, 2 * gate.shape[1]))[None, :]
+            tl.store(
+                d_hidden + rows * (2 * I) + both, tl.interleave(scaled * by_gate, scaled * by_up), live & (both < 2 * I)
+            )
+        elif LAYOUT == "halves":
+            tl.store(d_hidden + rows * (2 * I) + cols, scaled * by_gate, mask)
+            tl.store(d_hidden + rows * (2 * I) + I + cols, scaled * by_up, mask)
+        else:
+            tl.store(d_hidden + rows * I + cols, scaled * by_gate, mask)
+    return upstream * value
+
+
 @triton.jit(do_not_specialize=["num_rows", "num_slots"])
 def activation_backward_kernel(
     grad: tl.tensor,
@@ -113,7 +154,6 @@ def activation_backward_kernel(
     BM: tl.constexpr,
     BN: tl.constexpr,
 ) -> None:
-    """`grad` is the gradient of the weighted activation. Its product with the plain one is the probability's."""
     index = tl.program_id(0).to(tl.int64) * BM + tl.arange(0, BM)
     if probs is None:
         weight = 1.0
@@ -125,24 +165,11 @@ def activation_backward_kernel(
     dots = tl.zeros((BM, BN), SUM)
     for col in range(0, I, BN):
         cols = (col + tl.arange(0, BN))[None, :]
-        mask = live & (cols < I)
-        upstream = 0.0 if grad is None else tl.load(grad + rows * I + cols, mask, other=0.0).to(SUM)
+        upstream = 0.0 if grad is None else tl.load(grad + rows * I + cols, live & (cols < I), other=0.0).to(SUM)
         gate, up = load_gate_and_up(hidden, rows, live, col, I, BN, LAYOUT, SUM)
-        value, by_gate, by_up = activate(gate, up, CURVE, LAYOUT, ALPHA, LIMIT)
-        dots += upstream * value
-        if weighted is not None:
-            tl.store(weighted + rows * I + cols, value * weight, mask)
-        upstream *= weight
-        if d_hidden is not None:
-            if LAYOUT == "interleaved":
-                both = (2 * col + tl.arange(0, 2 * BN))[None, :]
-                pairs = tl.interleave(upstream * by_gate, upstream * by_up)
-                tl.store(d_hidden + rows * (2 * I) + both, pairs, live & (both < 2 * I))
-            elif LAYOUT == "halves":
-                tl.store(d_hidden + rows * (2 * I) + cols, upstream * by_gate, mask)
-                tl.store(d_hidden + rows * (2 * I) + I + cols, upstream * by_up, mask)
-            else:
-                tl.store(d_hidden + rows * I + cols, upstream * by_gate, mask)
+        dots += differentiate(
+            upstream, gate, up, weight, d_hidden, weighted, rows, live, col, I, CURVE, LAYOUT, ALPHA, LIMIT
+        )
     if d_probs is not None:
         tl.store(d_probs + index, tl.sum(dots, 1), index < num_rows)
 

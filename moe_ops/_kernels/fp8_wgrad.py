@@ -1,8 +1,4 @@
-"""The fp8 weight gradient.
-
-fp8 products want their reduction axis dense, and here that axis is the rows. So both operands are laid out
-*by columns*: transposed, with each group padded by zeros to whole tiles of 128 rows. No scale spans two groups.
-"""
+"""The fp8 weight gradient, from operands laid out by `by_columns`."""
 
 import torch
 import triton
@@ -11,101 +7,13 @@ from torch import Tensor
 
 from .._fusion import FP8_BLOCK, column_tiles
 from . import schedule, tuning
-from .product import source_rows
-from .quantize import magnitudes, raise_peak, scale_for, to_fp8
-from .runner import Config, Runner, block_for, cdiv
-from .schedule import draw_tile, locate
+from .runner import Runner
+from .schedule import dealt_tiles, draw_tile, largest_group
 from .tiles import quarters
 from .wgrad import open_gradient, queued_tile, store_gradient
 
 # The most rows in a run.
-_RUN_ROWS = 3072
-
-
-@triton.jit(do_not_specialize=["x_rows", "num_tiles"])
-def by_columns_kernel(
-    x: tl.tensor,
-    table: tl.tensor,
-    slot_of_row: tl.tensor,
-    peaks: tl.tensor,
-    q: tl.tensor,
-    scales: tl.tensor,
-    x_rows: tl.tensor,
-    num_tiles: tl.tensor,
-    strides: tl.tuple,
-    N: tl.constexpr,
-    E: tl.constexpr,
-    TOP_K: tl.constexpr,
-    LARGEST: tl.constexpr,
-    BM: tl.constexpr,
-    BN: tl.constexpr,
-) -> None:
-    """Each column has a scale per tile, or per group if there are `peaks`, which a launch without `q` raises.
-
-    Without `scales`, `x` is fp8 already and only moves.
-    """
-    COL_TILES: tl.constexpr = (N + BN - 1) // BN
-    tile = tl.program_id(0) // COL_TILES
-    cols = tl.program_id(0) % COL_TILES * BN + tl.arange(0, BN)
-    expert, first, end = tl.zeros((), tl.int32), tl.zeros((), tl.int32), tl.zeros((), tl.int32)
-    if tile < tl.load(table):
-        expert, first, end, _ = locate(table, tile, 1, BM)
-    rows, live = source_rows(slot_of_row, first, end, x_rows, TOP_K, BM)
-    pointers = x + rows.to(tl.int64)[:, None] * strides[0] + cols.to(tl.int64)[None, :] * strides[1]
-    values = tl.load(pointers, live[:, None] & (cols < N)[None, :], other=0.0)
-
-    if q is None:
-        raise_peak(peaks + expert.to(tl.int64) * N + cols, tl.max(magnitudes(values.to(tl.float32)), 0), cols < N)
-    else:
-        if scales is None:
-            moved = values
-        else:
-            own = tile.to(tl.int64) * N + cols
-            if peaks is None:
-                scale = scale_for(tl.max(magnitudes(values.to(tl.float32)), 0), LARGEST)
-                tl.store(scales + own, scale, cols < N)
-            else:
-                # There are at least as many tiles as groups, so tile `e` writes the scales of group `e`.
-                if tile < E:
-                    found = tl.load(peaks + own, cols < N, other=0).to(tl.float32, bitcast=True)
-                    tl.store(scales + own, scale_for(found, LARGEST), cols < N)
-                peak = tl.load(peaks + expert.to(tl.int64) * N + cols, cols < N, other=0)
-                scale = scale_for(peak.to(tl.float32, bitcast=True), LARGEST)
-            moved = to_fp8(values.to(tl.float32), scale[None, :], q.dtype.element_ty)
-        places = (cols.to(tl.int64)[None, :] * num_tiles + tile) * BM + tl.arange(0, BM)[:, None]
-        tl.store(q + places, moved, (cols < N)[None, :])
-
-
-def by_columns(
-    run: Runner, x: Tensor, offsets: Tensor, slot_of_row: Tensor | None, top_k: int, recipe: str
-) -> tuple[Tensor, Tensor]:
-    experts, width = offsets.shape[0], x.shape[1]
-    num_rows = (x if slot_of_row is None else slot_of_row).shape[0]
-    tiles = column_tiles(num_rows, experts)
-    dtype = x.dtype if recipe == "tensor" else torch.float8_e4m3fn
-    q = run.empty((width, tiles * FP8_BLOCK), dtype)
-    scales = run.empty(({"tensor": 0, "row": experts, "block": tiles}[recipe], width), torch.float32)
-    if run.is_empty(q):
-        return q, scales
-    arguments = dict(
-        x=x,
-        table=schedule.row_tiles(run, offsets, num_rows, FP8_BLOCK),
-        slot_of_row=run.dense(slot_of_row),
-        peaks=run.zeros((experts, width), torch.int32) if recipe == "row" else None,
-        x_rows=x.shape[0],
-        num_tiles=tiles,
-        strides=x.stride(),
-        N=width,
-        E=experts,
-        TOP_K=top_k,
-        LARGEST=torch.finfo(dtype).max,
-    )
-    cols = block_for(width, 128 // x.element_size(), 16)
-    configs = [Config(tiles * cdiv(width, cols), dict(BM=FP8_BLOCK, BN=cols))]
-    if recipe == "row":
-        run.launch(by_columns_kernel, dict(arguments, q=None, scales=None), configs, updates=("peaks",))
-    run.launch(by_columns_kernel, dict(arguments, q=q, scales=None if recipe == "tensor" else scales), configs)
-    return q, scales
+_RUN_ROWS = 2560
 
 
 @triton.jit
@@ -148,6 +56,48 @@ def _load_scales(
 
 
 @triton.jit
+def _scaled(
+    total: tl.tensor,
+    left_scales: tl.tensor,
+    left_strides: tl.tuple,
+    right_scales: tl.tensor,
+    right_strides: tl.tuple,
+    expert: tl.tensor,
+    row: tl.tensor,
+    col: tl.tensor,
+    M: tl.constexpr,
+    N: tl.constexpr,
+) -> tl.tensor:
+    down = _load_scales(left_scales, left_strides, expert, row, M, total.shape[0])
+    across = _load_scales(right_scales, right_strides, expert, col, N, total.shape[1])
+    return total * down[:, None] * across[None, :]
+
+
+@triton.jit
+def _sum_run(
+    left: tl.tensor,
+    right: tl.tensor,
+    num_tiles: tl.tensor,
+    row: tl.tensor,
+    col: tl.tensor,
+    start: tl.tensor,
+    steps: tl.tensor,
+    M: tl.constexpr,
+    N: tl.constexpr,
+    TMA: tl.constexpr,
+    BM: tl.constexpr,
+    BN: tl.constexpr,
+    BK: tl.constexpr,
+) -> tl.tensor:
+    total = tl.zeros((BM, BN), tl.float32)
+    for step in range(steps):
+        a = _load_columns(left, num_tiles, row, start + step, M, BM, BK, TMA)
+        b = _load_columns(right, num_tiles, col, start + step, N, BN, BK, TMA)
+        total = tl.dot(a, b.T, total)
+    return total
+
+
+@triton.jit
 def _side_by_side(low: tl.tensor, high: tl.tensor) -> tl.tensor:
     return tl.reshape(tl.permute(tl.join(low, high), (0, 2, 1)), (low.shape[0], 2 * low.shape[1]))
 
@@ -187,6 +137,7 @@ def scaled_wgrad_kernel(
     BM: tl.constexpr,
     BN: tl.constexpr,
     BK: tl.constexpr,
+    FLATTEN: tl.constexpr,
 ) -> None:
     """Hopper's fp8 accumulator keeps about 14 bits. A long group is summed in runs, which add up in `carries`."""
     TILES: tl.constexpr = E * ((M + BM - 1) // BM) * ((N + BN - 1) // BN)
@@ -194,25 +145,34 @@ def scaled_wgrad_kernel(
     rights = _open_columns(right, num_tiles, N, BN, BK, TMA)
     target = open_gradient(out, E, M, N, BM, BN, STORE)
 
-    tile = tl.program_id(0)
+    dealt = 0
+    if FLATTEN:
+        dealt = tl.where(largest_group(queue) <= RUN, dealt_tiles(queue, E, TILES // E), 0)
+        for turn in tl.range(tl.program_id(0), dealt, tl.num_programs(0), flatten=True):
+            owner, first, last, top, side = queued_tile(queue, turn, M, N, BM, BN)
+            steps = last - first
+            tl.assume(steps > 0)
+            whole = _sum_run(lefts, rights, num_tiles, top, side, first, steps, M, N, TMA, BM, BN, BK)
+            whole = _scaled(whole, left_scales, left_strides, right_scales, right_strides, owner, top, side, M, N)
+            store_gradient(target, out_strides, whole, owner, top, side, M, N, STORE)
+
+    tile = dealt + tl.program_id(0)
     zero = tl.zeros((), tl.int32)
     done = zero
     while tile < TILES:
         expert, start, end, row, col = queued_tile(queue, tile, M, N, BM, BN)
-        stop = end if BLOCKWISE else tl.minimum(start + done + RUN, end)
-        total = tl.zeros((BM, BN), tl.float32)
-        for step in range(start + done, stop):
-            if BLOCKWISE:
+        begin = start + done
+        stop = end if BLOCKWISE else tl.minimum(begin + RUN, end)
+        if BLOCKWISE:
+            total = tl.zeros((BM, BN), tl.float32)
+            for step in range(start, end):
                 a_scale = _load_scales(left_scales, left_strides, step, row, M, BM)
                 b_scale = _load_scales(right_scales, right_strides, step, col, N, BN)
-            a = _load_columns(lefts, num_tiles, row, step, M, BM, BK, TMA)
-            b = _load_columns(rights, num_tiles, col, step, N, BN, BK, TMA)
-            if BLOCKWISE:
+                a = _load_columns(lefts, num_tiles, row, step, M, BM, BK, TMA)
+                b = _load_columns(rights, num_tiles, col, step, N, BN, BK, TMA)
                 total += tl.dot(a, b.T) * a_scale[:, None] * b_scale[None, :]
-            else:
-                total = tl.dot(a, b.T, total)
-
-        if not BLOCKWISE:
+        else:
+            total = _sum_run(lefts, rights, num_tiles, row, col, begin, stop - begin, M, N, TMA, BM, BN, BK)
             own = carries + tl.program_id(0) * (BM * BN)
             if done > 0:
                 total = _with_carry(total, own)
@@ -223,11 +183,10 @@ def scaled_wgrad_kernel(
             done += RUN
         else:
             if not BLOCKWISE:
-                total *= _load_scales(left_scales, left_strides, expert, row, M, BM)[:, None]
-                total *= _load_scales(right_scales, right_strides, expert, col, N, BN)[None, :]
+                total = _scaled(total, left_scales, left_strides, right_scales, right_strides, expert, row, col, M, N)
             store_gradient(target, out_strides, total, expert, row, col, M, N, STORE)
             done = zero
-            tile = draw_tile(queue, 0, TILES)
+            tile = draw_tile(queue, dealt, TILES)
 
 
 def scaled_wgrad(
@@ -271,6 +230,9 @@ def scaled_wgrad(
     arguments["carries"] = None if blockwise else run.empty(carries, torch.float32)
     arguments["carry_strides"] = (0, choice.cols, 1)
     run.launch(
-        scaled_wgrad_kernel, arguments, [choice.config(run.card, RUN=_RUN_ROWS // FP8_BLOCK)], updates=("queue",)
+        scaled_wgrad_kernel,
+        arguments,
+        [choice.config(run.card, RUN=_RUN_ROWS // FP8_BLOCK, FLATTEN=choice.flatten)],
+        updates=("queue",),
     )
     return out

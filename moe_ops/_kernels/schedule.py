@@ -110,12 +110,17 @@ def queue_kernel(
 
 
 @triton.jit
+def largest_group(queue: tl.tensor) -> tl.tensor:
+    return tl.load(queue + 6) - tl.load(queue + 5)
+
+
+@triton.jit
 def dealt_tiles(queue: tl.tensor, E: tl.constexpr, TILES_EACH: tl.constexpr) -> tl.tensor:
     """How many tiles to deal out in turn, leaving enough to be drawn for the programs to finish together.
 
     Dealing in falling order of cost puts programs at most (first cost - last cost) apart.
     """
-    largest = (tl.load(queue + 6) - tl.load(queue + 5)).to(tl.float32)
+    largest = largest_group(queue).to(tl.float32)
     dealt = tl.zeros((128,), tl.int32)
     for base in range(0, E, 128):
         ranks = base + tl.arange(0, 128)

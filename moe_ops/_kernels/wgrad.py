@@ -122,12 +122,13 @@ def _wgrad_tile(
     BM: tl.constexpr,
     BN: tl.constexpr,
     BK: tl.constexpr,
+    DEALT: tl.constexpr,
 ) -> None:
     expert, start, end, row, col = queued_tile(queue, tile, M, N, BM, BN)
     total = tl.zeros((BM, BN), SUM)
-    # An empty group takes one step of zeros, since a loop that may not run at all flattens badly.
-    steps = tl.maximum(tl.cdiv(end - start, BK), 1)
-    tl.assume(steps > 0)
+    steps = tl.cdiv(end - start, BK)
+    if DEALT:  # no empty group is dealt, and a loop that may not run flattens badly
+        tl.assume(steps > 0)
     for step in range(steps):
         first = start + step * BK
         a = _load(left, left_slots, left_rows, left_strides, first, end, row, M, TOP_K, BK, BM, LEFT_TMA)
@@ -175,13 +176,13 @@ def wgrad_kernel(
         for turn in tl.range(tl.program_id(0), dealt, tl.num_programs(0), flatten=True):
             _wgrad_tile(
                 queue, turn, lefts, left_slots, left_rows, left_strides, rights, right_slots, right_rows, right_strides,
-                target, out_strides, M, N, TOP_K, LEFT_TMA, RIGHT_TMA, STORE, SUM, PRECISION, BM, BN, BK,
+                target, out_strides, M, N, TOP_K, LEFT_TMA, RIGHT_TMA, STORE, SUM, PRECISION, BM, BN, BK, True,
             )  # fmt: skip
     tile = dealt + tl.program_id(0)
     while tile < E * TILES_EACH:
         _wgrad_tile(
             queue, tile, lefts, left_slots, left_rows, left_strides, rights, right_slots, right_rows, right_strides,
-            target, out_strides, M, N, TOP_K, LEFT_TMA, RIGHT_TMA, STORE, SUM, PRECISION, BM, BN, BK,
+            target, out_strides, M, N, TOP_K, LEFT_TMA, RIGHT_TMA, STORE, SUM, PRECISION, BM, BN, BK, False,
         )  # fmt: skip
         tile = draw_tile(queue, dealt, E * TILES_EACH)
 

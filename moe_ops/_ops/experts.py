@@ -69,6 +69,14 @@ def _activation_backward(hidden: Tensor, *rest: Any) -> tuple[Tensor, Tensor, Te
     )
 
 
+inner(
+    "_down_backward(Tensor hidden, Tensor grad, Tensor w_down, Tensor offsets, Tensor slot_of_row, Tensor? probs,"
+    f" SymInt num_slots, {_ACTIVATION}, bool[] wanted) -> (Tensor, Tensor, Tensor)",
+    plain=plain.down_backward,
+    program="down_backward.down_backward",
+)(_activation_backward)
+
+
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
     ctx.mark_non_differentiable(output[1])
     ctx.save_for_backward(*inputs[:_UP_MASTER], output[1])
@@ -109,9 +117,13 @@ def _gradient(ctx: Any, grad: Tensor, _: None) -> dict[int, Tensor]:
 
     gathers = gathers_in_loads(w_down.shape[2], w_down.shape[2] * wants[ctx.down_position])
     d_rows = _token_rows(grad, row_of_slot, slot_of_row, gathers)
-    d_hidden, weighted, d_row_probs = ops._activation_backward(
-        hidden, d_rows.times(w_down, offsets, x.dtype), slot_of_row, probs, row_of_slot.numel(), *ctx.activation, wanted
-    )
+    weighting = (slot_of_row, probs, row_of_slot.numel(), *ctx.activation, wanted)
+    if gathers:
+        d_hidden, weighted, d_row_probs = ops._activation_backward(
+            hidden, d_rows.times(w_down, offsets, x.dtype), *weighting
+        )
+    else:
+        d_hidden, weighted, d_row_probs = ops._down_backward(hidden, d_rows.data, w_down, offsets, *weighting)
     if wants[_PROBS]:
         if weights_bias:
             d_row_probs = d_row_probs + d_rows.times(down_bias.to(x.dtype).unsqueeze(2), offsets, d_row_probs.dtype)

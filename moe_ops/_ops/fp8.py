@@ -1,5 +1,6 @@
 """`scaled_grouped_mm`, and the differentiable fp8 product behind the `fp8=` recipes."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -52,7 +53,7 @@ def _transpose(x: Tensor) -> Tensor:
 @inner(
     "_by_columns(Tensor x, Tensor offsets, Tensor? slot_of_row, int top_k, str recipe) -> (Tensor, Tensor)",
     plain=plain.by_columns,
-    program="fp8_wgrad.by_columns",
+    program="by_columns.by_columns",
 )
 def _by_columns(
     x: Tensor, offsets: Tensor, slot_of_row: Tensor | None, top_k: int, recipe: str
@@ -208,6 +209,7 @@ def _gradient(ctx: Any, grad: Tensor) -> dict[int, Tensor]:
             )
 
     if wants[_WEIGHT]:
+        sides: Sequence[tuple[Source, Tensor | None]]
         if recipe == "tensor":
             sides = (Source(xq), x_scale), (Source(grad_q), grad_scale)
         else:

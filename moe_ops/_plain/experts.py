@@ -1,6 +1,7 @@
 """The activations, and the expert layer as a sequence of plain steps."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -69,6 +70,10 @@ def activation_backward(
         result.contiguous() if want else result.new_empty(0, result.shape[1])
         for result, want in zip(results, wanted, strict=True)
     )
+
+
+def down_backward(hidden: Tensor, grad: Tensor, w_down: Tensor, offsets: Tensor, *rest: Any) -> tuple[Tensor, ...]:
+    return activation_backward(hidden, product(grad, w_down, offsets, None, hidden.dtype), *rest)
 
 
 def experts(

@@ -116,6 +116,7 @@ def _chunks(m):
 _MOVES = ("permute", "unpermute")
 _GEMM = ("row_tiles", "grouped_mm", "queue", "wgrad")
 _LAYER = ("place", "up_projection", "unpermute", "activation_backward", *_GEMM)
+_PERMUTED_LAYER = ("permute", "up_projection", *_GEMM)
 _THREE_PRODUCTS = ("logit_stats", "finish_exps", "scale_rows")
 _FOUR_PRODUCTS = ("logit_stats", "merge_stats", "logit_grad")
 _LOSS = "linear_cross_entropy"
@@ -137,7 +138,8 @@ CASES = [
     Case("grouped_mm", "no_groups", _grouped_mm(9, 16, 16, [0, 0], bias=True), _GEMM),
     Case("grouped_mm", "empty", _grouped_mm(0, 16, 8, [0, 0], bias=True), ()),
     Case("experts", "large", _experts(150, 80, 136), _LAYER),
-    Case("experts", "wide", _experts(12, 16, 2056, experts=3), (*_LAYER, "permute")),
+    Case("experts", "wide", _experts(12, 16, 1032, experts=3), _PERMUTED_LAYER),
+    Case("experts", "wide_and_long", _experts(120, 16, 520, "relu2", experts=3, bias=True), _PERMUTED_LAYER),
     Case("experts", "transposed", _experts(90, 32, 48, bias=True, transposed=True), (*_LAYER, "group_sum")),
     Case("experts", "odd", _experts(11, 9, 7, top_k=3, bias=True, capacity=4), _LAYER),
     Case("experts", "oss", _experts(70, 24, 40, "swiglu_oss", bias=True, transposed=True, alpha=1.5), _LAYER),
