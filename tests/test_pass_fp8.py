@@ -128,7 +128,7 @@ v5 = bfloat16(v4)
 v6 = moe.grouped_mm(v5, v2, offsets, None, None, None)
 return v6
 -- becomes --
-v0 = moe.scaled_grouped_mm(xq, wq, x_scale, w_scale, offsets, None, bfloat16)
+v0 = moe.scaled_grouped_mm(xq, wq, x_scale, w_scale, offsets, None, bfloat16, False)
 return v0""",
     )
 

@@ -149,7 +149,7 @@ def fold_scales(last: Node) -> None:
     (xq, x_scale), (wq, w_scale) = _operands(rewrite, x), _operands(rewrite, w)
     x_scale = _expanded(rewrite, x_scale, xq, (0,) if per_row else ())
     w_scale = _expanded(rewrite, w_scale, wq, (0, 2) if per_row else (0,))
-    product = rewrite.call(
-        _moe.scaled_grouped_mm.default, xq, wq, x_scale, w_scale, call["offsets"], call["bias"], value_of(last).dtype
-    )
+    # The code asked for sums in fp32, so the rewrite does not take the fast accumulation.
+    rest = call["offsets"], call["bias"], value_of(last).dtype, False
+    product = rewrite.call(_moe.scaled_grouped_mm.default, xq, wq, x_scale, w_scale, *rest)
     rewrite.finish(product, f"{what} -> scaled_grouped_mm")
