@@ -4,6 +4,7 @@ import functools
 import statistics
 import time
 from collections.abc import Callable, Mapping
+from typing import Any
 
 import torch
 
@@ -50,21 +51,24 @@ def copy_gb_per_s() -> float:
     return 2 * source.nbytes / median_ms(lambda: target.copy_(source)) / 1e6
 
 
-def graphed(work: Work) -> Work:
+def graphed(work: Work, pool: Any = None) -> Work:
     """The work as a CUDA graph, for kernels that take less time than their launch."""
     stream = torch.cuda.Stream()
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
         work()
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph, stream=stream):
+    with torch.cuda.graph(graph, pool, stream):
         work()
     return graph.replay
 
 
 def compare_graphed_ms(works: Mapping[str, Work], repeats: int = 1) -> dict[str, float]:
     """`compare_ms` without the host's share."""
-    graphs = {name: graphed(lambda work=work: [work() is None for _ in range(repeats)]) for name, work in works.items()}
+    pool = torch.cuda.graph_pool_handle()  # no result is kept, so the graphs can share memory
+    graphs = {
+        name: graphed(lambda work=work: [work() is None for _ in range(repeats)], pool) for name, work in works.items()
+    }
     return {name: value / repeats for name, value in compare_ms(graphs).items()}
 
 

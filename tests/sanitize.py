@@ -89,6 +89,11 @@ def layers(device, width, inner, fp8=None):
         both_directions(torch.ops.moe._routed_experts(*layer, "swiglu", 1.702, 7.0, False, fp8))
 
 
+def wide_layers(device, width, inner):
+    """Wide enough that tokens are permuted first, and the activation's gradient joins its product."""
+    layers(device, width, inner + 1024)
+
+
 def fp8_layers(device, width, inner):
     layers(device, width, inner, "block")
 
@@ -108,7 +113,7 @@ def losses(device, width, vocabulary):
 
 CASES = {"routing": (routing, ())} | {
     f"{case.__name__}-{name}": (case, widths)
-    for case in (moves, products, layers, losses, fp8_products, fp8_layers)
+    for case in (moves, products, layers, wide_layers, losses, fp8_products, fp8_layers)
     for name, widths in WIDTHS.items()
 }
 

@@ -130,7 +130,7 @@ def test_experts_with_a_large_pre_activation(fast):
     expected = reference.experts(small[0], ids[-TAIL:] - 1, *small[1:])
     y = fast(moe_ops.experts)(x, ids, probs, w_up, w_down)
     assert_tail_matches(y, (x, probs, w_up, w_down), expected, small, BF16)
-    fast.assert_ran("up_projection", "activation_backward", "wgrad")
+    fast.assert_ran("up_projection", "permute", "wgrad")
 
 
 @pytest.mark.parametrize("low_memory", [False, True])
