@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from . import _ops  # noqa: F401  (defines torch.ops.moe)
+from ._arguments import activated, refuse_tensors
 
 
 class Routing(NamedTuple):
@@ -32,32 +33,6 @@ def _maps(op: str, routing: Routing) -> tuple[Tensor, Tensor]:
         got = "a tensor" if isinstance(routing, Tensor) else type(routing).__name__
         raise TypeError(f"moe_ops.{op}: routing must be the Routing that route() returns, got {got}")
     return routing[0], routing[1]
-
-
-def _refuse_tensors(op: str, **numbers: float | None) -> None:
-    """PyTorch would read a one-element tensor as a number, which waits for the GPU and drops its gradient."""
-    for name, number in numbers.items():
-        if isinstance(number, Tensor):
-            cure = "multiply input and linear_bias by it instead" if name == "logit_scale" else f"pass float({name})"
-            raise TypeError(f"moe_ops.{op}: {name} must be a Python number, got a tensor; {cure}")
-
-
-def _activated(activation: Callable[[Tensor], Tensor], hidden: Tensor, width: int) -> Tensor:
-    """The caller's activation, in the dtype of the products."""
-    if isinstance(activation, type):
-        name = activation.__name__
-        raise TypeError(
-            f"moe_ops.experts: activation must be a name or a function, got the class {name}; pass {name}()"
-        )
-    result = activation(hidden)
-    if not isinstance(result, Tensor):
-        raise TypeError(f"moe_ops.experts: activation must return a tensor, got {type(result).__name__}")
-    if result.shape != (hidden.shape[0], width):
-        raise ValueError(
-            f"moe_ops.experts: activation must return [R, I] = [{hidden.shape[0]}, {width}] to suit w_down, got "
-            f"{list(result.shape)}; a gated one splits its input in two"
-        )
-    return result if result.dtype == hidden.dtype else result.to(hidden.dtype)
 
 
 def route(expert_ids: Tensor, num_experts: int, *, align: int = 1, capacity: int | None = None) -> Routing:
@@ -140,7 +115,7 @@ def experts(
     `activation` is `"swiglu"`, `"geglu"`, `"geglu_tanh"`, `"reglu"`, `"swiglu_oss"` (interleaved, with `alpha` and
     `limit`), the ungated `"relu2"`, `"gelu"`, `"silu"`, `"relu"`, or a function from the up projection to `[R, I]`.
     """
-    _refuse_tensors("experts", alpha=alpha, limit=limit)
+    refuse_tensors("experts", alpha=alpha, limit=limit)
     if not callable(activation):
         return torch.ops.moe.experts(
             x, expert_ids, probs, w_up, w_down, activation, up_bias, down_bias, fp8, capacity, alpha, limit
@@ -149,7 +124,8 @@ def experts(
         *torch.ops.moe._route_layer(x, expert_ids, probs, w_up, w_down, up_bias, down_bias, fp8, capacity)
     )
     hidden = grouped_mm(permute(x, routing), w_up.mT, routing.offsets, up_bias, fp8=fp8)
-    rows = grouped_mm(_activated(activation, hidden, w_down.shape[2]), w_down.mT, routing.offsets, down_bias, fp8=fp8)
+    hidden = activated("experts", activation, hidden, w_down.shape[2])
+    rows = grouped_mm(hidden, w_down.mT, routing.offsets, down_bias, fp8=fp8)
     return unpermute(rows, routing, probs)
 
 
@@ -201,7 +177,7 @@ def linear_cross_entropy(
     `weight` `[V]` weights the classes, and `z_loss * lse**2` is added to each counted token's loss. The mean over no
     counted token is 0. `low_memory` spends a fourth product to keep next to nothing for backward.
     """
-    _refuse_tensors(
+    refuse_tensors(
         "linear_cross_entropy", label_smoothing=label_smoothing, softcap=softcap, logit_scale=logit_scale, z_loss=z_loss
     )
     return torch.ops.moe.linear_cross_entropy(
@@ -231,7 +207,7 @@ def token_logprobs(
     logit_scale: float = 1.0,
 ) -> TokenStats:
     """Each token's log-probability, log-sum-exp and entropy, all differentiable, and its argmax. No logits are kept."""
-    _refuse_tensors("token_logprobs", softcap=softcap, logit_scale=logit_scale)
+    refuse_tensors("token_logprobs", softcap=softcap, logit_scale=logit_scale)
     return TokenStats(
         *torch.ops.moe.token_logprobs(input, linear_weight, target, linear_bias, ignore_index, softcap, logit_scale)
     )

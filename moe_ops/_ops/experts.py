@@ -217,6 +217,11 @@ def check_layer(
     return check
 
 
+def check_gate(check: Checks, alpha: float, limit: float) -> None:
+    check.that(math.isfinite(alpha), lambda: f"alpha must be finite, got {alpha}")
+    check.at_least("limit", limit, 0)
+
+
 @composite(
     "_route_layer(Tensor x, Tensor expert_ids, Tensor probs, Tensor w_up, Tensor w_down, Tensor? up_bias,"
     " Tensor? down_bias, str? fp8, SymInt? capacity) -> (Tensor, Tensor, Tensor, Tensor)"
@@ -247,7 +252,6 @@ def experts(
     limit: float = 7.0,
 ) -> Tensor:
     check = check_layer(x, expert_ids, probs, w_up, w_down, up_bias, down_bias, fp8, activation)
-    check.that(math.isfinite(alpha), lambda: f"alpha must be finite, got {alpha}")
-    check.at_least("limit", limit, 0)
+    check_gate(check, alpha, limit)
     routing = checked_route(check, expert_ids, int(w_up.shape[0]), 1, capacity)[:3]
     return routed_experts(x, *routing, probs, w_up, w_down, up_bias, down_bias, activation, alpha, limit, False, fp8)

@@ -9,7 +9,7 @@ from torch import Tensor
 from .._activations import ACTIVATIONS
 from .._dtensor import whole
 from .._functions import experts
-from .._ops.grouped_mm import RECIPES
+from .._ops.fp8 import RECIPES
 from ._common import Device, as_tokens, checked_sizes, described, parameter, reset_linear
 
 Activation = str | Callable[[Tensor], Tensor]

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .._dtensor import is_dtensor, whole
 from .._functions import grouped_mm
-from .._ops.grouped_mm import RECIPES
+from .._ops.fp8 import RECIPES
 from ._common import Device, checked_sizes, described, parameter, reset_linear
 
 

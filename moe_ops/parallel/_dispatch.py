@@ -5,7 +5,7 @@ from torch import Tensor
 
 from .._ops.checks import Checks
 from .._ops.dtypes import operand_dtype, sum_dtype
-from .._ops.experts import check_layer
+from .._ops.experts import check_gate, check_layer
 from .._ops.library import composite, ops
 from .._ops.route import checked_route
 
@@ -46,8 +46,8 @@ def _fixed_rows(check: Checks, owners: Tensor, ranks: int, rows_per_pair: int) -
 
 @composite(
     "_plan_dispatch(Tensor x, Tensor expert_ids, Tensor probs, Tensor w_up, Tensor w_down, Tensor? up_bias,"
-    " Tensor? down_bias, str? fp8, str? activation, SymInt? capacity, int num_experts, int ranks,"
-    " SymInt? rows_per_pair) -> (Tensor, Tensor, Tensor, Tensor)"
+    " Tensor? down_bias, str? fp8, str? activation, float alpha, float limit, SymInt? capacity, int num_experts,"
+    " int ranks, SymInt? rows_per_pair) -> (Tensor, Tensor, Tensor, Tensor)"
 )
 def _plan_dispatch(
     x: Tensor,
@@ -59,6 +59,8 @@ def _plan_dispatch(
     down_bias: Tensor | None,
     fp8: str | None,
     activation: str | None,
+    alpha: float,
+    limit: float,
     capacity: int | None,
     num_experts: int,
     ranks: int,
@@ -71,6 +73,7 @@ def _plan_dispatch(
     check = Checks(OP)
     check_division(check, num_experts, ranks)
     check_layer(x, expert_ids, probs, w_up, w_down, up_bias, down_bias, fp8, activation, OP)
+    check_gate(check, alpha, limit)
     share = num_experts // ranks
     check.that(
         w_down.shape[0] == share,

@@ -5,6 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from .._arguments import activated, refuse_tensors
 from .._ops.library import ops
 from ._collectives import Group, Peers, all_to_all, peers_of
 from ._dispatch import OP
@@ -50,10 +51,11 @@ def experts(
     do not fit are dropped.
     """
     peers = peers_of(OP, group)
+    refuse_tensors(OP, alpha=alpha, limit=limit)
     name = None if callable(activation) else activation
     choices, row_of_slot, slot_of_row, sizes = ops._plan_dispatch(
-        x, expert_ids, probs, w_up, w_down, up_bias, down_bias, fp8, name, capacity, num_experts, peers.size,
-        rows_per_pair,
+        x, expert_ids, probs, w_up, w_down, up_bias, down_bias, fp8, name, alpha, limit, capacity, num_experts,
+        peers.size, rows_per_pair,
     )  # fmt: skip
     if rows_per_pair is None:
         sent, received, num_slots = _exchange_sizes(sizes, peers)
@@ -74,7 +76,8 @@ def experts(
     *maps, offsets, _ = ops._route(ids, share, num_slots, 1, num_slots)
     if callable(activation):
         hidden = ops.grouped_mm(ops.permute(tokens, *maps), w_up.mT, offsets, up_bias, None, fp8)
-        rows = ops.grouped_mm(activation(hidden), w_down.mT, offsets, down_bias, None, fp8)
+        hidden = activated(OP, activation, hidden, w_down.shape[2])
+        rows = ops.grouped_mm(hidden, w_down.mT, offsets, down_bias, None, fp8)
         results = ops.unpermute(rows, *maps, weights)
     else:
         results = ops._routed_experts(

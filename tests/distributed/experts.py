@@ -151,6 +151,9 @@ def bad_experts_are_refused_before_any_collective(_):
         ({"num_experts": 2 * E}, ValueError, f"w_up and w_down must hold this rank's {2 * share} of the 16"),
         ({"probs": torch.ones(3, K)}, ValueError, "probs must have shape"),
         ({"activation": "tanh"}, ValueError, "activation must be one of"),
+        ({"limit": -1.0}, ValueError, "limit must be at least 0"),
+        ({"alpha": float("nan")}, ValueError, "alpha must be finite"),
+        ({"alpha": torch.tensor(1.0)}, TypeError, "alpha must be a Python number"),
         ({"rows_per_pair": 0}, ValueError, "rows_per_pair must be at least 1"),
         ({"capacity": -1}, ValueError, "capacity must be at least 0"),
         ({"group": flat}, ValueError, "group must be a one-dimensional mesh"),
@@ -159,6 +162,16 @@ def bad_experts_are_refused_before_any_collective(_):
         with Collectives() as seen, pytest.raises(error, match=f"moe_ops.parallel.experts: {words}"):
             parallel.experts(**good | change)
         assert not seen.names
+
+
+@scenario(2)
+def a_callable_activation_is_checked_and_cast(_):
+    shapes = (5, H), (5, K), (E // 2, I, H), (E // 2, H, I)
+    x, *rest = (torch.randn(shape, dtype=torch.bfloat16) for shape in shapes)
+    layer = functools.partial(parallel.experts, x, torch.randint(E, (5, K)), *rest, num_experts=E)
+    assert torch.equal(layer(activation=lambda hidden: hidden.float().relu()), layer(activation=torch.relu))
+    with pytest.raises(ValueError, match=r"moe_ops.parallel.experts: activation must return \[R, I\]"):
+        layer(activation=lambda hidden: hidden[:, 1:])
 
 
 @scenario(2)

@@ -13,7 +13,7 @@ from transformers.models.gpt_oss.modeling_gpt_oss import GptOssExperts
 from ... import _functions as functions
 from ..._activations import ACTIVATIONS
 from ..._ops.checks import Checks
-from ..._ops.grouped_mm import RECIPES
+from ..._ops.fp8 import RECIPES
 
 # Exact types, and exact methods below: a subclass or an override may compute anything.
 _CURVES = {
