@@ -18,7 +18,7 @@ from .support.paths import op_calls_in, templates_in
 pytestmark = pytest.mark.skipif(HAS_GPU or not HAS_TRITON, reason="stands in for a GPU, and needs Triton")
 
 T, K, E, H, I = 8200, 8, 128, 2048, 768
-PRODUCTS = ("up_projection", "grouped_mm", "wgrad")
+PRODUCTS = ("up_projection", "grouped_mm", "down_backward", "wgrad")
 EPILOGUES = {
     "none": lambda y, residual: y,
     "residual": lambda y, residual: F.silu(y) + residual,
@@ -71,7 +71,7 @@ def described():
 
 def test_generated_code(described):
     """One test, so that parallel test processes do not each compile it all."""
-    assert {*PRODUCTS, "activation_backward", "unpermute"} <= set(described["layer"]["ours"])
+    assert {*PRODUCTS, "permute", "unpermute"} <= set(described["layer"]["ours"])
     assert {name: described[name]["all"] for name in EPILOGUES} == {"none": 2, "residual": 2, "fp32": 2, "fp64": 3}
     for name, graph in described.items():
         assert not graph["ops"], name
