@@ -32,7 +32,6 @@ def train(function):
 
 def printed_by(script):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    environment["TORCHINDUCTOR_VEC_ISA_OK"] = "1"  # spares Inductor a trial run of the C++ compiler
     result = subprocess.run(
         [sys.executable, "-c", script], cwd=Path(__file__).parents[1], env=environment, capture_output=True, text=True
     )

@@ -1,8 +1,6 @@
 """`moe_ops.parallel` on 1, 2 and 4 gloo processes. The scenarios are in `tests/distributed`."""
 
-import fcntl
 import json
-import os
 import re
 import subprocess
 import sys
@@ -24,19 +22,13 @@ TIMEOUT = len(GROUPS) * GROUP_TIMEOUT + 120
 
 @pytest.fixture(scope="module")
 def failures(tmp_path_factory):
-    """Runs each group once, in whichever of pytest's workers comes first."""
-    base = tmp_path_factory.getbasetemp()
-    directory = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "ranks"
-    directory.mkdir(exist_ok=True)
-    report = directory / "failures.json"
-    with (directory / "lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        if not report.exists():
-            command = [sys.executable, "-m", "tests.distributed.launch", directory]
-            subprocess.run(command, env=cpu_environment(), check=True, timeout=TIMEOUT)
-        return json.loads(report.read_text())
+    directory = tmp_path_factory.mktemp("ranks")
+    command = [sys.executable, "-m", "tests.distributed.launch", directory]
+    subprocess.run(command, env=cpu_environment(), check=True, timeout=TIMEOUT)
+    return json.loads((directory / "failures.json").read_text())
 
 
+@pytest.mark.xdist_group("ranks")
 @pytest.mark.timeout(TIMEOUT + 60)
 @pytest.mark.parametrize(("ranks", "name"), [(ranks, name) for name in SCENARIOS for ranks in SCENARIOS[name].ranks])
 def test_on_every_rank(failures, ranks, name):

@@ -1,5 +1,6 @@
 """Repairs that make Triton's interpreter compute as a GPU does, and let Inductor's generated kernels run in it."""
 
+import dataclasses
 import warnings
 
 import numpy as np
@@ -88,6 +89,29 @@ def _patch_once_per_launch():
     interpreter._patch_lang, interpreter.GridExecutor.__call__ = patch_once, launch_afresh
 
 
+def _skip_wasted_work():
+    """The interpreter checks integer sums for overflow and discards the answer, and rebuilds types for every value."""
+    builder = interpreter.interpreter_builder
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
+
+    build_type, numpy_dtype = tl.block_type.__init__, interpreter._get_np_dtype
+    types, numpy_dtypes = {}, {}
+
+    def build_type_once(self, element, shape):
+        key = element.name, *map(tl.core._unwrap_if_constexpr, shape)
+        if key not in types:
+            build_type(self, element, shape)
+            types[key] = vars(self).copy()
+        vars(self).update(types[key])
+
+    def find_numpy_dtype_once(kind):
+        if kind.name not in numpy_dtypes:
+            numpy_dtypes[kind.name] = numpy_dtype(kind)
+        return numpy_dtypes[kind.name]
+
+    tl.block_type.__init__, interpreter._get_np_dtype = build_type_once, find_numpy_dtype_once
+
+
 def _supply_libdevice():
     """The interpreter has only stubs for the functions that Inductor's pointwise code calls."""
 
@@ -111,6 +135,7 @@ def repair():
     _repair_scalar_indexing()
     _repair_atomics()
     _patch_once_per_launch()
+    _skip_wasted_work()
     _supply_libdevice()
     torch.utils._triton.triton_hash_with_backend = lambda: "interpreter"
     warnings.filterwarnings("ignore", "Could not find an active CPU backend")
