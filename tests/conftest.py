@@ -1,4 +1,3 @@
-import gc
 import os
 
 import pytest
@@ -11,8 +10,6 @@ from .support.paths import running_on
 os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
 # Vectorised C++ takes several times as long to compile, and none of it is ours.
 os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "0")
-# PyTorch and the compilers hold millions of objects, which every full collection would walk.
-gc.set_threshold(50_000, 20, 100)
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 

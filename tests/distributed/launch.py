@@ -4,6 +4,7 @@ Importing PyTorch costs more than most scenarios do, so ranks are forked, and on
 """
 
 import datetime
+import gc
 import json
 import multiprocessing
 import os
@@ -77,6 +78,7 @@ def _run_group(directory, ranks, names):
 def main(directory, names):
     import torch._inductor.compile_fx  # noqa: F401  (once, rather than in every rank)
 
+    gc.freeze()  # or each rank's first collection would copy the whole heap
     failures = {
         ranks: _run_group(directory, ranks, [name for name in names if ranks in SCENARIOS[name].ranks])
         for ranks in GROUPS

@@ -1,9 +1,13 @@
 """What the tests share. Without a GPU, importing this turns on Triton's interpreter."""
 
+import gc
 import importlib.util
 import os
 
 import torch
+
+# PyTorch and the compilers hold millions of objects, which every full collection would walk.
+gc.set_threshold(50_000, 20, 100)
 
 HAS_GPU = torch.cuda.is_available()
 HAS_TRITON = importlib.util.find_spec("triton") is not None

@@ -89,13 +89,16 @@ def _patch_once_per_launch():
     interpreter._patch_lang, interpreter.GridExecutor.__call__ = patch_once, launch_afresh
 
 
-def _skip_wasted_work():
-    """The interpreter checks integer sums for overflow and discards the answer, and rebuilds types for every value."""
+def _skip_overflow_checks():
+    """The interpreter repeats each integer operation in 64 bits, and outside debug mode discards the comparison."""
     builder = interpreter.interpreter_builder
     builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
 
-    build_type, numpy_dtype = tl.block_type.__init__, interpreter._get_np_dtype
-    types, numpy_dtypes = {}, {}
+
+def _remember_types():
+    """Every value's type and shape are built afresh, which costs more than its arithmetic."""
+    build_type, build_tensor, numpy_dtype = tl.block_type.__init__, tl.tensor.__init__, interpreter._get_np_dtype
+    types, tensors, numpy_dtypes = {}, {}, {}
 
     def build_type_once(self, element, shape):
         key = element.name, *map(tl.core._unwrap_if_constexpr, shape)
@@ -104,12 +107,19 @@ def _skip_wasted_work():
             types[key] = vars(self).copy()
         vars(self).update(types[key])
 
+    def build_tensor_once(self, handle, kind):
+        if kind.name not in tensors:
+            build_tensor(self, None, kind)
+            tensors[kind.name] = vars(self).copy()
+        vars(self).update(tensors[kind.name], handle=handle)
+
     def find_numpy_dtype_once(kind):
         if kind.name not in numpy_dtypes:
             numpy_dtypes[kind.name] = numpy_dtype(kind)
         return numpy_dtypes[kind.name]
 
-    tl.block_type.__init__, interpreter._get_np_dtype = build_type_once, find_numpy_dtype_once
+    tl.block_type.__init__, tl.tensor.__init__ = build_type_once, build_tensor_once
+    interpreter._get_np_dtype = find_numpy_dtype_once
 
 
 def _supply_libdevice():
@@ -135,7 +145,8 @@ def repair():
     _repair_scalar_indexing()
     _repair_atomics()
     _patch_once_per_launch()
-    _skip_wasted_work()
+    _skip_overflow_checks()
+    _remember_types()
     _supply_libdevice()
     torch.utils._triton.triton_hash_with_backend = lambda: "interpreter"
     warnings.filterwarnings("ignore", "Could not find an active CPU backend")
