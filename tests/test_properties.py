@@ -1,8 +1,10 @@
 """Drawn sizes, strides, dtypes, skew, drops and padding, against float64. Every run draws the same examples."""
 
+import pytest
 import torch
 from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
+from hypothesis.internal.conjecture import providers
 
 import moe_ops
 from moe_ops._activations import ACTIVATIONS
@@ -10,6 +12,12 @@ from moe_ops._activations import ACTIVATIONS
 from .support import HAS_GPU, reference
 from .support.cases import Maker
 from .support.compare import TOLERANCE, assert_matches
+
+
+@pytest.fixture(autouse=True)
+def _no_constants_from_source(monkeypatch):
+    """Hypothesis draws constants from loaded modules, generated ones too, so earlier tests would change examples."""
+    monkeypatch.setattr(providers, "_get_local_constants", lambda: providers.Constants(), raising=False)
 
 
 class Draws:
