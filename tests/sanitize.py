@@ -52,7 +52,7 @@ def fp8_products(device, depth, cols):
 
 def bad_maps(device, tokens):
     """Pairs of maps that are not each other's inverse, and pass their range by a little or by a lot."""
-    for low, high in ((-20, ROWS + 20), (-(2**31), 2**31 - 1)):
+    for low, high in ((-20, ROWS + 20), (ROWS - 1, ROWS + 1), (-(2**31), 2**31 - 1)):
         maps = [torch.randint(low, high, shape, device=device, dtype=torch.int32) for shape in ((tokens, 2), (ROWS,))]
         maps[0][0, 0] = maps[1][0] = ROWS
         yield maps
@@ -83,8 +83,10 @@ def layers(device, width, inner, fp8=None):
     x, probs = data(device, tokens, width), data(device, tokens, 2)
     w_up, w_down = data(device, E, 2 * inner, width), data(device, E, width, inner)
     up_bias, down_bias = data(device, E, 2 * inner), data(device, E, width)
+    ids = torch.randint(-2, E + 2, (tokens, 2), device=device)
+    both_directions(moe_ops.experts(x, ids, probs, w_up, w_down, up_bias=up_bias, down_bias=down_bias, fp8=fp8))
     # The graph passes give the fused layer whatever routing the caller made.
-    for maps, ends in zip(bad_maps(device, tokens), OFFSETS, strict=False):
+    for maps, ends in zip(bad_maps(device, tokens), OFFSETS, strict=True):
         layer = (x, *maps, ints(device, ends), probs, w_up, w_down, up_bias, down_bias)
         both_directions(torch.ops.moe._routed_experts(*layer, "swiglu", 1.702, 7.0, False, fp8))
 

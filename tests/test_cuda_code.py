@@ -71,7 +71,8 @@ def described():
 
 def test_generated_code(described):
     """One test, so that parallel test processes do not each compile it all."""
-    assert {*PRODUCTS, "permute", "unpermute"} <= set(described["layer"]["ours"])
+    others = {"count", "scan", "place", "row_tiles", "queue", "permute", "unpermute", "sum_partials"}
+    assert set(described["layer"]["ours"]) == {*PRODUCTS, *others}
     assert {name: described[name]["all"] for name in EPILOGUES} == {"none": 2, "residual": 2, "fp32": 2, "fp64": 3}
     for name, graph in described.items():
         assert not graph["ops"], name
