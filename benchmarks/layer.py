@@ -15,7 +15,7 @@ from torch import Tensor
 import moe_ops
 
 from .shapes import LAYERS, Layer, Row, check, choices, randn, weights
-from .timing import Work, compare_graphed_ms, compare_ms, copy_gb_per_s, graphed, host_ms, peak_mib
+from .timing import Work, compare_graphed_ms, compare_ms, copy_gb_per_s, host_ms, peak_mib
 
 
 def stock_layer(x: Tensor, ids: Tensor, probs: Tensor, w_up: Tensor, w_down: Tensor) -> Tensor:
@@ -128,9 +128,9 @@ def few_tokens(name: str) -> Iterator[Row]:
         layer = LAYERS[name]._replace(T=tokens)
         calls = [(randn(tokens, layer.H), *choices(layer), w_up, w_down) for _ in range(8)]
         check("experts", [moe_ops.experts(*calls[0])], [stock(*calls[0])])
-        ms = compare_ms(
+        ms = compare_graphed_ms(
             {
-                label: graphed(lambda function=function, calls=calls: [function(*call) for call in calls])
+                label: lambda function=function, calls=calls: [function(*call) for call in calls]
                 for label, function in (("baseline", stock), ("ours", moe_ops.experts))
             }
         )

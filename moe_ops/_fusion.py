@@ -1,7 +1,13 @@
 """Decisions and layouts on which the ops, the kernels and the plain path must agree."""
 
+import torch
+
 # The side of a scale block under the block recipe.
 FP8_BLOCK = 128
+
+
+def sum_dtype(dtype: torch.dtype) -> torch.dtype:
+    return torch.float64 if dtype == torch.float64 else torch.float32
 
 
 def column_tiles(num_rows: int, num_experts: int) -> int:

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch.fx import GraphModule, Node
 
+from moe_ops._fusion import sum_dtype
 from moe_ops._ops.checks import FLOATS
 
 from .. import report
@@ -154,7 +155,7 @@ def _replace_cross_entropy(last: Node) -> None:
         _moe.linear_cross_entropy.default,
         *(x, w, target, head.bias, call["weight"], call["reduction"], call["ignore_index"]),
         float(call["label_smoothing"]),
-        value=rewrite.empty(shape, torch.promote_types(dtype, torch.float32)),
+        value=rewrite.empty(shape, sum_dtype(dtype)),
     )
     if call["reduction"] == "mean":
         loss = _nan_if_nothing_counts(rewrite, loss, target, call)

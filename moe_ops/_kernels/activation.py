@@ -2,14 +2,14 @@
 
 from typing import Any
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from .._activations import ACTIVATIONS
+from .._fusion import sum_dtype
 from .runner import Config, Runner, block_for, cdiv, sum_type
-from .tiles import alternate_columns, slots_of
+from .tiles import alternate_columns, row_probs
 
 
 @triton.jit
@@ -155,11 +155,7 @@ def activation_backward_kernel(
     BN: tl.constexpr,
 ) -> None:
     index = tl.program_id(0).to(tl.int64) * BM + tl.arange(0, BM)
-    if probs is None:
-        weight = 1.0
-    else:
-        slots, routed = slots_of(slot_of_row, index, index < num_rows, num_slots)
-        weight = tl.load(probs + slots, routed, other=0.0).to(SUM)[:, None]
+    weight = row_probs(probs, slot_of_row, index, num_rows, num_slots, SUM)
     rows = index[:, None]
     live = rows < num_rows
     dots = tl.zeros((BM, BN), SUM)
@@ -179,6 +175,15 @@ def activation_constants(activation: str | None, alpha: float, limit: float) -> 
     return dict(CURVE=curve, LAYOUT=layout, ALPHA=alpha, LIMIT=limit)
 
 
+def gradient_outputs(run: Runner, hidden: Tensor, width: int, wanted: list[bool]) -> tuple[Tensor, ...]:
+    """For the pre-activation's gradient, the weighted activation and the probabilities'. Unwanted ones have no rows."""
+    make = run.zeros if run.is_empty(hidden) else run.empty
+    kinds = (hidden.shape[1], hidden.dtype), (width, hidden.dtype), (1, sum_dtype(hidden.dtype))
+    return tuple(
+        make((hidden.shape[0] if want else 0, cols), dtype) for want, (cols, dtype) in zip(wanted, kinds, strict=True)
+    )
+
+
 def activation_backward(
     run: Runner,
     hidden: Tensor,
@@ -192,11 +197,9 @@ def activation_backward(
     wanted: list[bool],
 ) -> tuple[Tensor, ...]:
     num_rows, width = hidden.shape[0], hidden.shape[1] // ACTIVATIONS[activation].inputs
-    shapes = [(num_rows if want else 0, cols) for want, cols in zip(wanted, (hidden.shape[1], width, 1), strict=True)]
-    dtypes = (hidden.dtype, hidden.dtype, torch.promote_types(hidden.dtype, torch.float32))
+    outputs = gradient_outputs(run, hidden, width, wanted)
     if run.is_empty(hidden):
-        return tuple(map(run.zeros, shapes, dtypes))
-    outputs = tuple(map(run.empty, shapes, dtypes))
+        return outputs
     d_hidden, weighted, d_probs = (out if want else None for out, want in zip(outputs, wanted, strict=True))
     arguments = dict(
         grad=run.dense(grad),

@@ -6,12 +6,12 @@ import triton.language as tl
 from torch import Tensor
 
 from .._activations import ACTIVATIONS
-from .activation import activation_backward, activation_constants, differentiate, load_gate_and_up
+from .activation import activation_backward, activation_constants, differentiate, gradient_outputs, load_gate_and_up
 from .grouped_mm import plan_product, product
 from .product import multiply, open_rows, open_weights
 from .runner import Config, Runner, block_for, cdiv
 from .schedule import locate
-from .tiles import quarters, slots_of
+from .tiles import quarters, row_probs
 
 
 @triton.jit(do_not_specialize=["x_rows", "num_slots"])
@@ -62,11 +62,7 @@ def down_backward_kernel(
         rows, live = index.to(tl.int64)[:, None], (index < end)[:, None]
         # Each quarter's pre-activation is loaded one quarter early, which is all that the registers hold.
         next_gate, next_up = load_gate_and_up(hidden, rows, live, col_tile * BN, N, PART, LAYOUT, NARROW)
-        if probs is None:
-            weight = 1.0
-        else:
-            slots, routed = slots_of(slot_of_row, index, index < end, num_slots)
-            weight = tl.load(probs + slots, routed, other=0.0).to(SUM)[:, None]
+        weight = row_probs(probs, slot_of_row, index, end, num_slots, SUM)
         parts = quarters(total.to(NARROW))
         dots = tl.zeros((BM,), SUM)
         for part in tl.static_range(4):
@@ -126,9 +122,7 @@ def down_backward(
         )
 
     num_rows, width = hidden.shape[0], w_down.shape[2]
-    d_hidden = run.empty((num_rows if wanted[0] else 0, hidden.shape[1]), hidden.dtype)
-    weighted = run.empty((num_rows if wanted[1] else 0, width), hidden.dtype)
-    d_probs = run.empty((num_rows if wanted[2] else 0, 1), torch.float32)
+    d_hidden, weighted, d_probs = gradient_outputs(run, hidden, width, wanted)
     arguments, (tiles, *_), _ = plan_product(run, grad, w_down, offsets, None, 1)
     col_tiles = cdiv(width, tiles.cols)
     partials = run.empty((num_rows, col_tiles), torch.float32) if wanted[2] else None

@@ -12,7 +12,7 @@ from .permute import permute, unpermute
 from .product import load_bias, multiply, open_rows, open_weights, source_rows
 from .runner import Runner
 from .schedule import locate
-from .tiles import alternate_columns, halves, open_output, slots_of, store_rows
+from .tiles import alternate_columns, halves, open_output, row_probs, store_rows
 
 
 @triton.jit(do_not_specialize=["x_rows", "num_rows", "num_slots"])
@@ -85,12 +85,7 @@ def up_projection_kernel(
                 store_rows(saved, low, first, end, col_tile * BN, N, N, TMA_STORE)
                 store_rows(saved, high, first, end, col_tile * BN + HALF, N, N, TMA_STORE)
 
-        if probs is None:
-            weight = 1.0
-        else:
-            rows = first + tl.arange(0, BM)
-            slots, routed = slots_of(prob_slots, rows, rows < end, num_slots)
-            weight = tl.load(probs + slots, routed, other=0.0).to(SUM)[:, None]
+        weight = row_probs(probs, prob_slots, first + tl.arange(0, BM), end, num_slots, SUM)
         if LAYOUT == "ungated":
             value = activate(low, low, CURVE, LAYOUT, ALPHA, LIMIT)[0] * weight
             store_rows(target, value, first, end, col_tile * BN, I, I, TMA_STORE)

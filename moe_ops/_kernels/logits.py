@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from .._fusion import sum_dtype
 from .head import load_labels, plan_head, through_softcap, to_logits
 from .product import multiply, open_rows, open_weights
 from .runner import Config, Runner, block_for, cdiv
@@ -245,7 +246,7 @@ def _partials(
     col_tiles = cdiv(vocabulary if exps is None else exps.shape[1], tiles.cols)
     span = _span(col_tiles, cdiv(run.hint(tokens), tiles.rows), run.card.sms) if exps is None else 1
     layout = dict(FIELDS=_FIELDS if entropy else 4 if total else 3, SPLITS=cdiv(col_tiles, span))
-    partials = run.empty((tokens, layout["FIELDS"], layout["SPLITS"]), _sum_dtype(head[0]))
+    partials = run.empty((tokens, layout["FIELDS"], layout["SPLITS"]), sum_dtype(head[0].dtype))
     arguments.update(
         partials=partials,
         exps=exps,
@@ -259,10 +260,6 @@ def _partials(
     run.launch(logit_stats_kernel, arguments, [tiles.config(run.card, FLATTEN=tiles.flatten)])
     block = triton.next_power_of_2(layout["SPLITS"])
     return partials, dict(N=vocabulary, SPLIT_WIDTH=span * tiles.cols, BLOCK=block, **layout)
-
-
-def _sum_dtype(x: Tensor) -> torch.dtype:
-    return torch.promote_types(x.dtype, torch.float32)
 
 
 def logit_stats(
@@ -279,7 +276,7 @@ def logit_stats(
     master: Tensor | None,
 ) -> tuple[Tensor, ...]:
     tokens = x.shape[0]
-    stats = {name: run.empty((tokens,), _sum_dtype(x)) for name in ("lse", "picked", "total", "entropy")}
+    stats = {name: run.empty((tokens,), sum_dtype(x.dtype)) for name in ("lse", "picked", "total", "entropy")}
     stats["argmax"] = run.empty((tokens,), torch.int64)
     if not run.is_empty(x):
         head = (x, w, bias, labels, softcap, scale)
@@ -303,7 +300,7 @@ def logit_exps(
 ) -> tuple[Tensor, Tensor, Tensor]:
     tokens = x.shape[0]
     exps = run.empty((tokens, width), x.dtype)
-    losses, factors = (run.empty((tokens,), _sum_dtype(x)) for _ in range(2))
+    losses, factors = (run.empty((tokens,), sum_dtype(x.dtype)) for _ in range(2))
     partials, constants = _partials(run, (x, w, bias, labels, softcap, scale), exps=exps)
     arguments = dict(
         partials=partials,

@@ -48,6 +48,18 @@ def slots_of(slot_of_row: tl.tensor, rows: tl.tensor, mask: tl.tensor, num_slots
 
 
 @triton.jit
+def row_probs(
+    probs: tl.tensor, slot_of_row: tl.tensor, rows: tl.tensor, end: tl.tensor, num_slots: tl.tensor, SUM: tl.constexpr
+) -> tl.tensor:
+    """The rows' probabilities as a column: 0 for a row without a slot, and 1 if there are no `probs`."""
+    if probs is None:
+        return 1.0
+    else:
+        slots, routed = slots_of(slot_of_row, rows, rows < end, num_slots)
+        return tl.load(probs + slots, routed, other=0.0).to(SUM)[:, None]
+
+
+@triton.jit
 def group_bounds(offsets: tl.tensor, expert: tl.tensor, mask: tl.tensor, num_rows: tl.tensor) -> tl.tuple:
     """A group's first row and its end, forced into the matrix whatever the offsets hold."""
     start = tl.load(offsets + expert - 1, mask & (expert > 0), other=0)

@@ -21,9 +21,13 @@ class Tiles(NamedTuple):
         return Config(card.sms * self.residents, constants, self.warps, self.stages)
 
 
+def _is_roomy(card: Card) -> bool:
+    return card.shared_memory >= 200 * 1024
+
+
 def _has_wide_tiles(card: Card) -> bool:
     """Whether a 128 x 256 tile fits. Blackwell has Hopper's shared memory, but its epilogues need more of it."""
-    return card.capability == 90 and card.shared_memory >= 200 * 1024
+    return card.capability == 90 and _is_roomy(card)
 
 
 def _fit(card: Card, tiles: Tiles, width: int) -> Tiles:
@@ -66,9 +70,7 @@ def product_tiles(
     elif group_rows <= 32:
         # Reading the weights is all the work, so many small programs keep loads in flight.
         rows = 16 if group_rows <= 8 else 64
-        tiles = Tiles(
-            rows, _narrowed(64, cols), 256 // width, 4, 4, residents=2 if run.card.shared_memory >= 200 * 1024 else 1
-        )
+        tiles = Tiles(rows, _narrowed(64, cols), 256 // width, 4, 4, residents=2 if _is_roomy(run.card) else 1)
     elif _has_wide_tiles(run.card):
         tiles = Tiles(128, _narrowed(256, cols), 128 // width, 8, 4, flatten=tma)
     else:

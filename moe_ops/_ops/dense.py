@@ -6,8 +6,8 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from .._fusion import sum_dtype
 from .._plain import loss as plain
-from .dtypes import sum_dtype
 from .library import inner, pin
 
 

@@ -9,10 +9,6 @@ from torch import Tensor
 from .library import inner, needs_grad, ops
 
 
-def sum_dtype(dtype: torch.dtype) -> torch.dtype:
-    return torch.float64 if dtype == torch.float64 else torch.float32
-
-
 def operand_dtype(x: Tensor) -> torch.dtype:
     """The dtype of a product's operands: autocast's if it is on (it leaves fp64 alone), else the activations'."""
     kind = x.device.type

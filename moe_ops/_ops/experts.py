@@ -6,10 +6,10 @@ from typing import Any
 from torch import Tensor
 
 from .._activations import ACTIVATIONS
-from .._fusion import gathers_in_loads
+from .._fusion import gathers_in_loads, sum_dtype
 from .._plain import experts as plain
 from .checks import FLOATS, INTEGERS, Checks, check_maps, check_offsets
-from .dtypes import cast_weight, operand_dtype, sum_dtype
+from .dtypes import cast_weight, operand_dtype
 from .fp8 import RECIPES, Source, fp8_linear
 from .grouped_mm import Rows, Target
 from .library import backward_of, composite, inner, needs_grad, ops, pin

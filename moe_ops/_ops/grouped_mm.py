@@ -5,9 +5,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .._fusion import sum_dtype
 from .._plain import grouped_mm as plain
 from .checks import FLOATS, Checks, check_offsets
-from .dtypes import cast_weight, is_transposed, operand_dtype, sum_dtype
+from .dtypes import cast_weight, is_transposed, operand_dtype
 from .fp8 import RECIPES, Source, fp8_linear
 from .groups import check_groups
 from .library import backward_of, composite, inner, ops, pin

@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._fusion import sum_dtype
 from .._plain import loss as plain
 from .dense import add_product, write_product
-from .dtypes import sum_dtype
 from .library import backward_of, inner, ops, pin
 
 HEAD = "Tensor x, Tensor w, Tensor? bias, Tensor labels, float softcap, float scale"

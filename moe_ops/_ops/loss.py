@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from .. import _paths
+from .._fusion import sum_dtype
 from . import logits, summed_loss  # noqa: F401  (define the inner ops)
 from .checks import FLOATS, INTEGERS, Checks
-from .dtypes import cast_weight, operand_dtype, sum_dtype
+from .dtypes import cast_weight, operand_dtype
 from .library import composite, inner, needs_grad, ops
 
 IGNORED, STRAY = -1, -2

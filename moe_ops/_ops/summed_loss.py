@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._fusion import sum_dtype
 from .._plain import loss as plain
 from .dense import add_product, write_product
-from .dtypes import sum_dtype
 from .library import backward_of, inner, ops, pin
 from .logits import HEAD, by_position, fake_head_gradients, note_weight, padded_width, wanted_gradients
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .._dtensor import whole
 from .._functions import route
-from .._ops.dtypes import sum_dtype
+from .._fusion import sum_dtype
 from ._common import Device, as_tokens, checked_sizes, described, parameter, reset_linear
 
 

@@ -3,8 +3,9 @@
 import torch
 from torch import Tensor
 
+from .._fusion import sum_dtype
 from .._ops.checks import Checks
-from .._ops.dtypes import operand_dtype, sum_dtype
+from .._ops.dtypes import operand_dtype
 from .._ops.experts import check_gate, check_layer
 from .._ops.library import composite, ops
 from .._ops.route import checked_route
