@@ -14,7 +14,7 @@ from pathlib import Path
 
 import torch
 
-from . import kernels, layer, loss, report, timing
+from . import growth, kernels, layer, loss, report, timing
 from .shapes import HEADS, LAYERS, Row
 
 JOBS: dict[str, Callable[[], Iterator[Row]]] = {
@@ -27,6 +27,7 @@ JOBS: dict[str, Callable[[], Iterator[Row]]] = {
         ("gemm", kernels.grouped_mm, LAYERS),
         ("fp8-gemm", kernels.scaled_grouped_mm, LAYERS),
         ("movement", kernels.movement, ["qwen3-30b", "fine-7b"]),
+        ("growth", growth.ten_times, ["qwen3-30b"]),
         ("cold", layer.first_step, ["qwen3-30b"]),
     )
     for shape in shapes
