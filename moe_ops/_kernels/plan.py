@@ -65,7 +65,10 @@ class Launch:
         for place, slot in self.tensors:
             arguments[place] = slots[slot]
         grid = (self.config.programs, 1, 1)
-        compiled = self.kernel[grid](*arguments, num_warps=self.config.warps, num_stages=self.config.stages)
+        # Triton 3.9 warns unless told whether to fuse multiplications with additions, and 3.10 will not by default.
+        compiled = self.kernel[grid](
+            *arguments, num_warps=self.config.warps, num_stages=self.config.stages, enable_fp_fusion=True
+        )
         if compiled is not None:  # the interpreter compiles nothing
             self._binary = compiled[grid]
 
