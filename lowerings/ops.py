@@ -27,7 +27,7 @@ def _program_lowering(name: str) -> Callable[..., Any]:
         device = arguments[0].get_device()
         if not _emits_templates(device, arguments):
             return call_op(*arguments)
-        from .runner import TemplateRunner, Value, to_size
+        from .runner import NoTemplates, TemplateRunner, Value, to_size
 
         def wrap(argument: Any) -> Any:
             if isinstance(argument, ir.IRNode):
@@ -37,6 +37,8 @@ def _program_lowering(name: str) -> Callable[..., Any]:
         try:
             run = TemplateRunner(device)
             return _pytree.tree_map_only(Value, run.node_of, load_program(name)(run, *map(wrap, arguments)))
+        except NoTemplates:
+            return call_op(*arguments)
         except INTERFACE_ERRORS as error:
             warn_of_fallback(error)
             return call_op(*arguments)

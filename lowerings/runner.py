@@ -91,6 +91,10 @@ def _pointwise_dtypes(node: Node) -> set[torch.dtype]:
     return dtypes
 
 
+class NoTemplates(Exception):
+    """The program cannot be lowered, and has added nothing to the graph."""
+
+
 class TemplateRunner(Runner):
     def __init__(self, device: torch.device) -> None:
         self.device = device
@@ -126,6 +130,9 @@ class TemplateRunner(Runner):
         stored = value.stored()
         offset = to_size(stored.get_layout().offset) * value.element_size()
         return stored.get_name() not in V.graph.unaligned_buffers and self.known(offset % 16 == 0)
+
+    def forgo_templates(self) -> None:
+        raise NoTemplates
 
     def node_of(self, value: Value) -> Any:
         """The value's node, allocated now if nothing has filled it."""

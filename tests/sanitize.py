@@ -50,6 +50,15 @@ def fp8_products(device, depth, cols):
     products(device, depth, cols, ("block", "row", "tensor"))
 
 
+def large_block_products(device):
+    """A tile for every SM, which on Hopper selects `block_mm_kernel`. The last tile lacks its second scale block."""
+    cols = 256 * torch.cuda.get_device_properties(device).multi_processor_count + 8
+    xq, x_scale = moe_ops.quantize(data(device, ROWS, 144), (1, 128))
+    wq, w_scale = moe_ops.quantize(data(device, E, cols, 144).mT, (128, 128))
+    for ends in (*OFFSETS, [0, 7, 90]):
+        moe_ops.scaled_grouped_mm(xq, wq, x_scale, w_scale, ints(device, ends), data(device, E, cols))
+
+
 def bad_maps(device, tokens):
     """Pairs of maps that are not each other's inverse, and pass their range by a little or by a lot."""
     for low, high in ((-20, ROWS + 20), (ROWS - 1, ROWS + 1), (-(2**31), 2**31 - 1)):
@@ -118,11 +127,14 @@ CASES = {"routing": (routing, ())} | {
     for case in (moves, products, layers, wide_layers, losses, fp8_products, fp8_layers)
     for name, widths in WIDTHS.items()
 }
+# The interpreter cannot run this kernel.
+GPU_CASES = {"large_block_products": (large_block_products, ())}
 
 if __name__ == "__main__":
     torch.manual_seed(0)
-    for name in sys.argv[1:] or CASES:
-        case, widths = CASES[name]
+    cases = CASES | GPU_CASES
+    for name in sys.argv[1:] or cases:
+        case, widths = cases[name]
         case("cuda", *widths)
         torch.cuda.synchronize()
         print(name, "done", flush=True)

@@ -16,7 +16,16 @@ import moe_ops
 
 from .support.ahead_of_time import CARDS, CompilingRunner, compiling
 
-GEMMS = {"grouped_mm", "up_projection", "down_backward", "wgrad", "scaled_wgrad", "logit_stats", "logit_grad"}
+GEMMS = {
+    "grouped_mm",
+    "block_mm",
+    "up_projection",
+    "down_backward",
+    "wgrad",
+    "scaled_wgrad",
+    "logit_stats",
+    "logit_grad",
+}
 BF16, FP32, FP8 = torch.bfloat16, torch.float32, torch.float8_e4m3fn
 
 
@@ -93,6 +102,7 @@ FP8_CASES = {
     "row scales": lambda: scaled((8192, 1), (8, 1, 1024)),
     "row scales, fp32 results": lambda: scaled((8192, 1), (8, 1, 1024), out_dtype=FP32),
     "promoted": lambda: scaled((8192, 1), (8, 1, 1024), use_fast_accum=False),
+    "block scales, fp32 results": lambda: scaled((8192, 8), (8, 8, 8), out_dtype=FP32),
     "row recipe": lambda: layer(fp8="row", master=FP32),
     "block recipe": lambda: layer(fp8="block"),
     "fp8, one token": lambda: layer(tokens=1, fp8="row", trained=False),

@@ -27,8 +27,13 @@ EPILOGUES = {
 }
 
 
+def features(kernel):
+    return {"shared": kernel.metadata.shared, "wgmma": "wgmma" in (ptx := kernel.asm["ptx"]), "tma": ".tensor." in ptx}
+
+
 def describe_all():
     from .support import fake_cuda
+    from .support.ahead_of_time import CARDS, CompilingRunner, compiling
 
     fake_cuda.pretend()
 
@@ -37,10 +42,7 @@ def describe_all():
 
     def describe(function, *examples):
         code = fake_cuda.wrapper_code(function, *examples, dynamic=[T])
-        compiled = [
-            {"shared": kernel.metadata.shared, "wgmma": "wgmma" in (ptx := kernel.asm["ptx"]), "tma": ".tensor." in ptx}
-            for kernel in fake_cuda.compile_templates(code, PRODUCTS)
-        ]
+        compiled = [features(kernel) for kernel in fake_cuda.compile_templates(code, PRODUCTS)]
         return {"ours": templates_in(code), "all": code.count(".run("), "ops": op_calls_in(code), "compiled": compiled}
 
     def step(x, probs, w_up, w_down, ids, upstream):
@@ -53,7 +55,20 @@ def describe_all():
     leaves = [tensor(*shape, trained=True) for shape in [(T, H), (T, K), (E, 2 * I, H), (E, H, I)]]
     operands = tensor(T, H), tensor(8, 2 * I, H), tensor(8, dtype=torch.int32), tensor(T, 2 * I)
     found = {name: describe(product(epilogue), *operands) for name, epilogue in EPILOGUES.items()}
-    return found | {"layer": describe(step, *leaves, tensor(T, K, dtype=torch.int64), tensor(T, H))}
+    found["layer"] = describe(step, *leaves, tensor(T, K, dtype=torch.int64), tensor(T, H))
+
+    def scaled(xq, wq, *rest):
+        return (moe_ops.scaled_grouped_mm(xq, wq.mT, *rest),)
+
+    for name, cols in (("narrow blocks", 128), ("wide blocks", 2 * I)):
+        operands = [tensor(*shape, dtype=torch.float8_e4m3fn) for shape in ((T, H), (8, cols, H))]
+        operands += [tensor(*shape, dtype=torch.float32) for shape in ((T, H // 128), (8, H // 128, cols // 128))]
+        operands.append(tensor(8, dtype=torch.int32))
+        found[name] = describe(scaled, *operands)
+    with compiling(CompilingRunner(CARDS[90], only=["block_mm"])) as called:
+        scaled(*operands)
+    found["wide blocks"]["compiled"] += [features(kernel) for *_, kernel in called]
+    return found
 
 
 @pytest.fixture(scope="module")
@@ -71,11 +86,17 @@ def described():
 
 def test_generated_code(described):
     """One test, so that parallel test processes do not each compile it all."""
+    from moe_ops._kernels import tuning
+
     others = {"count", "scan", "place", "row_tiles", "queue", "permute", "unpermute", "sum_partials"}
     assert set(described["layer"]["ours"]) == {*PRODUCTS, *others}
     assert {name: described[name]["all"] for name in EPILOGUES} == {"none": 2, "residual": 2, "fp32": 2, "fp64": 3}
+    # No template holds the Gluon kernel, so its op is called.
+    calls = {"wide blocks": ["_scaled_mm"]} if tuning.knows_gluon() else {}
+    assert described["wide blocks"]["ours"] == ([] if calls else described["narrow blocks"]["ours"])
+    assert described["narrow blocks"]["ours"] == ["row_tiles", "grouped_mm"]
     for name, graph in described.items():
-        assert not graph["ops"], name
+        assert graph["ops"] == calls.get(name, []), name
         assert graph["compiled"], name
         for kernel in graph["compiled"]:
             assert kernel["shared"] <= 232448, name

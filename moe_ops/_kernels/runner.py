@@ -96,6 +96,9 @@ class Runner(ABC):
         timing; kernels must be safe on zeros too.
         """
 
+    def forgo_templates(self) -> None:  # noqa: B027
+        """Makes compiled code call the whole op. A program whose kernel no template can hold starts with this."""
+
     def zeros(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         return self.full(shape, 0, dtype)
 

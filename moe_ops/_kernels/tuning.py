@@ -2,6 +2,9 @@
 
 from typing import Any, NamedTuple
 
+import triton
+
+from .._paths import interpreting
 from .runner import Card, Config, Runner, block_for, cdiv
 
 
@@ -19,6 +22,10 @@ class Tiles(NamedTuple):
     def config(self, card: Card, **constants: Any) -> Config:
         constants.update(BM=self.rows, BN=self.cols, BK=self.depth)
         return Config(card.sms * self.residents, constants, self.warps, self.stages)
+
+
+# `block_mm_kernel`'s. The warps are those of one of its two warpgroups.
+SPLIT_TILES = Tiles(128, 256, 128, 4, 4)
 
 
 def _is_roomy(card: Card) -> bool:
@@ -59,6 +66,19 @@ def _with_variants(run: Runner, tiles: Tiles, width: int) -> list[Tiles]:
 def _for_block_scales(tiles: Tiles) -> Tiles:
     """Each step is one scale block deep, and its product needs registers beside the sum's."""
     return tiles._replace(cols=min(tiles.cols, 128), depth=128, flatten=False)
+
+
+def knows_gluon() -> bool:
+    """Gluon's interface still changes, so a later release takes the Triton kernel until it is added here."""
+    return triton.__version__.startswith(("3.6.", "3.7.", "3.8.", "3.9."))
+
+
+def splits_warps(run: Runner, rows: int, experts: int, cols: int) -> bool:
+    """Whether `block_mm_kernel` can make a `[rows, cols]` result here, and has tiles enough to fill the card."""
+    if interpreting() or not knows_gluon() or not _has_wide_tiles(run.card):
+        return False
+    tiles = cdiv(rows, SPLIT_TILES.rows) * cdiv(cols, SPLIT_TILES.cols)
+    return rows > 32 * experts and _narrowed(SPLIT_TILES.cols, cols) == SPLIT_TILES.cols and tiles >= run.card.sms
 
 
 def product_tiles(

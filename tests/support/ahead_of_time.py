@@ -7,6 +7,7 @@ import triton
 from torch.utils._python_dispatch import TorchDispatchMode
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
+from triton.experimental.gluon._runtime import GluonASTSource
 from triton.runtime.jit import create_function_from_signature
 
 from moe_ops._kernels.runner import Card, Runner
@@ -27,11 +28,13 @@ def compile_for(card, kernel, arguments, config):
     target = GPUTarget("cuda", card.capability, 32)
     backend = make_backend(target)
     keywords = dict(**arguments, **config.constants, num_warps=config.warps, num_stages=config.stages)
+    keywords["enable_fp_fusion"] = True
     bound, specialization, options = create_function_from_signature(kernel.signature, kernel.params, backend)(
         **keywords
     )
     options, signature, constants, attributes = kernel._pack_args(backend, keywords, bound, specialization, options)
-    return triton.compile(ASTSource(kernel, signature, constants, attributes), target=target, options=options.__dict__)
+    source = (GluonASTSource if kernel.is_gluon() else ASTSource)(kernel, signature, constants, attributes)
+    return triton.compile(source, target=target, options=options.__dict__)
 
 
 class CompilingRunner(Runner):
