@@ -206,11 +206,9 @@ def scaled_product(
     out_dtype: torch.dtype,
     *for_backward: Any,
 ) -> Tensor:
-    if summing == "blockwise" and out_dtype != torch.float64 and not run.is_empty(x):
-        if run.tma_reads(x) and run.tma_reads(w.mT):
-            if tuning.splits_warps(run, run.hint(x.shape[0]), w.shape[0], w.shape[2]):
-                from .block_mm import block_mm
+    if summing == "blockwise" and out_dtype != torch.float64 and tuning.uses_block_mm(run, x, w):
+        from .block_mm import block_mm
 
-                return block_mm(run, x, w, x_scale, w_scale, offsets, bias, out_dtype)
+        return block_mm(run, x, w, x_scale, w_scale, offsets, bias, out_dtype)
     scales = (x_scale, w_scale)
     return product(run, x, w, offsets, bias, out_dtype, fusable=not for_backward, scales=scales, summing=summing)

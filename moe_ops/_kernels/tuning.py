@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 import triton
+from torch import Tensor
 
 from .._paths import interpreting
 from .runner import Card, Config, Runner, block_for, cdiv
@@ -73,10 +74,13 @@ def knows_gluon() -> bool:
     return triton.__version__.startswith(("3.6.", "3.7.", "3.8.", "3.9."))
 
 
-def splits_warps(run: Runner, rows: int, experts: int, cols: int) -> bool:
-    """Whether `block_mm_kernel` can make a `[rows, cols]` result here, and has tiles enough to fill the card."""
+def uses_block_mm(run: Runner, x: Tensor, w: Tensor) -> bool:
+    """Whether `block_mm_kernel` can multiply these operands here, and would have tiles enough to fill the card."""
     if interpreting() or not knows_gluon() or not _has_wide_tiles(run.card):
         return False
+    if run.is_empty(x) or not (run.tma_reads(x) and run.tma_reads(w.mT)):
+        return False
+    rows, (experts, _, cols) = run.hint(x.shape[0]), w.shape
     tiles = cdiv(rows, SPLIT_TILES.rows) * cdiv(cols, SPLIT_TILES.cols)
     return rows > 32 * experts and _narrowed(SPLIT_TILES.cols, cols) == SPLIT_TILES.cols and tiles >= run.card.sms
 
