@@ -81,7 +81,8 @@ def step(name: str) -> Iterator[Row]:
             works[prefix + label] = steps.of(function, routed)
             check(prefix + label, steps.of(function, routed)(), expected)
         del expected
-    ms = compare_ms({"floor": steps.floor(), **works})
+    # With only a few rounds, the ratios of the large shapes differ by up to 10% between runs.
+    ms = compare_ms({"floor": steps.floor(), **works}, rounds=20)
     yield {
         "table": "Expert layer, step",
         "shape": name,
