@@ -6,9 +6,10 @@ import functools
 @functools.cache
 def install() -> None:
     # Imports come first: if Inductor's private interface has moved, they fail before anything is registered.
-    from . import cache, ops
+    from . import cache, compat, ops
     from .passes import hooks
 
     cache.install()
     ops.install()
+    compat.repair_input_offsets()
     hooks.install()

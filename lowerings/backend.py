@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
-from moe_ops._compiler import install_lowerings
+from moe_ops._runtime.compiler import install_lowerings
 
 from .passes.stock import rewrite_stock_code
 

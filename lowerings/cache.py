@@ -9,7 +9,7 @@ from torch._inductor.codegen.common import custom_backend_passes
 from torch._inductor.custom_graph_pass import CustomGraphModulePass
 
 import moe_ops
-from moe_ops import _paths
+from moe_ops._runtime import devices
 
 
 @functools.cache
@@ -30,7 +30,7 @@ class _Salt(CustomGraphModulePass):
     def uuid(self) -> str:
         # Public ops read the autocast dtype, which AOTAutograd's key leaves out on torch 2.11.
         autocast = [str(torch.get_autocast_dtype(kind)) for kind in ("cpu", "cuda")]
-        return repr((_source_digest(), autocast, _paths.interpreting()))
+        return repr((_source_digest(), autocast, devices.interpreting()))
 
 
 def install() -> None:

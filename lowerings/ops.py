@@ -8,11 +8,9 @@ import torch
 from torch._inductor import config, ir, lowering
 from torch.utils import _pytree
 
-from moe_ops import _paths
-from moe_ops._compiler import INTERFACE_ERRORS, warn_of_fallback
 from moe_ops._ops.library import PROGRAMS, load_program, takes_kernels
-
-from . import compat
+from moe_ops._runtime import devices
+from moe_ops._runtime.compat import INTERFACE_ERRORS, warn_of_fallback
 
 
 def _emits_templates(device: torch.device, arguments: tuple[Any, ...]) -> bool:
@@ -54,7 +52,7 @@ def _lower_cast(w: ir.TensorBox, dtype: torch.dtype) -> ir.TensorBox:
 
 
 def install() -> None:
-    if _paths.has_triton():
+    if devices.has_triton():
         from . import runner  # noqa: F401  (fails now, rather than in a compilation, if Inductor has changed)
 
     # The default type promotion would turn int32 offsets into the activations' dtype.
@@ -63,4 +61,3 @@ def install() -> None:
             _program_lowering(name)
         )
     lowering.register_lowering(torch.ops.moe._cast.default, type_promotion_kind=None)(_lower_cast)
-    compat.repair_input_offsets()

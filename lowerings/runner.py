@@ -12,7 +12,7 @@ from torch._inductor.virtualized import V
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from moe_ops._kernels.runner import Config, Runner, card_of
+from moe_ops._runtime.runner import Config, Runner, card_of
 
 from . import compat, template
 

@@ -14,7 +14,7 @@ from torch import Tensor
 
 import moe_ops
 
-from . import _paths
+from ._runtime import devices
 
 T, k, E, H, I, V = 48, 2, 4, 32, 32, 64
 
@@ -62,7 +62,7 @@ def _self_check(sample: Sample, device: torch.device) -> tuple[bool, str]:
     """Compare the device with plain PyTorch on the CPU. Triton's interpreter has no bf16 arithmetic."""
     try:
         ours = list(_results(sample, device, torch.bfloat16 if device.type == "cuda" else torch.float32))
-        with mock.patch.object(_paths, "interpreting", lambda: False):
+        with mock.patch.object(devices, "interpreting", lambda: False):
             expected = list(_results(sample, torch.device("cpu"), torch.float32 if sample.fp8 else torch.float64))
     except Exception as error:  # the other ops still get their line
         return False, f"FAILED: {type(error).__name__}: {error}"
@@ -72,7 +72,7 @@ def _self_check(sample: Sample, device: torch.device) -> tuple[bool, str]:
 
 
 def _triton_version() -> str:
-    if not _paths.has_triton():
+    if not devices.has_triton():
         return "not installed"
     return importlib.import_module("triton").__version__
 
@@ -83,7 +83,7 @@ def main(arguments: list[str] | None = None) -> int:
     device = parser.parse_args(arguments).device
     if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
         parser.error(f"PyTorch sees {torch.cuda.device_count()} CUDA devices, so {device} is not one")
-    path = _paths.path_for(device)
+    path = devices.path_for(device)
     print(f"moe_ops {moe_ops.__version__}, torch {torch.__version__}, Triton {_triton_version()}")
     print(f"Python {platform.python_version()} on {platform.system()} {platform.machine()}")
     print(f"device: {device}" + (f" ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else ""))

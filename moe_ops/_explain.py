@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from . import _compiler
+from ._runtime import compiler
 
 
 @dataclass(frozen=True, repr=False)
@@ -39,4 +39,4 @@ def explain(fn: Callable[..., Any], /, *args: Any, backend: str = "moe", **kwarg
         raise TypeError(f"moe_ops.explain: fn must be a function or a module, got {type(fn).__name__}")
     if backend not in ("moe", "inductor"):
         raise ValueError(f"moe_ops.explain: backend must be one of 'moe', 'inductor', got {backend!r}")
-    return _compiler.explain(fn, args, kwargs, backend)
+    return compiler.explain(fn, args, kwargs, backend)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from . import _ops  # noqa: F401  (defines torch.ops.moe)
-from ._arguments import activated, refuse_tensors
+from ._ops.arguments import activated, refuse_tensors
 
 
 class Routing(NamedTuple):

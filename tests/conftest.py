@@ -5,6 +5,7 @@ import torch
 
 from .support import HAS_GPU, HAS_TRITON
 from .support.paths import running_on
+from .support.ways import running
 
 # Compile workers would not inherit the interpreter's repairs, and test processes already fill the cores.
 os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
@@ -27,9 +28,10 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture(autouse=True)
-def _fresh_state():
+def _fresh_state(request):
     torch.manual_seed(0)
-    torch.compiler.reset()
+    if not {"way", "fast"} & set(request.fixturenames):
+        torch.compiler.reset()
 
 
 def _on(name):
@@ -54,3 +56,21 @@ def kernels():
 @pytest.fixture
 def plain():
     yield from _on("plain")
+
+
+@pytest.fixture(params=["plain", "triton", "compiled"])
+def way(request):
+    with running(request.param) as chosen:
+        yield chosen
+
+
+@pytest.fixture(params=["plain", "triton"])
+def eager(request):
+    with running(request.param) as chosen:
+        yield chosen
+
+
+@pytest.fixture(params=["triton", "compiled"])
+def fast(request):
+    with running(request.param) as chosen:
+        yield chosen

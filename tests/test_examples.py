@@ -70,7 +70,7 @@ def test_training_refuses_bad_options(tmp_path, capsys, options, message):
 @pytest.mark.parametrize(("options", "saved"), [("", "model"), ("--lora 2", "adapter_model")], ids=["full", "lora"])
 def test_finetuning(tmp_path, capsys, options, saved):
     transformers, tokenizers, _ = map(pytest.importorskip, ("transformers", "tokenizers", "peft"))
-    from .hf_models import recorded_calls, stock_model
+    from .support.hf_models import recorded_calls, stock_model
 
     words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"?": 0, "a": 1, "b": 2}, unk_token="?"))
     words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()

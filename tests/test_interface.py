@@ -64,7 +64,8 @@ def test_op_schemas():
 
 # A module may import from its own layer and from those before it. Modules not named here come before all.
 LAYERS = [
-    ("moe_ops._kernels", "moe_ops._plain"),
+    ("moe_ops._runtime",),
+    ("moe_ops._kernels", "moe_ops._plain", "moe_ops._formats"),
     ("moe_ops._ops",),
     ("moe_ops._functions", "moe_ops._explain"),
     ("moe_ops.nn",),
@@ -96,7 +97,7 @@ def imports():
 
 def test_imports_run_one_way():
     ours = [(module, name) for module, name in imports() if within(name, ["moe_ops"]) and module != "moe_ops"]
-    highest = {module: 2 if within(module, ["lowerings"]) else layer_of(module) for module, _ in ours}
+    highest = {module: 3 if within(module, ["lowerings"]) else layer_of(module) for module, _ in ours}
     assert ("moe_ops._functions", "moe_ops._ops") in ours
     assert [(module, name) for module, name in ours if layer_of(name) > highest[module]] == []
 
@@ -104,9 +105,9 @@ def test_imports_run_one_way():
 @pytest.mark.parametrize(
     ("package", "users"),
     [
-        ("lowerings", ["lowerings", "moe_ops._compiler"]),
+        ("lowerings", ["lowerings", "moe_ops._runtime.compiler"]),
         ("torch._inductor", ["lowerings"]),
-        ("triton", ["lowerings", "moe_ops._kernels"]),
+        ("triton", ["lowerings", "moe_ops._kernels", "moe_ops._runtime"]),
         ("transformers", ["moe_ops.integrations.transformers"]),
     ],
 )

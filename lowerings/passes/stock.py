@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch.fx import GraphModule, Node
 
-from moe_ops._fusion import sum_dtype
 from moe_ops._ops.checks import FLOATS
+from moe_ops._runtime.dtypes import sum_dtype
 
 from .. import report
 from .nodes import (

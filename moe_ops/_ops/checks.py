@@ -6,10 +6,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import _functorch
-from torch.autograd import forward_ad
 
-from .._dtensor import refuse_dtensor
+from .._runtime.compat import concrete, has_unsupported_derivative, require
+from .dtensor import refuse_dtensor
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 INTEGERS = (torch.int32, torch.int64, torch.int16, torch.int8, torch.uint8, torch.uint16, torch.uint32, torch.uint64)
@@ -18,19 +17,13 @@ INDICES = (torch.int32, torch.int64)
 MAX_ROWS = 2**30
 
 
-def _concrete(size: Any) -> Any:
-    """The value that a symbolic size has in the call being traced, if it has one. Reading it adds no guard."""
-    hint = getattr(size.node, "hint", None) if isinstance(size, torch.SymInt) else None
-    return size if hint is None else hint
-
-
 def _shown(sizes: Collection[Any]) -> str:
-    return "[" + ", ".join(str(_concrete(size)) for size in sizes) + "]"
+    return "[" + ", ".join(str(concrete(size)) for size in sizes) + "]"
 
 
 def _shape_cure(name: str, shape: Sequence[Any], expected: Sequence[Any]) -> str:
     """Advice for the usual slips. `expected` holds a letter where any size will do."""
-    got, wanted = ([str(_concrete(size)) for size in sizes] for sizes in (shape, expected))
+    got, wanted = ([str(concrete(size)) for size in sizes] for sizes in (shape, expected))
     if len(got) > len(wanted):
         return f"; merge the leading dimensions with {name}.flatten(0, {len(got) - len(wanted)})"
     if len(got) < len(wanted):
@@ -41,15 +34,6 @@ def _shape_cure(name: str, shape: Sequence[Any], expected: Sequence[Any]) -> str
     if name == "offsets" and wanted[0].isdigit() and got[0] == str(int(wanted[0]) + 1):
         return "; it holds each group's end, without a leading 0"
     return ""
-
-
-def _has_unsupported_derivative(tensor: Tensor) -> bool:
-    """PyTorch would drop a tangent without a word, and so report a derivative of zero."""
-    if torch._C._are_functorch_transforms_active():
-        differentiating = (_functorch.TransformType.Grad, _functorch.TransformType.Jvp)
-        if any(level.key() in differentiating for level in _functorch.get_interpreter_stack()):
-            return tensor.is_floating_point()
-    return forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None
 
 
 def surely(condition: Any) -> bool:
@@ -71,7 +55,7 @@ class Checks:
     def that(self, condition: Any, message: Callable[[], str]) -> None:
         """A condition on sizes that are unknown until run time becomes an assertion in the graph."""
         if condition is not True:
-            torch._check_value(condition, lambda: f"moe_ops.{self.op}: {message()}")
+            require(condition, lambda: f"moe_ops.{self.op}: {message()}")
 
     def tensor(
         self,
@@ -88,7 +72,7 @@ class Checks:
         if tensor.layout != torch.strided or tensor.is_nested:
             kind, cure = ("nested", "values") if tensor.is_nested else (tensor.layout, "to_dense")
             raise TypeError(f"moe_ops.{self.op}: {name} must be a dense tensor, got a {kind} one; pass {name}.{cure}()")
-        if _has_unsupported_derivative(tensor):
+        if has_unsupported_derivative(tensor):
             raise NotImplementedError(
                 f"moe_ops.{self.op}: {name} is under forward-mode AD or a torch.func derivative, which are not "
                 "supported; use backward() or torch.autograd.grad"
@@ -139,7 +123,7 @@ class Checks:
         self.that(value in accepted, unknown)
 
     def at_least(self, name: str, value: float, least: float) -> None:
-        self.that(value >= least, lambda: f"{name} must be at least {least}, got {_concrete(value)}")
+        self.that(value >= least, lambda: f"{name} must be at least {least}, got {concrete(value)}")
 
     def row_limit(self, what: str, count: int) -> None:
         self.that(not surely(count > MAX_ROWS), lambda: f"{what} must be at most 2**30, got {count}; split the batch")

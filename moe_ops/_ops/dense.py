@@ -6,8 +6,8 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from .._fusion import sum_dtype
 from .._plain import loss as plain
+from .._runtime.dtypes import sum_dtype
 from .library import inner, pin
 
 
@@ -51,7 +51,7 @@ def write_product(out: Tensor, a: Tensor, b: Tensor) -> None:
 @inner(
     "_scale_rows(Tensor matrix, Tensor factors, ScalarType dtype) -> Tensor",
     plain=plain.scale_rows,
-    program="logit_grad.scale_rows",
+    program="head.logit_grad.scale_rows",
 )
 def _scale_rows(matrix: Tensor, factors: Tensor, dtype: torch.dtype) -> Tensor:
     """`matrix * factors[:, None]` as `dtype`, in one pass."""

@@ -5,9 +5,9 @@ from typing import Any
 
 from torch import Tensor
 
-from .._activations import ACTIVATIONS
-from .._fusion import gathers_in_loads, sum_dtype
 from .._plain import experts as plain
+from .._plain.activations import ACTIVATIONS
+from .._runtime.dtypes import gathers_in_loads, sum_dtype
 from .checks import FLOATS, INTEGERS, Checks, check_maps, check_offsets
 from .dtypes import cast_weight, operand_dtype
 from .fp8 import RECIPES, Source, fp8_linear
@@ -34,7 +34,7 @@ def _check_values(x: Tensor, row_of_slot: Tensor, slot_of_row: Tensor, offsets: 
     f"_experts({_LAYER}, Tensor? up_master, Tensor? down_master, {_ACTIVATION}, bool probs_first, bool save)"
     " -> (Tensor, Tensor)",
     plain=plain.experts,
-    program="experts.experts",
+    program="layer.experts.experts",
     check_values=_check_values,
 )
 def _experts(
@@ -56,7 +56,7 @@ def _experts(
     f"_activation_backward(Tensor hidden, Tensor? grad, Tensor? slot_of_row, Tensor? probs, SymInt num_slots,"
     f" {_ACTIVATION}, bool[] wanted) -> (Tensor, Tensor, Tensor)",
     plain=plain.activation_backward,
-    program="activation.activation_backward",
+    program="common.activation.activation_backward",
 )
 def _activation_backward(hidden: Tensor, *rest: Any) -> tuple[Tensor, Tensor, Tensor]:
     """The pre-activation's gradient, the weighted activation, and each row's probability gradient, where wanted."""
@@ -73,7 +73,7 @@ inner(
     "_down_backward(Tensor hidden, Tensor grad, Tensor w_down, Tensor offsets, Tensor slot_of_row, Tensor? probs,"
     f" SymInt num_slots, {_ACTIVATION}, bool[] wanted) -> (Tensor, Tensor, Tensor)",
     plain=plain.down_backward,
-    program="down_backward.down_backward",
+    program="layer.down_backward.down_backward",
 )(_activation_backward)
 
 

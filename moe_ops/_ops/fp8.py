@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._fusion import FP8_BLOCK, column_tiles
 from .._plain import fp8 as plain
+from .._runtime.dtypes import FP8_BLOCK, column_tiles
 from .checks import FLOATS, Checks, check_offsets, surely
 from .dtypes import is_transposed
 from .groups import check_groups
@@ -31,7 +31,7 @@ _PRODUCT = (
 @inner(
     f"_scaled_mm({_PRODUCT}) -> Tensor",
     plain=plain.scaled_product,
-    program="grouped_mm.scaled_product",
+    program="gemm.grouped_mm.scaled_product",
     check_values=lambda xq, *rest: check_offsets("scaled_grouped_mm", rest[3], xq.shape[0]),
 )
 def _scaled_mm(xq: Tensor, wq: Tensor, *rest: Any) -> Tensor:
@@ -43,7 +43,7 @@ def _scaled_mm(xq: Tensor, wq: Tensor, *rest: Any) -> Tensor:
 @inner(
     "_transpose(Tensor x) -> Tensor",
     plain=lambda x: x.mT.clone(memory_format=torch.contiguous_format),
-    program="quantize.transpose",
+    program="quant.quantize.transpose",
 )
 def _transpose(x: Tensor) -> Tensor:
     pin(*x.shape)
@@ -53,7 +53,7 @@ def _transpose(x: Tensor) -> Tensor:
 @inner(
     "_by_columns(Tensor x, Tensor offsets, Tensor? slot_of_row, int top_k, str recipe) -> (Tensor, Tensor)",
     plain=plain.by_columns,
-    program="by_columns.by_columns",
+    program="quant.by_columns.by_columns",
 )
 def _by_columns(
     x: Tensor, offsets: Tensor, slot_of_row: Tensor | None, top_k: int, recipe: str
@@ -70,7 +70,7 @@ def _by_columns(
     "_scaled_wgrad(Tensor left, Tensor right, Tensor left_scales, Tensor right_scales, Tensor offsets, SymInt num_rows,"
     " bool blockwise, ScalarType out_dtype) -> Tensor",
     plain=plain.scaled_wgrad,
-    program="fp8_wgrad.scaled_wgrad",
+    program="quant.fp8_wgrad.scaled_wgrad",
 )
 def _scaled_wgrad(
     left: Tensor, right: Tensor, left_scales: Tensor, right_scales: Tensor, offsets: Tensor, *rest: Any
@@ -158,7 +158,7 @@ _BIAS, _WEIGHT, _DATA = 5, 9, 10
     f"_fp8_mm({_PRODUCT}, str recipe, Tensor w, Tensor data, Tensor? row_of_slot, Tensor? slot_of_row, str? activation,"
     " float alpha, float limit) -> Tensor",
     plain=lambda *arguments: plain.scaled_product(*arguments[:8]),
-    program="grouped_mm.scaled_product",
+    program="gemm.grouped_mm.scaled_product",
     check_values=lambda xq, *rest: check_offsets("grouped_mm", rest[3], xq.shape[0]),
 )
 def _fp8_mm(*arguments: Any) -> Tensor:

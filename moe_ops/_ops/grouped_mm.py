@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._fusion import sum_dtype
 from .._plain import grouped_mm as plain
+from .._runtime.dtypes import sum_dtype
 from .checks import FLOATS, Checks, check_offsets
 from .dtypes import cast_weight, is_transposed, operand_dtype
 from .fp8 import RECIPES, Source, fp8_linear
@@ -18,7 +18,7 @@ from .library import backward_of, composite, inner, ops, pin
     "_product(Tensor x, Tensor w, Tensor offsets, Tensor? bias, ScalarType out_dtype, Tensor? slot_of_row, int top_k)"
     " -> Tensor",
     plain=plain.product,
-    program="grouped_mm.product",
+    program="gemm.grouped_mm.product",
 )
 def _product(
     x: Tensor,
@@ -38,7 +38,7 @@ def _product(
     "_wgrad(Tensor left, Tensor right, Tensor offsets, ScalarType out_dtype, Tensor? left_slots, Tensor? right_slots,"
     " int top_k) -> Tensor",
     plain=plain.wgrad,
-    program="wgrad.wgrad",
+    program="gemm.wgrad.wgrad",
 )
 def _wgrad(left: Tensor, right: Tensor, offsets: Tensor, out_dtype: torch.dtype, *gather: Any) -> Tensor:
     pin(offsets.shape[0], left.shape[1], right.shape[1])
@@ -48,7 +48,7 @@ def _wgrad(left: Tensor, right: Tensor, offsets: Tensor, out_dtype: torch.dtype,
 @inner(
     "_wgrad_add_(Tensor(a!) out, Tensor left, Tensor right, Tensor offsets) -> ()",
     plain=plain.wgrad_add,
-    program="wgrad.wgrad_add",
+    program="gemm.wgrad.wgrad_add",
     check_values=lambda out, left, right, offsets: check_offsets("grouped_mm_wgrad_", offsets, left.shape[0]),
 )
 def _wgrad_add(out: Tensor, left: Tensor, right: Tensor, offsets: Tensor) -> None:
@@ -59,7 +59,7 @@ def _wgrad_add(out: Tensor, left: Tensor, right: Tensor, offsets: Tensor) -> Non
     "_group_sum(Tensor x, Tensor offsets, ScalarType out_dtype, Tensor? slot_of_row, Tensor? probs, int top_k)"
     " -> Tensor",
     plain=plain.group_sum,
-    program="wgrad.group_sum",
+    program="gemm.wgrad.group_sum",
 )
 def _group_sum(x: Tensor, offsets: Tensor, out_dtype: torch.dtype, *gather: Any) -> Tensor:
     pin(offsets.shape[0], x.shape[1])
@@ -99,7 +99,7 @@ class Target(NamedTuple):
 @inner(
     "_grouped_mm(Tensor x, Tensor w, Tensor offsets, Tensor? bias, ScalarType out_dtype, Tensor? master) -> Tensor",
     plain=lambda x, w, offsets, bias, out_dtype, master: plain.product(x, w, offsets, bias, out_dtype),
-    program="grouped_mm.grouped_mm",
+    program="gemm.grouped_mm.grouped_mm",
     check_values=lambda x, w, offsets, *rest: check_offsets("grouped_mm", offsets, x.shape[0]),
 )
 def _grouped_mm(

@@ -13,10 +13,10 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import FakeTensor
 
-from .. import _paths
-from .._compiler import install_lowerings
+from .._runtime import devices
+from .._runtime.compat import is_traced
+from .._runtime.compiler import install_lowerings
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -56,20 +56,20 @@ def composite(schema: str) -> Callable[[_Function], _Function]:
 
 @functools.cache
 def load_program(name: str) -> Callable[..., Any]:
-    module, function = PROGRAMS[name].split(".")
+    module, function = PROGRAMS[name].rsplit(".", 1)
     return getattr(importlib.import_module(f"moe_ops._kernels.{module}"), function)
 
 
 @functools.cache
 def _executor() -> Callable[..., Any]:
-    from .._kernels.plan import execute
+    from .._runtime.plan import execute
 
     return execute
 
 
 def takes_kernels(device: torch.device, arguments: Iterable[Any]) -> bool:
     """Whether an op with these arguments runs its program."""
-    path = _paths.path_for(device)
+    path = devices.path_for(device)
     if path.fp8 or not path.triton:
         return path.triton
     return not any(getattr(argument, "dtype", argument) in FP8_DTYPES for argument in arguments)
@@ -102,7 +102,7 @@ def inner(
 
         def run(*arguments: Any) -> Any:
             device = arguments[0].device
-            if check_values is not None and _paths.checks_values(device):
+            if check_values is not None and devices.checks_values(device):
                 check_values(*arguments)
             if mutates:  # autograd cannot see a kernel's writes
                 torch.autograd.graph.increment_version(arguments[0])
@@ -112,7 +112,7 @@ def inner(
                 return plain(*arguments)
 
         def trace(*arguments: Any) -> Any:
-            if isinstance(arguments[0], FakeTensor):
+            if is_traced(arguments[0]):
                 install_lowerings()
             return fake(*arguments)
 

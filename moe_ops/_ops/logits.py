@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._fusion import sum_dtype
 from .._plain import loss as plain
+from .._runtime.dtypes import sum_dtype
 from .dense import add_product, write_product
 from .library import backward_of, inner, ops, pin
 
@@ -25,7 +25,7 @@ def padded_width(vocabulary: int) -> int:
     f"_logit_stats({HEAD}, Tensor? class_weight, bool want_total, bool want_entropy, Tensor? master)"
     " -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
     plain=plain.logit_stats,
-    program="logits.logit_stats",
+    program="head.logits.logit_stats",
 )
 def _logit_stats(x: Tensor, w: Tensor, *rest: Any) -> tuple[Tensor, ...]:
     """The log-sum-exp, the label's logit, the class-weighted total of the logits, the entropy and the argmax.
@@ -41,7 +41,7 @@ def _logit_stats(x: Tensor, w: Tensor, *rest: Any) -> tuple[Tensor, ...]:
     f"_logit_grad({HEAD}, Tensor? class_weight, Tensor lse, Tensor d_lse, Tensor d_picked, Tensor? d_total,"
     " Tensor? d_entropy) -> Tensor",
     plain=plain.logit_grad,
-    program="logit_grad.logit_grad",
+    program="head.logit_grad.logit_grad",
 )
 def _logit_grad(x: Tensor, w: Tensor, *rest: Any) -> Tensor:
     """`p * (d_lse - d_entropy * log p) + d_picked * onehot + d_total * class_weight`, back through the softcap."""

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .. import _paths
-from .._fusion import sum_dtype
+from .._runtime import devices
+from .._runtime.dtypes import sum_dtype
 from . import logits, summed_loss  # noqa: F401  (define the inner ops)
 from .checks import FLOATS, INTEGERS, Checks
 from .dtypes import cast_weight, operand_dtype
@@ -40,7 +40,7 @@ def _checked_labels(target: Tensor, vocabulary: int, ignore_index: int, op: str)
 
 def flat_labels(op: str, target: Tensor, vocabulary: int, ignore_index: int) -> Tensor:
     """int64 labels, with `IGNORED` and `STRAY` marks. Only the CPU can raise for a stray one without a wait."""
-    if _paths.checks_values(target.device):
+    if devices.checks_values(target.device):
         return ops._checked_labels(target, vocabulary, ignore_index, op)
     return _mark_labels(target, vocabulary, ignore_index)
 

@@ -17,7 +17,7 @@ _MOVABLE = (*FLOATS, *FP8_DTYPES, torch.int32, torch.int64, torch.int16, torch.i
 @inner(
     f"_permute(Tensor x, {_MAPS}) -> Tensor",
     plain=plain.permute,
-    program="permute.permute",
+    program="routing.permute.permute",
     check_values=lambda x, *maps: check_maps("permute", *maps),
 )
 def _permute(x: Tensor, row_of_slot: Tensor, slot_of_row: Tensor) -> Tensor:
@@ -33,7 +33,7 @@ def _permute_gradient(ctx: Any, grad: Tensor) -> dict[int, Tensor]:
 @inner(
     f"_unpermute(Tensor rows, {_MAPS}, Tensor? probs) -> Tensor",
     plain=plain.unpermute,
-    program="permute.unpermute",
+    program="routing.permute.unpermute",
     check_values=lambda rows, row_of_slot, slot_of_row, probs: check_maps("unpermute", row_of_slot, slot_of_row),
 )
 def _unpermute(rows: Tensor, row_of_slot: Tensor, slot_of_row: Tensor, probs: Tensor | None) -> Tensor:
@@ -44,7 +44,7 @@ def _unpermute(rows: Tensor, row_of_slot: Tensor, slot_of_row: Tensor, probs: Te
 @inner(
     f"_unpermute_backward(Tensor grad, {_MAPS}, Tensor probs, Tensor? rows, bool want_rows) -> (Tensor, Tensor)",
     plain=plain.unpermute_backward,
-    program="permute.unpermute_backward",
+    program="routing.permute.unpermute_backward",
 )
 def _unpermute_backward(
     grad: Tensor, row_of_slot: Tensor, slot_of_row: Tensor, probs: Tensor, rows: Tensor | None, want_rows: bool
@@ -85,7 +85,7 @@ def _check_chunks(sizes: Tensor, order: Tensor, num_rows: int) -> None:
 @inner(
     "_chunk_maps(Tensor sizes, Tensor order, SymInt num_rows) -> (Tensor, Tensor)",
     plain=plain.chunk_maps,
-    program="route.chunk_maps",
+    program="routing.route.chunk_maps",
     check_values=_check_chunks,
 )
 def _chunk_maps(sizes: Tensor, order: Tensor, num_rows: int) -> tuple[Tensor, Tensor]:

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from .._activations import ACTIVATIONS
 from .._plain import fp8 as plain
+from .._plain.activations import ACTIVATIONS
 from .checks import FLOATS, Checks
 from .dtypes import is_transposed
 from .library import FP8_DTYPES, composite, inner, ops, pin
@@ -17,7 +17,7 @@ from .library import FP8_DTYPES, composite, inner, ops, pin
     "_quantize(Tensor x, int[] block, ScalarType dtype, bool transposed, Tensor? offsets, str? activation, float alpha,"
     " float limit) -> (Tensor, Tensor)",
     plain=plain.quantize,
-    program="quantize.quantize",
+    program="quant.quantize.quantize",
 )
 def _quantize(
     x: Tensor,

@@ -23,7 +23,7 @@ def _fake_routing(choices: Tensor, num_experts: int, num_rows: int) -> Maps:
 @inner(
     f"_route(Tensor expert_ids, int num_experts, SymInt num_rows, int align, SymInt capacity) -> {_RETURNS}",
     plain=plain.route,
-    program="route.route",
+    program="routing.route.route",
 )
 def _route(expert_ids: Tensor, num_experts: int, num_rows: int, align: int, capacity: int) -> Maps:
     return _fake_routing(expert_ids, num_experts, num_rows)
@@ -32,7 +32,7 @@ def _route(expert_ids: Tensor, num_experts: int, num_rows: int, align: int, capa
 @inner(
     f"_route_mask(Tensor mask, SymInt num_rows, int align) -> {_RETURNS}",
     plain=plain.route_mask,
-    program="route.route_mask",
+    program="routing.route.route_mask",
 )
 def _route_mask(mask: Tensor, num_rows: int, align: int) -> Maps:
     return _fake_routing(mask, mask.shape[1], num_rows)

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._fusion import sum_dtype
 from .._plain import loss as plain
+from .._runtime.dtypes import sum_dtype
 from .dense import add_product, write_product
 from .library import backward_of, inner, ops, pin
 from .logits import HEAD, by_position, fake_head_gradients, note_weight, padded_width, wanted_gradients
@@ -19,7 +19,7 @@ from .logits import HEAD, by_position, fake_head_gradients, note_weight, padded_
 @inner(
     f"_logit_exps({HEAD}, Tensor token_weight, float z_loss, int width) -> (Tensor, Tensor, Tensor)",
     plain=plain.logit_exps,
-    program="logits.logit_exps",
+    program="head.logits.logit_exps",
 )
 def _logit_exps(x: Tensor, *rest: Any) -> tuple[Tensor, Tensor, Tensor]:
     """Each token's loss, then a `[T, width]` matrix and row factors whose product is the raw logits' gradient."""

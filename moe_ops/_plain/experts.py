@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._activations import ACTIVATIONS
 from . import widened
+from .activations import ACTIVATIONS
 from .grouped_mm import product
 from .permute import row_probs, unpermute
 

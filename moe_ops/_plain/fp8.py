@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._fusion import FP8_BLOCK, column_tiles
+from .._runtime.dtypes import FP8_BLOCK, column_tiles
 from .experts import activate
 from .grouped_mm import groups
 from .permute import gathered

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._activations import ACTIVATIONS
-from .._dtensor import whole
 from .._functions import experts
+from .._ops.dtensor import whole
 from .._ops.fp8 import RECIPES
+from .._plain.activations import ACTIVATIONS
 from ._common import Device, as_tokens, checked_sizes, described, parameter, reset_linear
 
 Activation = str | Callable[[Tensor], Tensor]

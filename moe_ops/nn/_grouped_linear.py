@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._dtensor import is_dtensor, whole
 from .._functions import grouped_mm
+from .._ops.dtensor import is_dtensor, whole
 from .._ops.fp8 import RECIPES
 from ._common import Device, checked_sizes, described, parameter, reset_linear
 

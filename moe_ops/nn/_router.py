@@ -7,9 +7,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._dtensor import whole
 from .._functions import route
-from .._fusion import sum_dtype
+from .._ops.dtensor import whole
+from .._runtime.dtypes import sum_dtype
 from ._common import Device, as_tokens, checked_sizes, described, parameter, reset_linear
 
 

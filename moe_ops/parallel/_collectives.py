@@ -8,7 +8,7 @@ import torch.distributed._functional_collectives
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
-from .._fusion import sum_dtype
+from .._runtime.dtypes import sum_dtype
 
 Group = dist.ProcessGroup | DeviceMesh | None
 # The ops themselves return plain tensors, where their Python wrappers return a subclass in eager code.

@@ -3,12 +3,12 @@
 import torch
 from torch import Tensor
 
-from .._fusion import sum_dtype
 from .._ops.checks import Checks
 from .._ops.dtypes import operand_dtype
 from .._ops.experts import check_gate, check_layer
 from .._ops.library import composite, ops
 from .._ops.route import checked_route
+from .._runtime.dtypes import sum_dtype
 
 OP = "parallel.experts"
 # Expert ids travel beside the probabilities, as floats, which hold whole numbers exactly up to here.

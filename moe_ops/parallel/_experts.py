@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from .._arguments import activated, refuse_tensors
+from .._ops.arguments import activated, refuse_tensors
 from .._ops.library import ops
 from ._collectives import Group, Peers, all_to_all, peers_of
 from ._dispatch import OP

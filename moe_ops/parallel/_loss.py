@@ -5,10 +5,10 @@ import math
 import torch
 from torch import Tensor
 
-from .._fusion import sum_dtype
 from .._ops.checks import Checks
 from .._ops.library import composite, inner, ops
 from .._ops.loss import check_loss_options, checked_head, flat_labels, reduce_sum, token_losses, token_weights
+from .._runtime.dtypes import sum_dtype
 from ._collectives import Group, Peers, gather_for_all, peers_of, sum_gradient
 
 _OP = "parallel.linear_cross_entropy"

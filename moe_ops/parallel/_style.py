@@ -9,8 +9,8 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ParallelStyle
 
-from .._dtensor import divide_gradient, is_dtensor
 from .._ops.checks import Checks
+from .._ops.dtensor import divide_gradient, is_dtensor
 from ..nn import Experts, MoE
 from ._dispatch import check_division
 from ._experts import experts

@@ -10,8 +10,8 @@ from triton.compiler import ASTSource, make_backend
 from triton.experimental.gluon._runtime import GluonASTSource
 from triton.runtime.jit import create_function_from_signature
 
-from moe_ops._kernels.runner import Card, Runner
 from moe_ops._ops import library
+from moe_ops._runtime.runner import Card, Runner
 
 CARDS = {
     80: Card(80, 108, 166912, False),

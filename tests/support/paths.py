@@ -8,7 +8,7 @@ from unittest import mock
 
 import torch
 
-from moe_ops import _paths
+from moe_ops._runtime import devices
 
 from . import HAS_TRITON, INTERPRETED, KERNEL_DEVICE
 
@@ -46,7 +46,7 @@ def running_on(name):
         for allocator in ("_empty_strided_cpu", "_empty_strided_cuda"):
             patch(guards, allocator, _poisoning(getattr(guards, allocator)))
         if HAS_TRITON:
-            from moe_ops._kernels import plan
+            from moe_ops._runtime import plan
 
             launch = plan.Launch.__call__
 
@@ -57,7 +57,7 @@ def running_on(name):
             patch(plan.Launch, "__call__", recorded)
             patch(plan, "allocate", _poisoning(plan.allocate))
         if name == "plain":
-            patch(_paths, "interpreting", lambda: False)
+            patch(devices, "interpreting", lambda: False)
         elif INTERPRETED:
             from torch._inductor import config
             from torch._inductor.graph import GraphLowering

@@ -11,9 +11,9 @@ from transformers.integrations import moe
 from transformers.models.gpt_oss.modeling_gpt_oss import GptOssExperts
 
 from ... import _functions as functions
-from ..._activations import ACTIVATIONS
 from ..._ops.checks import Checks
 from ..._ops.fp8 import RECIPES
+from ..._plain.activations import ACTIVATIONS
 
 # Exact types, and exact methods below: a subclass or an override may compute anything.
 _CURVES = {

@@ -1,0 +1,1 @@
+"""The grouped products and their one main loop."""

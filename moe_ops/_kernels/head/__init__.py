@@ -1,0 +1,1 @@
+"""A linear head's logits, reduced in the epilogue of their product."""

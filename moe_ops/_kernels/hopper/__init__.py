@@ -1,0 +1,1 @@
+"""Hand-scheduled kernels for Hopper, in Gluon."""

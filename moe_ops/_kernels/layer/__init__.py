@@ -1,0 +1,1 @@
+"""The expert layer's fused kernels."""

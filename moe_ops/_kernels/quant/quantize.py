@@ -1,0 +1,241 @@
+"""Quantisation to fp8, optionally of an activation computed on the way."""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ..._plain.activations import ACTIVATIONS
+from ..._runtime.runner import Config, Runner, block_for, cdiv
+from ..common.activation import activate, activation_constants, load_gate_and_up
+
+
+@triton.jit
+def magnitudes(values: tl.tensor) -> tl.tensor:
+    """A NaN takes no part in a scale. It stays a NaN in the data."""
+    return tl.where(values == values, tl.abs(values), 0.0)
+
+
+@triton.jit
+def raise_peak(peaks: tl.tensor, peak: tl.tensor, mask: tl.tensor) -> None:
+    """Non-negative floats order as their bits do, and an integer maximum does not depend on who comes first."""
+    tl.atomic_max(peaks, peak.to(tl.int32, bitcast=True), mask, sem="relaxed")
+
+
+@triton.jit
+def scale_for(peak: tl.tensor, LARGEST: tl.constexpr) -> tl.tensor:
+    """Finite, and with a finite reciprocal, for any peak from 0 to infinity."""
+    return tl.where(peak == 0, 1.0, tl.maximum(tl.minimum(peak, 3e38) * (1 / LARGEST), 2e-38))
+
+
+@triton.jit
+def to_fp8(values: tl.tensor, scale: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """The conversion saturates."""
+    return (values * tl.div_rn(tl.full(scale.shape, 1.0, tl.float32), scale)).to(DTYPE)
+
+
+@triton.jit
+def _load_values(
+    x: tl.tensor,
+    strides: tl.tuple,
+    rows: tl.tensor,
+    live: tl.tensor,
+    col: tl.tensor,
+    N: tl.constexpr,
+    BN: tl.constexpr,
+    CURVE: tl.constexpr,
+    LAYOUT: tl.constexpr,
+    ALPHA: tl.constexpr,
+    LIMIT: tl.constexpr,
+) -> tl.tensor:
+    """A tile in fp32, with zeros outside the matrix: every activation maps zeros to zero."""
+    if CURVE is None:
+        cols = (col + tl.arange(0, BN))[None, :]
+        pointers = x + rows * strides[1] + cols.to(tl.int64) * strides[2]
+        return tl.load(pointers, live & (cols < N), other=0.0).to(tl.float32)
+    else:
+        gate, up = load_gate_and_up(x, rows, live, col, N, BN, LAYOUT, tl.float32)
+        return activate(gate, up, CURVE, LAYOUT, ALPHA, LIMIT)[0]
+
+
+@triton.jit(do_not_specialize=["num_rows", "block_rows", "scale_rows"])
+def quantize_kernel(
+    x: tl.tensor,
+    offsets: tl.tensor,
+    peaks: tl.tensor,
+    q: tl.tensor,
+    scales: tl.tensor,
+    num_rows: tl.tensor,
+    block_rows: tl.tensor,
+    scale_rows: tl.tensor,
+    strides: tl.tuple,
+    q_strides: tl.tuple,
+    N: tl.constexpr,
+    E: tl.constexpr,
+    BLOCK_COLS: tl.constexpr,
+    TRANSPOSED: tl.constexpr,
+    LARGEST: tl.constexpr,
+    CURVE: tl.constexpr,
+    LAYOUT: tl.constexpr,
+    ALPHA: tl.constexpr,
+    LIMIT: tl.constexpr,
+    SHARED_ROWS: tl.constexpr,
+    SHARED_COLS: tl.constexpr,
+    SPAN: tl.constexpr,
+    BM: tl.constexpr,
+    BN: tl.constexpr,
+) -> None:
+    """A program covers `BM` rows and `SPAN` columns. `SHARED_*` say along which of these it lies in one scale block.
+
+    If it holds whole blocks it finds their peaks itself, and its second read comes from the cache. Otherwise there
+    are two launches: one without `q` raises `peaks`, and one with `q` reads them.
+    """
+    SPANS: tl.constexpr = (N + SPAN - 1) // SPAN
+    SCALE_COLS: tl.constexpr = (N + BLOCK_COLS - 1) // BLOCK_COLS
+    row_tiles = tl.cdiv(num_rows, BM)
+    matrix = (tl.program_id(0) // SPANS // row_tiles).to(tl.int64)
+    first = (tl.program_id(0) // SPANS % row_tiles).to(tl.int32) * BM
+    start = tl.program_id(0) % SPANS * SPAN
+    rows = (first + tl.arange(0, BM))[:, None].to(tl.int64)
+    live = rows < (num_rows if offsets is None else tl.minimum(tl.load(offsets + E - 1), num_rows))
+    source = x + matrix * strides[0]
+
+    key_rows = first + tl.arange(0, 1 if SHARED_ROWS else BM)[:, None]
+    key_cols = start + tl.arange(0, 1 if SHARED_COLS else BN)[None, :]
+    keys = (matrix * scale_rows + key_rows // block_rows) * SCALE_COLS + key_cols // BLOCK_COLS
+    keyed = (key_rows < num_rows) & (key_cols < N)
+    if SPAN <= BN:
+        values = _load_values(source, strides, rows, live, start, N, BN, CURVE, LAYOUT, ALPHA, LIMIT)
+
+    if peaks is not None and q is not None:
+        peak = tl.load(peaks + keys, keyed, other=0).to(tl.float32, bitcast=True)
+    else:
+        if SPAN <= BN:
+            peak = magnitudes(values)
+        else:
+            peak = tl.zeros((BM, BN), tl.float32)
+            for step in range(0, SPAN, BN):
+                part = _load_values(source, strides, rows, live, start + step, N, BN, CURVE, LAYOUT, ALPHA, LIMIT)
+                peak = tl.maximum(peak, magnitudes(part))
+        if SHARED_COLS:
+            peak = tl.max(peak, 1, keep_dims=True)
+        if SHARED_ROWS:
+            peak = tl.max(peak, 0, keep_dims=True)
+
+    if q is None:
+        raise_peak(peaks + keys, peak, keyed)
+    else:
+        # The stride of a transposed result is its row count, with the divisibility that wide stores need.
+        q_rows = q_strides[2] if TRANSPOSED else num_rows
+        scale = scale_for(peak, LARGEST)
+        tl.store(scales + keys, scale, keyed & (key_rows % block_rows == 0) & (key_cols % BLOCK_COLS == 0))
+        for step in range(0, SPAN, BN):
+            if SPAN > BN:
+                part = _load_values(source, strides, rows, live, start + step, N, BN, CURVE, LAYOUT, ALPHA, LIMIT)
+            else:
+                part = values
+            cols = (start + step + tl.arange(0, BN))[None, :]
+            pointers = q + matrix * q_strides[0] + rows * q_strides[1] + cols.to(tl.int64) * q_strides[2]
+            tl.store(pointers, to_fp8(part, scale, q.dtype.element_ty), (rows < q_rows) & (cols < N))
+
+
+def _side(block: int | None, size: int, longest: int) -> tuple[int, bool]:
+    """A tile's length along one dimension, and whether the tile lies in one block. `None` is the whole dimension."""
+    if block is None:
+        return block_for(size, longest), True
+    divisor = block & -block
+    return (min(divisor, longest), True) if divisor >= 16 else (block_for(size, min(longest, 64)), False)
+
+
+def _tiles(block_rows: int | None, block_cols: int | None, width: int, transposed: bool) -> tuple[dict[str, Any], bool]:
+    """The kernel's tile constants, and whether a program holds whole blocks."""
+    if block_rows == 1 and not transposed:
+        cols, shared_cols = _side(block_cols, width, 512 if width % 2048 else 2048)
+        rows, shared_rows = (2048 if block_cols is None else 8192) // cols, False
+    else:
+        cols, shared_cols = _side(block_cols, width, 128)
+        rows, shared_rows = _side(block_rows, 128, 128 if transposed or block_rows else 32)
+    whole = (block_rows == 1 or block_rows == rows) and (shared_cols or block_cols == 1)
+    span = (block_cols or width) if whole and shared_cols else cols
+    return dict(BM=min(rows, 256), BN=cols, SPAN=span, SHARED_ROWS=shared_rows, SHARED_COLS=shared_cols), whole
+
+
+def quantize(
+    run: Runner,
+    x: Tensor,
+    block: list[int],
+    dtype: torch.dtype,
+    transposed: bool,
+    offsets: Tensor | None,
+    activation: str | None,
+    alpha: float,
+    limit: float,
+) -> tuple[Tensor, Tensor]:
+    count, num_rows, width = x.shape
+    if activation is not None:
+        x, width = run.contiguous(x), width // ACTIVATIONS[activation].inputs
+    block_rows, block_cols = (None if size == -1 else size for size in block)
+    scale_shape = (
+        count,
+        1 if block_rows is None else cdiv(num_rows, block_rows),
+        1 if block_cols is None else cdiv(width, block_cols),
+    )
+    q = run.empty((count, width, num_rows) if transposed else (count, num_rows, width), dtype)
+    if run.is_empty(q):
+        return q, run.full(scale_shape, 1.0, torch.float32)
+    tiles, whole = _tiles(block_rows, block_cols, width, transposed)
+    # A row count that is 0 only at run time starts no program, and must still leave a finite scale.
+    may_vanish = block_rows is None and not run.known(num_rows > 0)
+    scales = run.full(scale_shape, 1.0, torch.float32) if may_vanish else run.empty(scale_shape, torch.float32)
+    q_strides = q.stride()
+    arguments = dict(
+        x=x,
+        offsets=run.dense(offsets),
+        peaks=None if whole else run.zeros(scale_shape, torch.int32),
+        num_rows=num_rows,
+        block_rows=block_rows or 1 << 30,
+        scale_rows=scale_shape[1],
+        strides=x.stride(),
+        q_strides=(q_strides[0], q_strides[2], q_strides[1]) if transposed else q_strides,
+        N=width,
+        E=0 if offsets is None else offsets.shape[0],
+        BLOCK_COLS=block_cols or width,
+        TRANSPOSED=transposed,
+        LARGEST=torch.finfo(dtype).max,
+        **activation_constants(activation, alpha, limit),
+    )
+
+    def configs(tiles: dict[str, Any]) -> list[Config]:
+        programs = count * cdiv(num_rows, tiles["BM"]) * cdiv(width, tiles["SPAN"])
+        return [Config(programs, tiles, warps=8 if tiles["BM"] * tiles["BN"] > 4096 else 4)]
+
+    if not whole:
+        # Atomics on one address queue up, so under a single scale each program covers several tiles.
+        wide = dict(tiles, BM=32, SPAN=min(cdiv(width, 128), 32) * 128, BN=128) if max(block) == -1 else tiles
+        run.launch(quantize_kernel, dict(arguments, q=None, scales=None), configs(wide), updates=("peaks",))
+    run.launch(quantize_kernel, dict(arguments, q=q, scales=scales), configs(tiles), updates=("scales",))
+    return q, scales
+
+
+@triton.jit
+def transpose_kernel(
+    x: tl.tensor, out: tl.tensor, M: tl.constexpr, N: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr
+) -> None:
+    ROW_TILES: tl.constexpr = (M + BM - 1) // BM
+    COL_TILES: tl.constexpr = (N + BN - 1) // BN
+    base = (tl.program_id(0) // (ROW_TILES * COL_TILES)).to(tl.int64) * (M * N)
+    rows = (tl.program_id(0) // COL_TILES % ROW_TILES * BM + tl.arange(0, BM))[:, None].to(tl.int64)
+    cols = (tl.program_id(0) % COL_TILES * BN + tl.arange(0, BN))[None, :].to(tl.int64)
+    mask = (rows < M) & (cols < N)
+    tl.store(out + base + cols * M + rows, tl.load(x + base + rows * N + cols, mask), mask)
+
+
+def transpose(run: Runner, x: Tensor) -> Tensor:
+    count, rows, cols = x.shape
+    out = run.empty((count, cols, rows), x.dtype)
+    if not run.is_empty(out):
+        config = Config(count * cdiv(rows, 128) * cdiv(cols, 128), dict(BM=128, BN=128))
+        run.launch(transpose_kernel, dict(x=run.contiguous(x), out=out, M=rows, N=cols), [config])
+    return out

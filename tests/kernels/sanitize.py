@@ -1,0 +1,140 @@
+"""Small cases for NVIDIA's memory checker: bad values that must cause no stray access, at odd and aligned sizes.
+
+    PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 python -m tests.kernels.sanitize [case ...]
+
+Without the variable, a stray access lands in the caching allocator's pool and goes unseen. A first run without the
+sanitizer fills Triton's cache sooner. `tests/faults/test_bounds.py` runs the same cases in Triton's interpreter.
+"""
+
+import sys
+
+import torch
+
+import moe_ops
+
+E, ROWS = 3, 100
+# Widths that TMA can address, and widths that leave only pointers.
+WIDTHS = {"tma": (48, 80), "pointers": (9, 13)}
+# Offsets that fall, that pass the end, and that reach both ends of int32.
+OFFSETS = [[ROWS, 3, ROWS - 1], [40, ROWS + 1, ROWS + 500], [2**31 - 1, -(2**31), 40]]
+# Sizes and orders for `sort_chunks`.
+CHUNKS = [
+    ([70, 70, 70], [2, 0, 1]),
+    ([-40, 90, 20], [2, 0, 1]),
+    ([20, 70, 10], [1, 1, 1]),
+    ([2**31 - 1, 2**31 - 1, 5], [-1, 3, 1]),
+]
+
+
+def data(device, *shape):
+    return torch.randn(shape, device=device, dtype=torch.bfloat16).requires_grad_()
+
+
+def ints(device, values):
+    return torch.tensor(values, device=device, dtype=torch.int32)
+
+
+def both_directions(result):
+    result.backward(torch.randn_like(result))
+
+
+def products(device, depth, cols, recipes=(None, None, None)):
+    x, w, bias = data(device, ROWS, depth), data(device, E, depth, cols), data(device, E, cols)
+    for ends, recipe in zip(OFFSETS, recipes, strict=True):
+        both_directions(moe_ops.grouped_mm(x, w, ints(device, ends), bias, fp8=recipe))
+    out = torch.zeros(E, depth, cols, device=device)
+    moe_ops.grouped_mm_wgrad_(out, x, data(device, ROWS, cols), ints(device, OFFSETS[0]))
+
+
+def fp8_products(device, depth, cols):
+    products(device, depth, cols, ("block", "row", "tensor"))
+
+
+def large_block_products(device):
+    """A tile for every SM, which on Hopper selects `block_mm_kernel`. The last tile lacks its second scale block."""
+    cols = 256 * torch.cuda.get_device_properties(device).multi_processor_count + 8
+    xq, x_scale = moe_ops.quantize(data(device, ROWS, 144), (1, 128))
+    wq, w_scale = moe_ops.quantize(data(device, E, cols, 144).mT, (128, 128))
+    for ends in (*OFFSETS, [0, 7, 90]):
+        moe_ops.scaled_grouped_mm(xq, wq, x_scale, w_scale, ints(device, ends), data(device, E, cols))
+
+
+def bad_maps(device, tokens):
+    """Pairs of maps that are not each other's inverse, and pass their range by a little or by a lot."""
+    for low, high in ((-20, ROWS + 20), (ROWS - 1, ROWS + 1), (-(2**31), 2**31 - 1)):
+        maps = [torch.randint(low, high, shape, device=device, dtype=torch.int32) for shape in ((tokens, 2), (ROWS,))]
+        maps[0][0, 0] = maps[1][0] = ROWS
+        yield maps
+
+
+def moves(device, width, _):
+    tokens = ROWS // 2
+    x, rows, probs = data(device, tokens, width), data(device, ROWS, width), data(device, tokens, 2)
+    for maps in bad_maps(device, tokens):
+        both_directions(moe_ops.permute(x, maps))
+        both_directions(moe_ops.permute_probs(probs, maps))
+        both_directions(moe_ops.unpermute(rows, maps, probs))
+    for sizes, order in CHUNKS:
+        both_directions(moe_ops.sort_chunks(rows, ints(device, sizes), ints(device, order)))
+
+
+def routing(device, *_):
+    ids = torch.randint(-2, E + 2, (ROWS, 2), device=device)
+    ids[0, 0], ids[1, 1] = 2**40, -(2**40)
+    for capacity in (None, 7):
+        moe_ops.route(ids, E, align=8, capacity=capacity)
+    for num_rows in (5, 2 * ROWS * E):
+        moe_ops.route_mask(torch.ones(ROWS, E, dtype=torch.bool, device=device), num_rows, align=8)
+
+
+def layers(device, width, inner, fp8=None):
+    tokens = ROWS // 2
+    x, probs = data(device, tokens, width), data(device, tokens, 2)
+    w_up, w_down = data(device, E, 2 * inner, width), data(device, E, width, inner)
+    up_bias, down_bias = data(device, E, 2 * inner), data(device, E, width)
+    ids = torch.randint(-2, E + 2, (tokens, 2), device=device)
+    both_directions(moe_ops.experts(x, ids, probs, w_up, w_down, up_bias=up_bias, down_bias=down_bias, fp8=fp8))
+    # The graph passes give the fused layer whatever routing the caller made.
+    for maps, ends in zip(bad_maps(device, tokens), OFFSETS, strict=True):
+        layer = (x, *maps, ints(device, ends), probs, w_up, w_down, up_bias, down_bias)
+        both_directions(torch.ops.moe._routed_experts(*layer, "swiglu", 1.702, 7.0, False, fp8))
+
+
+def wide_layers(device, width, inner):
+    """Wide enough that tokens are permuted first, and the activation's gradient joins its product."""
+    layers(device, width, inner + 1024)
+
+
+def fp8_layers(device, width, inner):
+    layers(device, width, inner, "block")
+
+
+def losses(device, width, vocabulary):
+    w, bias = data(device, vocabulary, width), data(device, vocabulary)
+    for tokens in (17, ROWS):  # fewer and more than 2 * H, which take different schedules
+        x, labels = data(device, tokens, width), torch.randint(vocabulary, (tokens,), device=device)
+        labels[-6:] = torch.tensor([-100, -1, vocabulary, vocabulary + 63, 2**32, -(2**40)])
+        loss = moe_ops.linear_cross_entropy(x, w, labels, linear_bias=bias, weight=torch.rand_like(bias))
+        assert loss.isnan()
+        loss.backward()
+    stats = moe_ops.token_logprobs(x, w, labels, linear_bias=bias)
+    assert stats.logprob[-5:].isnan().all()
+    both_directions(stats.logprob + stats.entropy)
+
+
+CASES = {"routing": (routing, ())} | {
+    f"{case.__name__}-{name}": (case, widths)
+    for case in (moves, products, layers, wide_layers, losses, fp8_products, fp8_layers)
+    for name, widths in WIDTHS.items()
+}
+# The interpreter cannot run this kernel.
+GPU_CASES = {"large_block_products": (large_block_products, ())}
+
+if __name__ == "__main__":
+    torch.manual_seed(0)
+    cases = CASES | GPU_CASES
+    for name in sys.argv[1:] or cases:
+        case, widths = cases[name]
+        case("cuda", *widths)
+        torch.cuda.synchronize()
+        print(name, "done", flush=True)

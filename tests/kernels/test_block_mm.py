@@ -1,0 +1,105 @@
+"""Block-scaled products large enough for the Gluon kernel, which only Hopper runs."""
+
+import math
+from unittest import mock
+
+import pytest
+import torch
+
+import moe_ops
+
+from ..support import HAS_GPU, reference
+from ..support.cases import Maker
+from ..support.compare import assert_matches, assert_near
+from ..support.fp8 import BLOCKS, LAYER, assert_rows_near, dequantized, scaled_case
+from ..support.paths import generated_code, op_calls_in, templates_in
+
+pytest.importorskip("triton")
+from moe_ops._kernels import select
+from moe_ops._runtime import plan
+
+pytestmark = [
+    pytest.mark.gpu,
+    pytest.mark.skipif(
+        HAS_GPU and not (torch.cuda.get_device_capability() == (9, 0) and select.knows_gluon()),
+        reason="needs Hopper, and a known release of Gluon",
+    ),
+]
+# Empty groups, one row, a tile's first half alone, and rows past the end.
+ROWS, ENDS = 5000, [0, 1, 65, 65, 200, 4301, 4987]
+
+
+def through_the_triton_kernel(*args, **options):
+    plan.plan_for.cache_clear()
+    try:
+        with mock.patch.object(select, "knows_gluon", lambda: False):
+            return moe_ops.scaled_grouped_mm(*args, **options)
+    finally:
+        plan.plan_for.cache_clear()
+
+
+@pytest.mark.parametrize(
+    ("depth", "cols", "dtype", "out_dtype"),
+    [
+        (7168, 2048, torch.float8_e4m3fn, torch.bfloat16),
+        (272, 2056, torch.float8_e4m3fn, torch.float16),
+        (656, 2235, torch.float8_e5m2, torch.float32),
+        (48, 2048, torch.float8_e4m3fn, torch.bfloat16),
+    ],
+    ids=str,
+)
+def test_results(kernels, depth, cols, dtype, out_dtype):
+    (xq, wq, x_scale, w_scale, offsets, bias), _ = scaled_case("block", "cuda", ROWS, depth, cols, ENDS, dtype=dtype)
+    x_scale /= 64  # keeps the results within fp16
+    x, w = map(dequantized, (xq, wq), (x_scale, w_scale), BLOCKS["block"])
+    x_scale[ENDS[-1] :] = math.nan
+    result = moe_ops.scaled_grouped_mm(xq, wq, x_scale, w_scale, offsets, bias, out_dtype=out_dtype)
+    assert_rows_near(result, reference.grouped_mm(x, w, offsets, bias.double()), 1e-2)
+    assert kernels.launched[-1] == "block_mm"
+
+
+@pytest.mark.parametrize("strided", [False, True])
+def test_every_run_equals_the_triton_kernel(kernels, strided):
+    (xq, wq, x_scale, w_scale, offsets, _), _ = scaled_case("block", "cuda", ROWS, 1168, 2056, ENDS)
+    if strided:
+        xq, wq, x_scale, w_scale = xq[:, :1152], wq[:, :1152], x_scale.T.contiguous().T[:, :9], w_scale[:, :9]
+        w_scale = w_scale.mT.contiguous().mT
+    x_scale[70, 2] = math.nan
+    args = (xq, wq, x_scale, w_scale, offsets)
+    expected = through_the_triton_kernel(*args)
+    assert kernels.launched[-1] == "grouped_mm"
+    assert expected.isnan().any(1).nonzero().tolist() == [[70]]
+    for _ in range(100):
+        torch.testing.assert_close(moe_ops.scaled_grouped_mm(*args), expected, rtol=0, atol=0, equal_nan=True)
+    assert kernels.launched[-1] == "block_mm"
+
+
+def test_no_group_has_rows(kernels):
+    args, _ = scaled_case("block", "cuda", ROWS, 272, 2056, [0] * len(ENDS))
+    assert not moe_ops.scaled_grouped_mm(*args).any()
+    kernels.assert_ran("block_mm")
+
+
+def test_a_compiled_layer_calls_the_op_for_any_token_count(kernels):
+    make = Maker(torch.bfloat16, "cuda")
+    weights = make.data(4, 1024, 512, scale=1 / 22), make.data(4, 512, 512, scale=1 / 22)
+    compiled = torch.compile(moe_ops.experts, fullgraph=True, dynamic=True)
+    with generated_code() as codes:
+        for tokens, kernel in ((6000, "block_mm"), (37, "grouped_mm")):
+            kernels.launched.clear()
+            args = (make.data(tokens, 512), make.ids(tokens, 2, 4), make.probs(tokens, 2), *weights)
+            assert_matches(compiled, reference.experts, args, dict(fp8="block"), tolerance=LAYER)
+            assert kernels.launched == ["row_tiles", kernel] * 4
+    assert [op_calls_in(code) for code in codes] == [["_fp8_mm"] * 2, ["_scaled_mm"] * 2]
+    assert "quantize" in templates_in(codes[0])
+
+
+@pytest.mark.xdist_group("large")
+@pytest.mark.parametrize(("depth", "cols"), [(256, 8192), (8192, 256)])
+def test_more_than_2_to_the_31_elements(kernels, depth, cols):
+    rows, tail = 262_200, 200
+    (xq, wq, x_scale, w_scale, _, bias), expected = scaled_case("block", "cuda", tail, depth, cols, [100, tail])
+    many = xq.view(torch.uint8).repeat(rows // tail, 1).view(xq.dtype), x_scale.repeat(rows // tail, 1)
+    offsets = torch.tensor([rows - 100, rows], device="cuda")
+    assert_near(moe_ops.scaled_grouped_mm(many[0], wq, many[1], w_scale, offsets, bias)[-tail:], expected, 1e-2)
+    kernels.assert_ran("block_mm")

@@ -1,0 +1,108 @@
+"""The code that Inductor generates for an H100, at full size, put through Triton's compiler. Needs no GPU."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import moe_ops
+
+from ..support import HAS_GPU, HAS_TRITON
+from ..support.paths import op_calls_in, templates_in
+
+pytestmark = pytest.mark.skipif(HAS_GPU or not HAS_TRITON, reason="stands in for a GPU, and needs Triton")
+
+T, K, E, H, I = 8200, 8, 128, 2048, 768
+PRODUCTS = ("up_projection", "grouped_mm", "down_backward", "wgrad")
+EPILOGUES = {
+    "none": lambda y, residual: y,
+    "residual": lambda y, residual: F.silu(y) + residual,
+    "fp32": lambda y, residual: y.float() * residual,
+    "fp64": lambda y, residual: y.double(),
+}
+
+
+def features(kernel):
+    return {"shared": kernel.metadata.shared, "wgmma": "wgmma" in (ptx := kernel.asm["ptx"]), "tma": ".tensor." in ptx}
+
+
+def describe_all():
+    from ..support import fake_cuda
+    from ..support.ahead_of_time import CARDS, CompilingRunner, compiling
+
+    fake_cuda.pretend()
+
+    def tensor(*shape, dtype=torch.bfloat16, trained=False):
+        return torch.empty(shape, dtype=dtype, device="meta", requires_grad=trained)
+
+    def describe(function, *examples):
+        code = fake_cuda.wrapper_code(function, *examples, dynamic=[T])
+        compiled = [features(kernel) for kernel in fake_cuda.compile_templates(code, PRODUCTS)]
+        return {"ours": templates_in(code), "all": code.count(".run("), "ops": op_calls_in(code), "compiled": compiled}
+
+    def step(x, probs, w_up, w_down, ids, upstream):
+        out = moe_ops.experts(x, ids, probs, w_up, w_down)
+        return out, *torch.autograd.grad(out, (x, probs, w_up, w_down), upstream)
+
+    def product(epilogue):
+        return lambda x, w, offsets, residual: (epilogue(moe_ops.grouped_mm(x, w.mT, offsets), residual),)
+
+    leaves = [tensor(*shape, trained=True) for shape in [(T, H), (T, K), (E, 2 * I, H), (E, H, I)]]
+    operands = tensor(T, H), tensor(8, 2 * I, H), tensor(8, dtype=torch.int32), tensor(T, 2 * I)
+    found = {name: describe(product(epilogue), *operands) for name, epilogue in EPILOGUES.items()}
+    found["layer"] = describe(step, *leaves, tensor(T, K, dtype=torch.int64), tensor(T, H))
+
+    def scaled(xq, wq, *rest):
+        return (moe_ops.scaled_grouped_mm(xq, wq.mT, *rest),)
+
+    for name, cols in (("narrow blocks", 128), ("wide blocks", 2 * I)):
+        operands = [tensor(*shape, dtype=torch.float8_e4m3fn) for shape in ((T, H), (8, cols, H))]
+        operands += [tensor(*shape, dtype=torch.float32) for shape in ((T, H // 128), (8, H // 128, cols // 128))]
+        operands.append(tensor(8, dtype=torch.int32))
+        found[name] = describe(scaled, *operands)
+    with compiling(CompilingRunner(CARDS[90], only=["block_mm"])) as called:
+        scaled(*operands)
+    found["wide blocks"]["compiled"] += [features(kernel) for *_, kernel in called]
+    return found
+
+
+@pytest.fixture(scope="module")
+def described():
+    run = subprocess.run(
+        [sys.executable, "-m", __name__],
+        cwd=Path(__file__).parents[2],
+        env=os.environ | {"TRITON_INTERPRET": "0"},
+        capture_output=True,
+        text=True,
+    )
+    assert run.returncode == 0, run.stderr
+    return json.loads(run.stdout.splitlines()[-1])
+
+
+def test_generated_code(described):
+    """One test, so that parallel test processes do not each compile it all."""
+    from moe_ops._kernels import select
+
+    others = {"count", "scan", "place", "row_tiles", "queue", "permute", "unpermute", "sum_partials"}
+    assert set(described["layer"]["ours"]) == {*PRODUCTS, *others}
+    assert {name: described[name]["all"] for name in EPILOGUES} == {"none": 2, "residual": 2, "fp32": 2, "fp64": 3}
+    # No template holds the Gluon kernel, so its op is called.
+    calls = {"wide blocks": ["_scaled_mm"]} if select.knows_gluon() else {}
+    assert described["wide blocks"]["ours"] == ([] if calls else described["narrow blocks"]["ours"])
+    assert described["narrow blocks"]["ours"] == ["row_tiles", "grouped_mm"]
+    for name, graph in described.items():
+        assert graph["ops"] == calls.get(name, []), name
+        assert graph["compiled"], name
+        for kernel in graph["compiled"]:
+            assert kernel["shared"] <= 232448, name
+            assert kernel["wgmma"], name
+            assert kernel["tma"], name
+
+
+if __name__ == "__main__":
+    print(json.dumps(describe_all()))

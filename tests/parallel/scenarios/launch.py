@@ -1,0 +1,90 @@
+"""`python -m tests.parallel.scenarios.launch DIRECTORY [SCENARIO ...]` runs scenarios on gloo ranks on loopback.
+
+Importing PyTorch costs more than most scenarios do, so ranks are forked, and one group of each size serves them all.
+"""
+
+import datetime
+import gc
+import json
+import multiprocessing
+import os
+import sys
+import time
+import traceback
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+from . import SCENARIOS
+
+# The order in which the groups hand on a checkpoint.
+GROUPS = (2, 4, 1)
+ROOT = Path(__file__).parents[3]
+# A rank that waits longer than the first for another fails; the second limits a whole group.
+COLLECTIVE_TIMEOUT, GROUP_TIMEOUT = datetime.timedelta(seconds=240), 420
+LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo", "NCCL_SOCKET_IFNAME": "lo"}
+
+
+def cpu_environment():
+    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    plain = {"TRITON_INTERPRET": "0", "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
+    # Vectorised C++ takes several times as long to compile.
+    compiler = {"TORCHINDUCTOR_COMPILE_THREADS": "1", "TORCHINDUCTOR_VEC_ISA_OK": "0"}
+    return {**os.environ, **LOOPBACK, **plain, **compiler, "PYTHONPATH": path}
+
+
+def _serve(directory, ranks, rank, names):
+    store = dist.FileStore(str(directory / f"{ranks}.store"), ranks)
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=ranks, timeout=COLLECTIVE_TIMEOUT)
+    outcomes = {}
+    for name in names:
+        torch.manual_seed(0)
+        try:
+            SCENARIOS[name].function(directory)
+            outcomes[name] = ""
+        except BaseException:
+            outcomes[name] = traceback.format_exc()
+        (directory / f"{ranks}-{rank}.json").write_text(json.dumps(outcomes))
+        # After a failure the ranks may be in different collectives. Leaving ends the others' waits.
+        if outcomes[name]:
+            os._exit(1)
+    dist.barrier()
+    dist.destroy_process_group()
+
+
+def _run_group(directory, ranks, names):
+    """Maps each scenario to what went wrong in it, on any rank; an empty string means that it passed on all."""
+    fork = multiprocessing.get_context("fork")
+    processes = [fork.Process(target=_serve, args=(directory, ranks, rank, names)) for rank in range(ranks)]
+    for process in processes:
+        process.start()
+    deadline = time.monotonic() + GROUP_TIMEOUT
+    for process in processes:
+        process.join(max(0, deadline - time.monotonic()))
+        process.kill()
+        process.join()
+
+    failures = dict.fromkeys(names, "")
+    for rank, process in enumerate(processes):
+        report = directory / f"{ranks}-{rank}.json"
+        outcomes = json.loads(report.read_text()) if report.exists() else {}
+        for name in names:
+            if outcome := outcomes.get(name, f"ended with code {process.exitcode} before finishing this"):
+                failures[name] += f"rank {rank}: {outcome}\n"
+    return failures
+
+
+def main(directory, names):
+    import torch._inductor.compile_fx  # noqa: F401  (once, rather than in every rank)
+
+    gc.freeze()  # or each rank's first collection would copy the whole heap
+    failures = {
+        ranks: _run_group(directory, ranks, [name for name in names if ranks in SCENARIOS[name].ranks])
+        for ranks in GROUPS
+    }
+    (directory / "failures.json").write_text(json.dumps(failures))
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]), sys.argv[2:] or list(SCENARIOS))

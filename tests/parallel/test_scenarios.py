@@ -1,0 +1,64 @@
+"""`moe_ops.parallel` on 1, 2 and 4 gloo processes. The scenarios are in `tests/parallel/scenarios`."""
+
+import json
+import re
+import subprocess
+import sys
+
+import pytest
+import torch.distributed as dist
+
+if not dist.is_available():
+    pytest.skip("needs torch.distributed", allow_module_level=True)
+
+import moe_ops
+
+from .scenarios import SCENARIOS
+from .scenarios.launch import GROUP_TIMEOUT, GROUPS, cpu_environment
+from .scenarios.modules import EXAMPLE
+
+TIMEOUT = len(GROUPS) * GROUP_TIMEOUT + 120
+
+
+@pytest.fixture(scope="module")
+def failures(tmp_path_factory):
+    directory = tmp_path_factory.mktemp("ranks")
+    command = [sys.executable, "-m", "tests.parallel.scenarios.launch", directory]
+    subprocess.run(command, env=cpu_environment(), check=True, timeout=TIMEOUT)
+    return json.loads((directory / "failures.json").read_text())
+
+
+@pytest.mark.xdist_group("ranks")
+@pytest.mark.timeout(TIMEOUT + 60)
+@pytest.mark.parametrize(("ranks", "name"), [(ranks, name) for name in SCENARIOS for ranks in SCENARIOS[name].ranks])
+def test_on_every_rank(failures, ranks, name):
+    assert not failures[str(ranks)][name], failures[str(ranks)][name]
+
+
+def test_example_learns_under_torchrun(tmp_path):
+    torchrun = "-m torch.distributed.run --nproc-per-node 2 --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0"
+    options = "--steps 20 --layers 1 --hidden 32 --length 8"
+    command = [sys.executable, *torchrun.split(), "--local-addr", "127.0.0.1", EXAMPLE, *options.split()]
+    with subprocess.Popen(
+        [*command, "--checkpoint", tmp_path], env=cpu_environment(), stdout=subprocess.PIPE, text=True
+    ) as process:
+        try:
+            output = process.communicate(timeout=GROUP_TIMEOUT)[0]
+        finally:
+            process.terminate()  # unlike a kill, this lets torchrun stop its workers
+    assert process.returncode == 0
+    losses = [float(loss) for loss in re.findall(r"loss (\S+)", output)]
+    assert losses[-1] < losses[0] - 0.2
+    assert (tmp_path / ".metadata").exists()
+
+
+def test_the_package_loads_it_on_first_use(monkeypatch):
+    parallel = moe_ops.parallel
+    monkeypatch.delattr(moe_ops, "parallel")
+    assert moe_ops.parallel is parallel
+    assert not hasattr(moe_ops, "serial")
+
+
+def test_without_a_process_group():
+    with pytest.raises(RuntimeError, match=r"moe_ops\.parallel\.experts: there is no process group"):
+        moe_ops.parallel.experts(*[None] * 5, num_experts=2)
