@@ -7,10 +7,13 @@ import pytest
 import torch
 
 from ..support import INTERPRETED
-from ..support.ways import running, unchecked_values
+from ..support.launches import unchecked_values, watching_launches
+from ..support.ways import running
 from . import sanitize
 
-pytestmark = pytest.mark.skipif(not INTERPRETED, reason="on a GPU, run tests/sanitize.py under compute-sanitizer")
+pytestmark = pytest.mark.skipif(
+    not INTERPRETED, reason="on a GPU, run tests/kernels/sanitize.py under compute-sanitizer"
+)
 
 
 def _extent(tensor):
@@ -25,13 +28,10 @@ def checked_addresses():
     import numpy as np
     from triton.runtime.interpreter import _interpreter as memory
 
-    from moe_ops._runtime.plan import Launch
+    extents = []
 
-    launch, extents = Launch.__call__, []
-
-    def noting_extents(self, slots):
-        extents[:] = [_extent(slots[slot]) for _, slot in self.tensors]
-        launch(self, slots)
+    def note_extents(launch):
+        extents[:] = map(_extent, launch.tensors.values())
 
     def checked(name, mask_position):
         access = getattr(memory, name)
@@ -46,7 +46,7 @@ def checked_addresses():
 
         return mock.patch.object(memory, name, check)
 
-    with mock.patch.object(Launch, "__call__", noting_extents), checked("load", 1), checked("store", 2):
+    with watching_launches(note_extents), checked("load", 1), checked("store", 2):
         yield
 
 

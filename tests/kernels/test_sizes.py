@@ -1,7 +1,6 @@
 """Any size, any stride, any card."""
 
 import math
-from unittest import mock
 
 import pytest
 import torch
@@ -12,6 +11,7 @@ import moe_ops
 from ..support import HAS_GPU, reference, samples
 from ..support.cases import Maker, case
 from ..support.compare import TOLERANCE, assert_matches, assert_near, trained
+from ..support.launches import watching_launches
 from ..support.samples import H, T, V, every_loss, k
 from ..support.ways import running
 
@@ -113,17 +113,12 @@ def test_more_experts_than_the_schedule_reads_at_once(kernels):
 )
 def test_a_card_without_tma(name):
     sample = case(name)
-    with running("sm80") as way:
-        from moe_ops._runtime.plan import Launch
+    settings = set()
 
-        launch, settings = Launch.__call__, set()
+    def note(launch):
+        settings.update(value for name, value in launch.arguments.items() if name.endswith(("TMA", "STORE", "LOAD")))
 
-        def noting(self, slots):
-            named = zip(self.kernel.arg_names, self.arguments, strict=True)
-            settings.update(value for name, value in named if name.endswith(("TMA", "STORE", "LOAD")))
-            launch(self, slots)
-
-        with mock.patch.object(Launch, "__call__", noting):
-            assert_matches(sample.function, sample.reference, *sample.make(way.maker()), tolerance=BF16)
+    with running("sm80") as way, watching_launches(note):
+        assert_matches(sample.function, sample.reference, *sample.make(way.maker()), tolerance=BF16)
         way.assert_ran(*sample.kernels)
     assert settings == {False, "pointers"}

@@ -12,8 +12,8 @@ from moe_ops._plain import loss as plain_loss
 from ..support import HAS_GPU, reference, samples
 from ..support.cases import case
 from ..support.compare import TOLERANCE, assert_matches, assert_near, in_float64, trained
+from ..support.launches import unchecked_values
 from ..support.samples import T, V, every_loss, is_zero, unfused
-from ..support.ways import unchecked_values
 
 BF16 = TOLERANCE[torch.bfloat16]
 

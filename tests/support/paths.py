@@ -1,16 +1,11 @@
 """Runs code on one implementation, with fresh memory poisoned, and records which kernels ran."""
 
 import contextlib
-import math
 import re
 from dataclasses import dataclass, field
 from unittest import mock
 
-import torch
-
-from moe_ops._runtime import devices
-
-from . import HAS_TRITON, INTERPRETED, KERNEL_DEVICE
+from . import HAS_TRITON, INTERPRETED, KERNEL_DEVICE, launches
 
 
 @dataclass
@@ -28,43 +23,23 @@ class Path:
             assert set(kernels) <= set(self.launched), self.launched
 
 
-def _poisoning(allocate):
-    def poisoned(*arguments, **keywords):
-        tensor = allocate(*arguments, **keywords)
-        return tensor.fill_(math.nan if tensor.is_floating_point() else min(torch.iinfo(tensor.dtype).max, 2**30 + 7))
-
-    return lambda *a, **k: allocate(*a, **k) if torch.bool in a else poisoned(*a, **k)
-
-
 @contextlib.contextmanager
 def running_on(name):
     """`name` is "plain" or "triton". Under `torch.compile` the latter also runs the generated templates."""
     path = Path(name, "cpu" if name == "plain" else KERNEL_DEVICE)
     with contextlib.ExitStack() as stack:
-        patch = lambda *target: stack.enter_context(mock.patch.object(*target))  # noqa: E731
-        guards = torch._C._dynamo.guards
-        for allocator in ("_empty_strided_cpu", "_empty_strided_cuda"):
-            patch(guards, allocator, _poisoning(getattr(guards, allocator)))
+        stack.enter_context(launches.poisoning_allocations())
         if HAS_TRITON:
-            from moe_ops._runtime import plan
-
-            launch = plan.Launch.__call__
-
-            def recorded(self, slots):
-                path.launched.append(self.kernel.fn.__name__.removesuffix("_kernel"))
-                launch(self, slots)
-
-            patch(plan.Launch, "__call__", recorded)
-            patch(plan, "allocate", _poisoning(plan.allocate))
+            stack.enter_context(launches.watching_launches(lambda launch: path.launched.append(launch.name)))
         if name == "plain":
-            patch(devices, "interpreting", lambda: False)
+            stack.enter_context(launches.forcing_plain())
         elif INTERPRETED:
             from torch._inductor import config
             from torch._inductor.graph import GraphLowering
 
             stack.enter_context(config.patch(cpu_backend="triton"))
             # Inductor would pass a 0-d CPU tensor as a number to a kernel that expects a pointer.
-            patch(GraphLowering, "is_unspec_arg", lambda self, name: False)
+            stack.enter_context(mock.patch.object(GraphLowering, "is_unspec_arg", lambda self, name: False))
         yield path
 
 

@@ -2,14 +2,11 @@
 
 import contextlib
 from dataclasses import dataclass
-from unittest import mock
 
 import pytest
 import torch
 
-from moe_ops._runtime import devices
-
-from . import HAS_TRITON
+from . import HAS_TRITON, launches
 from .cases import Maker
 from .paths import Path, generated_code, running_on, templates_in
 
@@ -58,19 +55,6 @@ def _poisoning_every_allocation():
         torch._C._set_deterministic_algorithms(before[0], warn_only=before[1])
 
 
-def older_card(device):
-    """Eager launches choose as they would on Ampere: no TMA, and little shared memory."""
-    from moe_ops._runtime import plan
-
-    card = plan.card_of(torch.device(device))._replace(capability=80, shared_memory=101376, tma=False)
-    return mock.patch.object(plan, "card_of", lambda device: card)
-
-
-def unchecked_values():
-    """Bad offsets, row maps and labels reach the kernels, as they do on a GPU."""
-    return mock.patch.object(devices, "checks_values", lambda device: False)
-
-
 @contextlib.contextmanager
 def running(name):
     """`name` is "plain", "triton", "sm80" or "compiled"."""
@@ -85,5 +69,5 @@ def running(name):
         elif way.device == "cpu":
             stack.enter_context(_poisoning_every_allocation())
         if name == "sm80":
-            stack.enter_context(older_card(way.device))
+            stack.enter_context(launches.pretending_card(way.device, capability=80, shared_memory=101376, tma=False))
         yield way

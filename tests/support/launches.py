@@ -1,0 +1,96 @@
+"""The one place where tests reach into the machinery that chooses a path, allocates and launches."""
+
+import contextlib
+import math
+import sys
+from typing import NamedTuple
+from unittest import mock
+
+import torch
+
+from moe_ops._ops import library
+from moe_ops._runtime import devices
+
+
+class Launch(NamedTuple):
+    # The kernel's name, without its `_kernel`.
+    name: str
+    # Every argument and constant that is not a tensor, by name.
+    arguments: dict
+    tensors: dict
+
+
+@contextlib.contextmanager
+def watching_launches(notice):
+    """Calls `notice(Launch)` before each launch outside generated code."""
+    from moe_ops._runtime import plan
+
+    launch = plan.Launch.__call__
+
+    def watched(self, slots):
+        names = self.kernel.arg_names
+        tensors = {names[place]: slots[slot] for place, slot in self.tensors}
+        others = {name: value for name, value in zip(names, self.arguments, strict=True) if name not in tensors}
+        notice(Launch(self.kernel.fn.__name__.removesuffix("_kernel"), others, tensors))
+        launch(self, slots)
+
+    with mock.patch.object(plan.Launch, "__call__", watched):
+        yield
+
+
+@contextlib.contextmanager
+def watching_plain_versions(notice):
+    """Calls `notice(op name, device)` whenever an inner op that has a program runs its plain version."""
+    takes_kernels = library.takes_kernels
+
+    def watched(device, arguments):
+        taken = takes_kernels(device, arguments)
+        if not taken:
+            notice(sys._getframe(1).f_locals["name"], device)
+        return taken
+
+    with mock.patch.object(library, "takes_kernels", watched):
+        yield
+
+
+def _poisoned(allocate):
+    def poisoned(*arguments, **keywords):
+        tensor = allocate(*arguments, **keywords)
+        if tensor.dtype == torch.bool:
+            return tensor
+        return tensor.fill_(math.nan if tensor.is_floating_point() else min(torch.iinfo(tensor.dtype).max, 2**30 + 7))
+
+    return poisoned
+
+
+@contextlib.contextmanager
+def poisoning_allocations():
+    """What programs and Inductor's wrappers allocate starts as NaN, or as a huge integer."""
+    guards = torch._C._dynamo.guards
+    allocators = [(guards, "_empty_strided_cpu"), (guards, "_empty_strided_cuda")]
+    if devices.has_triton():
+        from moe_ops._runtime import plan
+
+        allocators.append((plan, "allocate"))
+    with contextlib.ExitStack() as stack:
+        for owner, name in allocators:
+            stack.enter_context(mock.patch.object(owner, name, _poisoned(getattr(owner, name))))
+        yield
+
+
+def pretending_card(device, **properties):
+    """Eager launches choose as they would if `device` had these properties of a `Card`."""
+    from moe_ops._runtime import plan
+
+    card = plan.card_of(torch.device(device))._replace(**properties)
+    return mock.patch.object(plan, "card_of", lambda device: card)
+
+
+def forcing_plain():
+    """CPU tensors take the plain path, although the interpreter is on."""
+    return mock.patch.object(devices, "interpreting", lambda: False)
+
+
+def unchecked_values():
+    """Bad offsets, row maps and labels reach the kernels, as they do on a GPU."""
+    return mock.patch.object(devices, "checks_values", lambda device: False)
