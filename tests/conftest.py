@@ -3,9 +3,8 @@ import os
 import pytest
 import torch
 
-from .support import HAS_GPU, HAS_TRITON
-from .support.paths import running_on
-from .support.ways import running
+from .support import HAS_GPU
+from .support.paths import Path, path_fixture
 
 # Compile workers would not inherit the interpreter's repairs, and test processes already fill the cores.
 os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
@@ -13,6 +12,8 @@ os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
 os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "0")
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
+# These have nothing to launch, as if they called `allow_no_kernel`.
+_EMPTY_PROBLEMS = ("test_transformer_engine.py::test_no_rows[triton-0-index]",)
 
 
 def pytest_configure(config):
@@ -27,50 +28,31 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a CUDA device")
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    """A test that passes without running the path that it names fails."""
+    result = yield
+    for value in getattr(item, "funcargs", {}).values():
+        if isinstance(value, Path):
+            if item.nodeid.endswith(_EMPTY_PROBLEMS):
+                value.allow_no_kernel()
+            value.check()
+    return result
+
+
 @pytest.fixture(autouse=True)
 def _fresh_state(request):
     torch.manual_seed(0)
-    if not {"way", "fast"} & set(request.fixturenames):
+    # Tests that compile through `way(function)` share its graphs, and each records those that it runs.
+    shares = [name for name in ("way", "fast") if name in request.fixturenames]
+    if not any(isinstance(request.getfixturevalue(name), Path) for name in shares):
         torch.compiler.reset()
 
 
-def _on(name):
-    if name == "triton" and not HAS_TRITON:
-        pytest.skip("needs Triton")
-    with running_on(name) as path:
-        yield path
-
-
-@pytest.fixture(params=["plain", "triton"])
-def path(request):
-    """Each implementation in turn."""
-    yield from _on(request.param)
-
-
-@pytest.fixture
-def kernels():
-    """The Triton kernels: on the GPU, or else in the interpreter."""
-    yield from _on("triton")
-
-
-@pytest.fixture
-def plain():
-    yield from _on("plain")
-
-
-@pytest.fixture(params=["plain", "triton", "compiled"])
-def way(request):
-    with running(request.param) as chosen:
-        yield chosen
-
-
-@pytest.fixture(params=["plain", "triton"])
-def eager(request):
-    with running(request.param) as chosen:
-        yield chosen
-
-
-@pytest.fixture(params=["triton", "compiled"])
-def fast(request):
-    with running(request.param) as chosen:
-        yield chosen
+# `support/paths.py` describes the paths. A test on one of the first three may call `torch.compile` itself.
+plain = path_fixture("plain")
+kernels = path_fixture("triton")
+path = path_fixture("plain", "triton")
+eager = path_fixture("plain", "triton", eager=True)
+way = path_fixture("plain", "triton", "compiled", eager=True)
+fast = path_fixture("triton", "compiled", eager=True)

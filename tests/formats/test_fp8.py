@@ -182,8 +182,7 @@ def layer_case(device, tokens, **options):
 def test_experts_recipes(path, recipe, tokens, activation):
     args, kwargs = layer_case(path.device, tokens, fp8=recipe, activation=activation)
     assert_matches(moe_ops.experts, reference.experts, args, kwargs, tolerance=LAYER)
-    if tokens:
-        path.assert_ran("quantize", "grouped_mm", "scaled_wgrad")
+    path.assert_ran("route", *(("quantize", "grouped_mm", "scaled_wgrad") if tokens else ()))
 
 
 @every_recipe

@@ -52,4 +52,4 @@ def test_no_scale_spans_two_experts(eager, fp8):
     wide_x, wide_upstream = in_float64((x, upstream))
     for expert, rows in enumerate((slice(0, 1), slice(1, 34), slice(0, 0))):
         assert_near(dw[expert], wide_x[rows].T @ wide_upstream[rows], FP8_TOLERANCE, f"dw[{expert}]")
-    eager.assert_ran("row_tiles")
+    eager.assert_ran("schedule")

@@ -8,12 +8,10 @@ import torch
 
 from ..support import INTERPRETED
 from ..support.launches import unchecked_values, watching_launches
-from ..support.ways import running
+from ..support.paths import running_on
 from . import sanitize
 
-pytestmark = pytest.mark.skipif(
-    not INTERPRETED, reason="on a GPU, run tests/kernels/sanitize.py under compute-sanitizer"
-)
+pytestmark = pytest.mark.skipif(not INTERPRETED, reason="on a GPU, run sanitize.py under compute-sanitizer")
 
 
 def _extent(tensor):
@@ -54,9 +52,8 @@ def checked_addresses():
 @pytest.mark.parametrize("name", [name for name in sanitize.CASES if name != "fp8_layers-tma"])
 def test_bad_values_cause_no_stray_access(name):
     case, widths = sanitize.CASES[name]
-    with running("triton") as way, unchecked_values(), checked_addresses():
+    with running_on("triton", eager=True), unchecked_values(), checked_addresses():
         case("cpu", *widths)
-    assert way.path.launched
 
 
 def test_a_stray_access_is_seen(kernels):

@@ -19,7 +19,7 @@ from ..support.step import E, batch, digest, forward, parameters, step
 
 pytestmark = pytest.mark.gpu
 TOKENS = 1024
-KERNELS = ("place", "up_projection", "grouped_mm", "wgrad", "unpermute", "chunk_maps", "logit_stats", "logit_grad")
+KERNELS = ("route", "up_projection", "grouped_mm", "wgrad", "unpermute", "chunk_maps", "logit_stats", "logit_grad")
 
 
 def differing(actual, expected):
@@ -105,7 +105,7 @@ def test_a_hundred_runs_are_bitwise_equal(fast):
 def test_two_fresh_processes_are_bitwise_equal(kernels):
     # This process goes first, so that the others find the kernels in Triton's cache.
     here = digest(step(forward, batch(TOKENS, kernels.device), parameters(kernels.device)))
-    command = [sys.executable, "-m", f"{__package__}.step"]
+    command = [sys.executable, "-m", step.__module__]
     runs = [subprocess.Popen(command, cwd=Path(__file__).parents[2], stdout=subprocess.PIPE, text=True) for _ in "ab"]
     assert [run.communicate()[0].split()[-1:] for run in runs] == [[here], [here]]
     kernels.assert_ran(*KERNELS)

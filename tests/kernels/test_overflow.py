@@ -13,8 +13,8 @@ import moe_ops
 
 from ..support import HAS_GPU, reference
 from ..support.compare import TOLERANCE, assert_near, in_float64, trained
+from ..support.paths import path_fixture
 from ..support.samples import FP8_TOLERANCE
-from ..support.ways import running
 
 pytestmark = [
     pytest.mark.gpu,
@@ -32,10 +32,7 @@ def _release_memory():
     torch.cuda.empty_cache()
 
 
-@pytest.fixture(params=["triton", "sm80", "compiled"])
-def way(request):
-    with running(request.param) as chosen:
-        yield chosen
+way = path_fixture("triton", "sm80", "compiled")
 
 
 def normal(way, *shape, scale=1.0):
@@ -97,10 +94,9 @@ def test_grouped_mm_with_many_rows(way, depth, cols):
 @pytest.mark.parametrize(
     ("depth", "cols", "recipe"), [(WIDTH, 128, "block"), (128, WIDTH, "row"), (WIDTH, 128, "tensor")]
 )
-def test_fp8_with_many_rows(depth, cols, recipe):
-    with running("triton") as way:
-        check_many_rows(way, depth, cols, FP8_TOLERANCE, fp8=recipe)
-        way.assert_ran("group_sum")
+def test_fp8_with_many_rows(kernels, depth, cols, recipe):
+    check_many_rows(kernels, depth, cols, FP8_TOLERANCE, fp8=recipe)
+    kernels.assert_ran("quantize", "scaled_wgrad", "group_sum")
 
 
 def test_grouped_mm_with_many_weights(way):

@@ -12,8 +12,8 @@ from ..support import HAS_GPU, reference, samples
 from ..support.cases import Maker, case
 from ..support.compare import TOLERANCE, assert_matches, assert_near, trained
 from ..support.launches import watching_launches
+from ..support.paths import running_on
 from ..support.samples import H, T, V, every_loss, k
-from ..support.ways import running
 
 BF16 = TOLERANCE[torch.bfloat16]
 
@@ -97,7 +97,7 @@ def test_thousands_of_experts(eager):
 
     arguments = make.data(T, H), ids, make.probs(T, k), make.data(experts, 32, H), make.data(experts, H, 16)
     assert_matches(moe_ops.experts, on_used_experts, arguments, tolerance=TOLERANCE[torch.float16])
-    eager.assert_ran("place", "up_projection", "grouped_mm", "wgrad")
+    eager.assert_ran("route", "up_projection", "grouped_mm", "wgrad")
 
 
 def test_more_experts_than_the_schedule_reads_at_once(kernels):
@@ -105,7 +105,7 @@ def test_more_experts_than_the_schedule_reads_at_once(kernels):
     x, w, offsets = make.data(9, H), make.data(514, H, H), make.ints([2] * 511 + [4, 5, 9])
     y = moe_ops.grouped_mm(x, w, offsets)
     assert_near(y, reference.grouped_mm(x.double(), w.double(), offsets), TOLERANCE[torch.float16])
-    kernels.assert_ran("row_tiles", "grouped_mm")
+    kernels.assert_ran("schedule", "grouped_mm")
 
 
 @pytest.mark.parametrize(
@@ -118,7 +118,7 @@ def test_a_card_without_tma(name):
     def note(launch):
         settings.update(value for name, value in launch.arguments.items() if name.endswith(("TMA", "STORE", "LOAD")))
 
-    with running("sm80") as way, watching_launches(note):
+    with running_on("sm80", eager=True) as way, watching_launches(note):
         assert_matches(sample.function, sample.reference, *sample.make(way.maker()), tolerance=BF16)
         way.assert_ran(*sample.kernels)
     assert settings == {False, "pointers"}

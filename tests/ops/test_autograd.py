@@ -62,7 +62,6 @@ def test_inputs_are_unchanged_and_backward_runs_twice(eager, name):
         gradient.zero_()
     assert all(map(torch.equal, torch.autograd.grad(result, trained(arguments), upstream), copies))
     assert all(map(torch.equal, watched, before))
-    assert bool(eager.path.launched) == (eager.name == "triton")
 
 
 def test_compiled_backward_runs_twice(kernels):
@@ -78,7 +77,7 @@ def test_compiled_backward_runs_twice(kernels):
         first, second = (torch.autograd.grad(loss, trained(arguments), retain_graph=True) for _ in range(2))
     assert all(map(torch.equal, first, second))
     assert all(map(torch.equal, tree_leaves(arguments), before))
-    assert "up_projection" not in kernels.launched
+    assert "up_projection" in kernels.templates() and "up_projection" not in kernels.launched
 
 
 def mixes(count, way):
@@ -100,7 +99,6 @@ def test_frozen_arguments(eager, name):
         (result,), _ = assert_matches(function, expected, arguments, tolerance=TOLERANCE[dtype])
         assert result.requires_grad == any(mix)
         torch.testing.assert_close(result, frozen)
-    assert bool(eager.path.launched) == (eager.name == "triton")
 
 
 def test_frozen_weights_in_compiled_code(fast):
@@ -114,7 +112,7 @@ def test_frozen_weights_in_compiled_code(fast):
         tolerance=TOLERANCE[torch.float16],
     )
     fast.assert_ran("grouped_mm", "logit_grad")
-    assert not {"wgrad", "group_sum"} & {*fast.path.launched, *fast.templates()}
+    assert not fast.ran("wgrad") and not fast.ran("group_sum")
 
 
 def widened(tensors):

@@ -16,15 +16,17 @@ small_cases = pytest.mark.parametrize("sample", [case(name) for name in SMALL.sp
 CALLED_OPS = {"_summed_loss", "_summed_loss_backward", "_logit_stats_backward", "_checked_labels"}
 
 
-def check(sample, dtype, device, function=None):
-    args, kwargs = sample.make(Maker(dtype, device))
+def check(sample, dtype, path, function=None):
+    if not sample.kernels:
+        path.allow_no_kernel()
+    args, kwargs = sample.make(path.maker(dtype))
     return assert_matches(function or sample.function, sample.reference, args, kwargs, tolerance=TOLERANCE[dtype])
 
 
 @every_case
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
 def test_values_and_gradients(path, sample, dtype):
-    check(sample, dtype, path.device)
+    check(sample, dtype, path)
     path.assert_ran(*sample.kernels)
 
 
@@ -43,7 +45,7 @@ def test_fused_down_backward_with_some_gradients(kernels):
 @small_cases
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float64], ids=str)
 def test_other_dtypes(path, sample, dtype):
-    check(sample, dtype, path.device)
+    check(sample, dtype, path)
     path.assert_ran(sample.kernels[0])
 
 
@@ -51,11 +53,11 @@ def test_other_dtypes(path, sample, dtype):
 def test_compiled(kernels, sample):
     function = torch.compile(lambda *args, **kwargs: sample.function(*args, **kwargs), fullgraph=True)
     with generated_code() as codes:
-        check(sample, torch.bfloat16, kernels.device, function)
+        check(sample, torch.bfloat16, kernels, function)
     called = {op for code in codes for op in op_calls_in(code)}
     templates = {name for code in codes for name in templates_in(code)}
     assert called <= CALLED_OPS
-    assert set(sample.kernels) <= templates | set(kernels.launched)
+    assert [job for job in sample.kernels if not kernels.ran(job)] == []
     if not called - {"_checked_labels"}:
         assert not kernels.launched
     if not sample.kernels:
@@ -64,8 +66,8 @@ def test_compiled(kernels, sample):
 
 @small_cases
 def test_compiled_without_kernels(plain, sample):
-    check(sample, torch.float32, "cpu", torch.compile(lambda *a, **k: sample.function(*a, **k), fullgraph=True))
-    plain.assert_ran()
+    check(sample, torch.float32, plain, torch.compile(lambda *a, **k: sample.function(*a, **k), fullgraph=True))
+    assert plain.graphs
 
 
 @small_cases

@@ -26,7 +26,7 @@ def test_a_layer_with_empty_experts(way, layer, expert):
     arguments = samples.layer_arguments(way.maker(torch.float16), torch.full((T, k), expert))
     _, gradients = assert_matches(way(layer), samples.expert_loop, arguments, tolerance=TOLERANCE[torch.float16])
     assert is_zero(*(gradient[[0, 2]] for gradient in gradients[2:]))
-    way.assert_ran("place", "grouped_mm", "wgrad")
+    way.assert_ran("route", "grouped_mm", "wgrad")
 
 
 @every_loss
@@ -60,4 +60,5 @@ def test_no_tokens(way):
     assert all(result.grad_fn is not None and is_zero(result) for result in results)
     sum(result.sum() for result in results).backward()
     assert all(leaf.grad.shape == leaf.shape and is_zero(leaf.grad) for leaf in trained(arguments))
-    way.assert_ran()
+    # Routing still writes its offsets and counts, so the path shows although no product has anything to do.
+    way.assert_ran("route")

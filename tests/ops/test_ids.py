@@ -20,7 +20,7 @@ def test_routing_drops_the_excess(way):
     assert by_ids.row_of_slot.tolist() == [[0, -1], [-1, 1], [-1, -1]]
     assert [each.tolist() for each in by_mask[1:]] == [[0, 3, 6, 1, 4], [3, 5, 5], [3, 2, 3]]
     assert by_mask.row_of_slot.tolist() == [[0, 3, -1], [1, 4, -1], [2, -1, -1]]
-    way.assert_ran("place")
+    way.assert_ran("route")
 
 
 def half_dropped():
@@ -42,7 +42,7 @@ def test_dropped_slots_add_nothing(way, layer):
             way(layer), samples.expert_loop, (x, ids, probs, *parameters), tolerance=TOLERANCE[torch.float16]
         )
         assert is_zero(y[2], dx[2], d_probs[dropped])
-    way.assert_ran("place", "grouped_mm", "wgrad", "unpermute")
+    way.assert_ran("route", "grouped_mm", "wgrad", "unpermute")
 
 
 @pytest.mark.parametrize("fp8", ["tensor", "row", "block"])
@@ -57,4 +57,4 @@ def test_a_nan_in_a_dropped_token_reaches_no_fp8_scale(eager, fp8):
     clean = results()
     x.detach()[2] = upstream[2] = math.nan
     assert all(map(torch.equal, results(), clean))
-    eager.assert_ran("place")
+    eager.assert_ran("route")

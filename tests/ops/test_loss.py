@@ -13,6 +13,7 @@ from ..support import HAS_GPU, reference, samples
 from ..support.cases import case
 from ..support.compare import TOLERANCE, assert_matches, assert_near, in_float64, trained
 from ..support.launches import unchecked_values
+from ..support.paths import op_calls_in
 from ..support.samples import T, V, every_loss, is_zero, unfused
 
 BF16 = TOLERANCE[torch.bfloat16]
@@ -46,7 +47,12 @@ def test_a_bad_label_raises_on_the_cpu_and_is_nan_on_a_gpu(way, loss, label):
             ValueError, match=rf"target must hold labels in \[0, {V}\) or ignore_index = -100, got {label}"
         ):
             way(loss)(*arguments)
-        if way.name == "compiled":  # the check is part of the compiled code
+        if way.name == "compiled":
+            # The check is part of the compiled code, which goes on to the kernels once the label is good.
+            assert "_checked_labels" in op_calls_in(way.graphs[-1])
+            arguments[2][3] = 0
+            assert_near(way(loss)(*arguments), unfused(loss)(*in_float64(arguments)), TOLERANCE[torch.float32])
+            way.assert_ran("logit_stats")
             return
     with unchecked_values():
         result = way(loss)(*arguments)
@@ -113,7 +119,7 @@ def test_many_chunks(eager, tiny_chunks, name, chunk, dtype):
     sample = case(name)
     assert_matches(sample.function, sample.reference, *sample.make(eager.maker(dtype)), tolerance=TOLERANCE[dtype])
     looped = "finish_exps" if "finish_exps" in sample.kernels else "logit_grad"
-    assert eager.path.launched.count(looped) >= (2 if eager.name == "triton" else 0)
+    assert eager.launched.count(looped) >= (2 if eager.name == "triton" else 0)
     eager.assert_ran(*sample.kernels)
 
 

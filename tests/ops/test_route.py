@@ -4,6 +4,7 @@ import torch
 import moe_ops
 
 from ..support import reference
+from ..support.kernel_names import ROUTE_TEMPLATES
 from ..support.paths import generated_code, op_calls_in, templates_in
 
 
@@ -33,7 +34,7 @@ def test_route(path, tokens, top_k, experts, align, capacity):
     routing = moe_ops.route(ids, experts, align=align, capacity=capacity)
     kept = tokens * top_k if capacity is None else min(tokens * top_k, experts * capacity)
     assert_routing(routing, reference.route(ids, experts, align, capacity), kept + experts * (align - 1))
-    path.assert_ran("count", "scan", "place")
+    path.assert_ran("route")
 
 
 @pytest.mark.parametrize("dtype", [torch.uint8, torch.int8, torch.int16, torch.int32], ids=str)
@@ -55,7 +56,7 @@ def test_route_mask(path, tokens, experts, num_rows, align):
     ids = torch.where(mask.cpu(), torch.arange(experts), -1)
     expected = reference.route(ids, experts, align, limit=num_rows)
     assert_routing(moe_ops.route_mask(mask, num_rows, align=align), expected, num_rows + experts * (align - 1))
-    path.assert_ran("count", "scan", "place")
+    path.assert_ran("route")
 
 
 def test_compiled_with_a_dynamic_capacity(kernels):
@@ -71,7 +72,7 @@ def test_compiled_with_a_dynamic_capacity(kernels):
             expected = reference.route(torch.where(mask, torch.arange(6), -1), 6, limit=2 * tokens)
             assert_routing(by_mask, expected, 2 * tokens)
     (code,) = codes
-    assert sorted(templates_in(code)) == ["count", "count", "place", "place", "scan", "scan"]
+    assert sorted(templates_in(code)) == sorted(2 * ROUTE_TEMPLATES)
     assert not op_calls_in(code)
 
 

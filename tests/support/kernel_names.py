@@ -1,0 +1,16 @@
+"""Which kernels do which job. Tests name the job, so a kernel that is renamed, merged or added changes only this."""
+
+# `Path.assert_ran(job)` needs one of the job's kernels to have run. A name that is not here is a kernel's own.
+JOBS = {
+    "route": {"place"},
+    "schedule": {"row_tiles"},
+    "wgrad_schedule": {"queue"},
+}
+# What one compiled call of `route` or `route_mask` launches.
+ROUTE_TEMPLATES = ["count", "scan", "place"]
+# The loss's chunk loops launch these themselves, in compiled code too.
+LOOP_KERNELS = {"logit_stats", "finish_exps", "logit_grad", "scale_rows"}
+
+
+def kernels_for(job):
+    return JOBS.get(job, {job})
