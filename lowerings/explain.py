@@ -46,4 +46,4 @@ def explain(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[st
     backward: list[str] = []
     for code in codes:
         (backward if re.search(r"^# AOT ID: .*backward", code, re.MULTILINE) else forward).extend(_launches(code))
-    return Explanation(events.rewrites, events.declined, forward, backward)
+    return Explanation(events.rewrites, events.declined, forward, backward, events.choices)

@@ -1,4 +1,4 @@
-"""Says what the passes do: to the `moe_ops` logger, and to `explain` while it listens."""
+"""Says what the passes and the lowerings do: to the `moe_ops` logger, and to `explain` while it listens."""
 
 import contextlib
 import logging
@@ -11,6 +11,7 @@ _log = logging.getLogger("moe_ops")
 class Events(NamedTuple):
     rewrites: list[str]
     declined: list[str]
+    choices: list[str]
 
 
 _listeners: list[Events] = []
@@ -28,9 +29,17 @@ def declined(what: str, reason: str) -> None:
         events.declined.append(f"{what}: {reason}")
 
 
+def chose(text: str) -> None:
+    """`text` names a kernel, its tiles and the reason for them. Every layer repeats it, so `explain` lists it once."""
+    _log.debug("chose %s", text)
+    for events in _listeners:
+        if text not in events.choices:
+            events.choices.append(text)
+
+
 @contextlib.contextmanager
 def listening() -> Iterator[Events]:
-    _listeners.append(Events([], []))
+    _listeners.append(Events(rewrites=[], declined=[], choices=[]))
     try:
         yield _listeners[-1]
     finally:

@@ -2,7 +2,7 @@
 
 import textwrap
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from ._runtime import compiler
@@ -18,6 +18,8 @@ class Explanation:
     # Launches in order: our kernels as `moe_ops.<kernel>`, Inductor's by its names, whole ops as `torch.ops.<op>`.
     forward: list[str]
     backward: list[str]
+    # Each kernel that was chosen, with its tiles and the reason.
+    choices: list[str] = field(default_factory=list)
 
     def __repr__(self) -> str:
         sections = {
@@ -25,6 +27,7 @@ class Explanation:
             "Left alone": self.declined,
             "Forward runs": textwrap.wrap(", ".join(self.forward), 100) or ["no kernel"],
             "Backward runs": textwrap.wrap(", ".join(self.backward), 100),
+            "Kernels chosen": self.choices,
         }
         return "\n".join("\n  ".join([f"{title}:", *lines]) for title, lines in sections.items() if lines)
 
