@@ -1,7 +1,9 @@
 """Trains a small model with an installed copy of the package. Run it outside the checkout, with `python -I`."""
 
+import importlib.util
 import sys
 import sysconfig
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 
@@ -31,6 +33,7 @@ def train(function: Callable[..., Tensor]) -> Tensor:
     return torch.stack(losses)
 
 
+warnings.filterwarnings("error", "moe_ops cannot attach")
 # The entry point alone must make the backend's name known.
 assert "moe_ops" not in sys.modules
 with_backend = torch.compile(loss_of, backend="moe", fullgraph=True)
@@ -40,6 +43,7 @@ import moe_ops  # noqa: E402
 package = Path(moe_ops.__file__).parent
 assert package.parent == Path(sysconfig.get_path("purelib")), f"{package} is not an installed copy"
 assert (package / "py.typed").exists()
+assert importlib.util.find_spec("lowerings") is None, "the wheel takes a name that belongs to the user"
 
 expected = train(loss_of)
 assert expected[-1] < 0.7 * expected[0], expected

@@ -10,9 +10,9 @@ from .compat import INTERFACE_ERRORS, warn_of_fallback
 def install_lowerings() -> bool:
     """Whether the lowerings and passes are in place."""
     try:
-        import lowerings
+        from .._lowerings.install import install  # type: ignore[import-not-found]
 
-        lowerings.install()
+        install()
     except INTERFACE_ERRORS as error:
         warn_of_fallback(error)
         return False
@@ -20,6 +20,6 @@ def install_lowerings() -> bool:
 
 
 def explain(*arguments: Any) -> Any:
-    from lowerings.explain import explain
+    from .._lowerings.explain import explain  # type: ignore[import-not-found]
 
     return explain(*arguments)
