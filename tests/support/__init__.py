@@ -16,6 +16,7 @@ INTERPRETED = HAS_TRITON and not HAS_GPU and os.environ.setdefault("TRITON_INTER
 KERNEL_DEVICE = "cuda" if HAS_GPU else "cpu"
 
 if INTERPRETED:
-    from . import interpreter
+    from . import interpreter, interpreter_speed
 
     interpreter.repair()
+    interpreter_speed.speed_up()

@@ -1,6 +1,5 @@
 """Repairs that make Triton's interpreter compute as a GPU does, and let Inductor's generated kernels run in it."""
 
-import dataclasses
 import warnings
 
 import numpy as np
@@ -73,55 +72,6 @@ def _repair_atomics():
     Builder.create_atomic_rmw = broadcasting
 
 
-def _patch_once_per_launch():
-    """Every call of a device function patches the whole language again, which takes a quarter of the time."""
-    patch, launch, patched = interpreter._patch_lang, interpreter.GridExecutor.__call__, set()
-
-    def patch_once(function):
-        if function.__module__ not in patched:
-            patched.add(function.__module__)
-            return patch(function)
-
-    def launch_afresh(self, *arguments, **keywords):
-        patched.clear()
-        return launch(self, *arguments, **keywords)
-
-    interpreter._patch_lang, interpreter.GridExecutor.__call__ = patch_once, launch_afresh
-
-
-def _skip_overflow_checks():
-    """The interpreter repeats each integer operation in 64 bits, and outside debug mode discards the comparison."""
-    builder = interpreter.interpreter_builder
-    builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
-
-
-def _remember_types():
-    """Every value's type and shape are built afresh, which costs more than its arithmetic."""
-    build_type, build_tensor, numpy_dtype = tl.block_type.__init__, tl.tensor.__init__, interpreter._get_np_dtype
-    types, tensors, numpy_dtypes = {}, {}, {}
-
-    def build_type_once(self, element, shape):
-        key = element.name, *map(tl.core._unwrap_if_constexpr, shape)
-        if key not in types:
-            build_type(self, element, shape)
-            types[key] = vars(self).copy()
-        vars(self).update(types[key])
-
-    def build_tensor_once(self, handle, kind):
-        if kind.name not in tensors:
-            build_tensor(self, None, kind)
-            tensors[kind.name] = vars(self).copy()
-        vars(self).update(tensors[kind.name], handle=handle)
-
-    def find_numpy_dtype_once(kind):
-        if kind.name not in numpy_dtypes:
-            numpy_dtypes[kind.name] = numpy_dtype(kind)
-        return numpy_dtypes[kind.name]
-
-    tl.block_type.__init__, tl.tensor.__init__ = build_type_once, build_tensor_once
-    interpreter._get_np_dtype = find_numpy_dtype_once
-
-
 def _supply_libdevice():
     """The interpreter has only stubs for the functions that Inductor's pointwise code calls."""
 
@@ -144,9 +94,6 @@ def repair():
     _repair_narrow_floats()
     _repair_scalar_indexing()
     _repair_atomics()
-    _patch_once_per_launch()
-    _skip_overflow_checks()
-    _remember_types()
     _supply_libdevice()
     torch.utils._triton.triton_hash_with_backend = lambda: "interpreter"
     warnings.filterwarnings("ignore", "Could not find an active CPU backend")
