@@ -16,6 +16,8 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
+import moe_ops
+
 from . import SCENARIOS
 
 # The order in which the groups hand on a checkpoint.
@@ -75,9 +77,18 @@ def _run_group(directory, ranks, names):
     return failures
 
 
-def main(directory, names):
-    import torch._inductor.compile_fx  # noqa: F401  (once, rather than in every rank)
+def _warm_up():
+    """Imports and tables that a process's first compilation needs are made once, rather than in every rank."""
+    import torch.distributed.checkpoint.state_dict
 
+    # Nothing here may need a gradient: autograd refuses to run in the child of a process that has run it.
+    x, w = torch.ones(3, 2), torch.ones(2, 2, 4)
+    torch.compile(moe_ops.grouped_mm, fullgraph=True, dynamic=True)(x, w, torch.tensor([1, 3]))
+    torch.compiler.reset()
+
+
+def main(directory, names):
+    _warm_up()
     gc.freeze()  # or each rank's first collection would copy the whole heap
     failures = {
         ranks: _run_group(directory, ranks, [name for name in names if ranks in SCENARIOS[name].ranks])
