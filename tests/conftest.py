@@ -3,24 +3,42 @@ import os
 import pytest
 import torch
 
-from .support import HAS_GPU
+from .support import HAS_GPU, selection
 from .support.paths import Path, path_fixture
 
 # Compile workers would not inherit the interpreter's repairs, and test processes already fill the cores.
 os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
 # Vectorised C++ takes several times as long to compile, and none of it is ours.
 os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "0")
-if "PYTEST_XDIST_WORKER" in os.environ:
+# Without a GPU every problem is small, and further threads only spin.
+if "PYTEST_XDIST_WORKER" in os.environ or not HAS_GPU:
     torch.set_num_threads(1)
 # These have nothing to launch, as if they called `allow_no_kernel`.
 _EMPTY_PROBLEMS = ("test_transformer_engine.py::test_no_rows[triton-0-index]",)
 
 
+def pytest_addoption(parser):
+    parser.addoption("--sample", action="store_true", help="keep one case of each test of kernels on each path")
+
+
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs a CUDA device")
+    config.addinivalue_line("markers", "every_version: `--sample` keeps every case")
     # The interpreter computes masked-out lanes with numpy, which warns about them.
     config.addinivalue_line("filterwarnings", "ignore::RuntimeWarning:triton.runtime.interpreter")
     config.addinivalue_line("filterwarnings", "ignore:Could not find an active CPU backend")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--sample"):
+        repeats = set(selection.repeats(items))
+        config.hook.pytest_deselected(items=list(repeats))
+        items[:] = [item for item in items if item not in repeats]
+    # The cases of a compiled test share graphs, which each worker would compile again. A GPU's machine has the cores.
+    for item in items:
+        if not HAS_GPU and selection.path_name(item) == "compiled" and not item.get_closest_marker("xdist_group"):
+            item.add_marker(pytest.mark.xdist_group(item.originalname))
 
 
 def pytest_runtest_setup(item):

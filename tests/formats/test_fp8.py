@@ -129,6 +129,7 @@ def linear_case(device, dtype=torch.bfloat16, transposed=True):
     return make.data(200, 144), w, make.ints([1, 34, 34, 190]), make.data(4, 160)
 
 
+@pytest.mark.every_version
 @every_recipe
 @pytest.mark.parametrize("transposed", [False, True])
 def test_grouped_mm_recipes(path, recipe, transposed):
@@ -194,6 +195,7 @@ def test_frozen_inputs(plain, recipe):
         assert_matches(moe_ops.experts, reference.experts, some, frozen, tolerance=LAYER)
 
 
+@pytest.mark.every_version
 @every_recipe
 def test_compiled_layer_is_all_templates(kernels, recipe):
     compiled = torch.compile(moe_ops.experts, fullgraph=True, dynamic=True)

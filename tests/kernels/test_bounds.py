@@ -8,10 +8,11 @@ import torch
 
 from ..support import INTERPRETED
 from ..support.launches import unchecked_values, watching_launches
-from ..support.paths import running_on
+from ..support.paths import path_fixture
 from . import sanitize
 
 pytestmark = pytest.mark.skipif(not INTERPRETED, reason="on a GPU, run sanitize.py under compute-sanitizer")
+kernels = path_fixture("triton", eager=True)
 
 
 def _extent(tensor):
@@ -50,9 +51,9 @@ def checked_addresses():
 
 # The fp8 layer launches the kernels of two fp8 products, which have cases of their own.
 @pytest.mark.parametrize("name", [name for name in sanitize.CASES if name != "fp8_layers-tma"])
-def test_bad_values_cause_no_stray_access(name):
+def test_bad_values_cause_no_stray_access(kernels, name):
     case, widths = sanitize.CASES[name]
-    with running_on("triton", eager=True), unchecked_values(), checked_addresses():
+    with unchecked_values(), checked_addresses():
         case("cpu", *widths)
 
 

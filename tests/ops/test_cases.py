@@ -24,7 +24,9 @@ def check(sample, dtype, path, function=None):
 
 
 @every_case
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.parametrize(
+    "dtype", [pytest.param(torch.bfloat16, marks=pytest.mark.every_version), torch.float32], ids=str
+)
 def test_values_and_gradients(path, sample, dtype):
     check(sample, dtype, path)
     path.assert_ran(*sample.kernels)
@@ -49,6 +51,7 @@ def test_other_dtypes(path, sample, dtype):
     path.assert_ran(sample.kernels[0])
 
 
+@pytest.mark.every_version
 @every_case
 def test_compiled(kernels, sample):
     function = torch.compile(lambda *args, **kwargs: sample.function(*args, **kwargs), fullgraph=True)
@@ -84,6 +87,7 @@ def test_gradcheck(path, sample):
     path.assert_ran(sample.kernels[0])
 
 
+@pytest.mark.every_version
 @small_cases
 def test_opcheck(path, sample):
     args, kwargs = sample.make(Maker(torch.float32, path.device))
