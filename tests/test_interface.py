@@ -1,66 +1,12 @@
-"""What programs depend on: public signatures, op schemas, and the direction of imports.
-
-After an intended change, `EXPECTTEST_ACCEPT=1 pytest tests/test_interface.py` rewrites the snapshots.
-"""
+"""The direction of imports."""
 
 import ast
-import dataclasses
-import importlib
 import importlib.util
-import inspect
 from pathlib import Path
 
-import expecttest
 import pytest
-import torch
 
 ROOT = Path(__file__).parents[1]
-PUBLIC = [
-    "",
-    ".nn",
-    ".parallel",
-    ".integrations.liger",
-    ".integrations.transformer_engine",
-    ".integrations.transformers",
-]
-
-
-def assert_snapshot(name, lines):
-    snapshot = ROOT / "tests" / "fixtures" / name
-    if expecttest.ACCEPT:
-        snapshot.write_text("".join(f"{line}\n" for line in lines))
-    assert lines == snapshot.read_text().splitlines(), "if this is intended, run again with EXPECTTEST_ACCEPT=1"
-
-
-def signature(function):
-    """Without annotations, whose text depends on the release of Python."""
-    parameters = inspect.signature(function).parameters.values()
-    return inspect.Signature([each.replace(annotation=each.empty) for each in parameters if each.name != "self"])
-
-
-def described(name, value):
-    if callable(value):
-        yield f"{name}{signature(value)}"
-    if inspect.isclass(value) and not dataclasses.is_dataclass(value):
-        for method, function in sorted(vars(value).items()):
-            if inspect.isfunction(function) and not method.startswith("_") and method != "extra_repr":
-                yield f"{name}.{method}{signature(function)}"
-
-
-def test_public_signatures():
-    modules = [importlib.import_module(f"moe_ops{suffix}") for suffix in PUBLIC]
-    public = [(f"{module.__name__}.{name}", getattr(module, name)) for module in modules for name in module.__all__]
-    assert_snapshot("signatures.txt", [line for each in public for line in described(*each)])
-
-
-def test_op_schemas():
-    """Inner ops count too, because exported programs hold them."""
-    for suffix in PUBLIC:
-        importlib.import_module(f"moe_ops{suffix}")
-    names = [name.removeprefix("moe::") for name in torch._C._dispatch_get_all_op_names() if name.startswith("moe::")]
-    names.sort(key=lambda name: (name.startswith("_"), name))
-    assert_snapshot("schemas.txt", [str(getattr(torch.ops.moe, name).default._schema) for name in names])
-
 
 # A module may import from its own layer and from those before it. Modules not named here come before all.
 LAYERS = [

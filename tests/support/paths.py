@@ -87,7 +87,7 @@ def _recording(path):
     from torch._inductor.output_code import CompiledFxGraph
 
     # It binds a function that is patched below, and would keep the patch if it were first imported under it.
-    importlib.import_module("lowerings.ops")
+    importlib.import_module("moe_ops._lowerings.ops")
     call = CompiledFxGraph.__call__
 
     def note_graph(graph, *arguments, **keywords):

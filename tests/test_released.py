@@ -1,0 +1,129 @@
+"""Whatever worked with a release still works: its calls, its op schemas and its exported programs.
+
+`tests/fixtures` holds what the release made. Those files are never edited, and an addition needs no change to them.
+"""
+
+import importlib
+import inspect
+import pkgutil
+from pathlib import Path
+
+import pytest
+import torch
+from torch.export.passes import move_to_device_pass
+from torch.utils._pytree import tree_map_only
+
+from .fixtures.exported.make import PROGRAMS, head_arguments
+from .support import reference
+from .support.compare import TOLERANCE, assert_matches
+from .support.fp8 import LAYER, ONE_PRODUCT
+
+FIXTURES = Path(__file__).parent / "fixtures"
+SIGNATURES, SCHEMAS = ((FIXTURES / name).read_text().splitlines() for name in ("signatures.txt", "schemas.txt"))
+Parameter = inspect.Parameter
+
+
+def name_in(line):
+    return line[: line.index("(")]
+
+
+def parameters_in(line):
+    namespace = {"torch": torch}
+    exec(f"def function{line[line.index('(') :]}: pass", namespace)
+    return list(inspect.signature(namespace["function"]).parameters.values())
+
+
+def broken_calls(released, current):
+    """How a call that the `released` parameters took would fail, or mean something else, with the `current` ones."""
+    by_name = {each.name: each for each in current}
+    for place, old in enumerate(released):
+        new = by_name.pop(old.name, None)
+        if new is None:
+            yield f"{old.name} is gone"
+            continue
+        by_place = old.kind in (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD, Parameter.VAR_POSITIONAL)
+        if by_place and current.index(new) != place:
+            yield f"{old.name} has moved"
+        if new.kind != old.kind and (old.kind, new.kind) != (Parameter.KEYWORD_ONLY, Parameter.POSITIONAL_OR_KEYWORD):
+            yield f"{old.name} is passed differently"
+        if old.default is not Parameter.empty and repr(new.default) != repr(old.default):
+            yield f"{old.name} has another default"
+    for new in by_name.values():
+        if new.default is Parameter.empty and new.kind not in (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD):
+            yield f"{new.name} is new and has no default"
+
+
+@pytest.mark.parametrize("line", SIGNATURES, ids=name_in)
+def test_a_signature_takes_the_same_calls(line):
+    owner, _, name = name_in(line).rpartition(".")
+    owner, value = pkgutil.resolve_name(owner), pkgutil.resolve_name(name_in(line))
+    assert inspect.isclass(owner) or name in owner.__all__
+    released = parameters_in(line)
+    current = [each for each in inspect.signature(value).parameters.values() if each.name != "self"]
+    assert list(broken_calls(released, current)) == []
+    if inspect.isclass(value) and issubclass(value, tuple):  # callers unpack it
+        assert list(value._fields) == [each.name for each in released]
+
+
+@pytest.mark.parametrize(
+    ("current", "broken"),
+    [
+        ("(a, b=1, d=0, *, e=0, c=2)", []),
+        ("(a, b=1, c=2)", []),
+        ("(a, *, c=2)", ["b is gone"]),
+        ("(a, d=0, b=1, *, c=2)", ["b has moved"]),
+        ("(a, *, b=1, c=2)", ["b is passed differently"]),
+        ("(a, b=True, *, c)", ["b has another default", "c has another default"]),
+        ("(a, b=1, *, c=2, d)", ["d is new and has no default"]),
+    ],
+)
+def test_a_broken_signature_is_seen(current, broken):
+    assert list(broken_calls(parameters_in("(a, b=1, *, c=2)"), parameters_in(current))) == broken
+
+
+def extends(released, current):
+    """Whether the schema `current` is `released`, with at most some trailing arguments that have defaults."""
+    (old, old_returns), (new, new_returns) = (each.split(") -> ", 1) for each in (released, current))
+    added = torch._C.parse_schema(current).arguments[len(torch._C.parse_schema(released).arguments) :]
+    same_start = new == old or new.startswith(f"{old}, ")
+    return same_start and new_returns == old_returns and all(each.has_default_value() for each in added)
+
+
+@pytest.mark.parametrize("line", SCHEMAS, ids=name_in)
+def test_a_schema_stands(line):
+    """Inner ops count too, because exported programs hold them."""
+    importlib.import_module("moe_ops.parallel")
+    name = name_in(line).removeprefix("moe::")
+    current = str(getattr(torch.ops.moe, name).default._schema)
+    assert current == line if name.startswith("_") else extends(line, current), current
+
+
+@pytest.mark.parametrize(
+    ("current", "fits"),
+    [
+        ("f(Tensor x, int n=1, float? t=None) -> Tensor", True),
+        ("f(Tensor x, int n=1, *, float t) -> Tensor", False),
+        ("f(Tensor x, int n=10) -> Tensor", False),
+        ("f(Tensor x, int n=1) -> (Tensor, Tensor)", False),
+    ],
+)
+def test_a_broken_schema_is_seen(current, fits):
+    assert extends("f(Tensor x, int n=1) -> Tensor", current) == fits
+
+
+@pytest.mark.parametrize("form", ["", "-decomposed"], ids=["public", "decomposed"])
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_an_exported_program_trains(path, name, form):
+    function, make_arguments = PROGRAMS[name]
+    program = torch.export.load(FIXTURES / "exported" / "0.1.0" / f"{name}{form}.pt2")
+    ops = [node.target.name() for node in program.graph.nodes if getattr(node.target, "namespace", "") == "moe"]
+    assert {op.startswith("moe::_") for op in ops} == {bool(form)}
+    if path.device != "cpu":
+        program = move_to_device_pass(program, torch.empty(0, device=path.device).device)
+    arguments = tree_map_only(
+        torch.Tensor, lambda each: each.detach().to(path.device).requires_grad_(each.requires_grad), make_arguments()
+    )
+    tolerance = {"fp8_layer": LAYER, "fp8_product": ONE_PRODUCT}.get(name, TOLERANCE[torch.bfloat16])
+    assert_matches(program.module(), lambda *given: function(reference, *given), arguments, tolerance=tolerance)
+    is_head = make_arguments is head_arguments
+    path.assert_ran("logit_stats" if is_head else "scaled_wgrad" if "fp8" in name else "wgrad")
