@@ -8,25 +8,35 @@ import pytest
 import torch
 
 from .support import HAS_GPU
+from .support.paths import path_fixture
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 TINY = "--device cpu --steps 8 --batch 4 --context 16 --layers 1 --width 32 --experts 4 --lr 0.05 --backend aot_eager"
 
-pytestmark = pytest.mark.usefixtures("plain")
+# For programs that take the GPU if there is one.
+default = path_fixture("triton" if HAS_GPU else "plain")
+
+
+def assert_used_layer_and_loss(path):
+    path.assert_ran("up_projection", "logit_stats")
+    assert path.name != "plain" or {"_experts", "_logit_exps"} <= path.fell_back
 
 
 def example(name):
     return runpy.run_path(str(EXAMPLES / f"{name}.py"))
 
 
-def test_call_ops(capsys):
+def test_call_ops(path, capsys, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: path.device == "cuda")
     assert example("call_ops")["w_up"].grad.any()
     assert "experts() equals the separate ops" in capsys.readouterr().out
+    assert_used_layer_and_loss(path)
 
 
-def test_fake_shapes(capsys):
+def test_fake_shapes(plain, capsys):
     assert example("fake_shapes")["w_up"].grad.shape == (256, 4096, 7168)
     assert "w_up must have shape" in capsys.readouterr().out
+    assert not plain.fell_back, "something was computed"
 
 
 def curve(tmp_path, *options):
@@ -35,13 +45,28 @@ def curve(tmp_path, *options):
     return json.loads((tmp_path / "losses.json").read_text())
 
 
-@pytest.mark.parametrize(("options", "tolerance"), [([], 1e-4), (["--fp8", "block"], 2e-2)], ids=["fp32", "fp8"])
-def test_training_follows_plain_pytorch(tmp_path, capsys, options, tolerance):
+@pytest.mark.parametrize(
+    ("options", "op", "tolerance"), [([], "_experts", 1e-4), (["--fp8", "block"], "_fp8_mm", 2e-2)], ids=["fp32", "fp8"]
+)
+def test_training_follows_plain_pytorch(plain, tmp_path, capsys, options, op, tolerance):
+    expected = curve(tmp_path, "--plain")
+    assert not plain.fell_back, "the baseline uses our ops"
+    capsys.readouterr()
     losses = curve(tmp_path, *options)
+    assert {op, "_logit_exps"} <= plain.fell_back
     assert "tokens/s, peak" in capsys.readouterr().out
     assert len(losses) == 8
     assert losses[-1] < losses[0] - 0.5
-    assert losses == pytest.approx(curve(tmp_path, "--plain"), rel=tolerance)
+    assert losses == pytest.approx(expected, rel=tolerance)
+
+
+def test_training_runs_the_kernels(kernels, tmp_path):
+    """On a GPU the example trains under autocast."""
+    options = "--device", kernels.device, "--steps", "3"
+    expected = curve(tmp_path, *options, "--plain")
+    assert not kernels.launched
+    assert curve(tmp_path, *options) == pytest.approx(expected, rel=2e-2 if HAS_GPU else 1e-4)
+    assert_used_layer_and_loss(kernels)
 
 
 def test_training_takes_a_text_and_a_seed(tmp_path):
@@ -68,7 +93,7 @@ def test_training_refuses_bad_options(tmp_path, capsys, options, message):
 
 
 @pytest.mark.parametrize(("options", "saved"), [("", "model"), ("--lora 2", "adapter_model")], ids=["full", "lora"])
-def test_finetuning(tmp_path, capsys, options, saved):
+def test_finetuning(default, tmp_path, capsys, options, saved):
     transformers, tokenizers, _ = map(pytest.importorskip, ("transformers", "tokenizers", "peft"))
     from .support.hf_models import recorded_calls, stock_model
 
@@ -85,9 +110,10 @@ def test_finetuning(tmp_path, capsys, options, saved):
     assert calls == ["swiglu", "loss"] * 2
     assert "over 2 steps" in capsys.readouterr().out
     assert (tmp_path / "out" / f"{saved}.safetensors").exists()
+    assert_used_layer_and_loss(default)
 
 
-def test_model_benchmark(tmp_path):
+def test_model_benchmark(default, tmp_path):
     pytest.importorskip("transformers")
     from benchmarks import hf_model
 
@@ -96,3 +122,4 @@ def test_model_benchmark(tmp_path):
     assert report["ours"]["loss"] == pytest.approx(report["stock"]["loss"], rel=2e-3)
     assert report["speedup"] > 0
     assert (report["ours"]["peak_mib"] is not None) == HAS_GPU
+    assert_used_layer_and_loss(default)

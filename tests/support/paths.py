@@ -91,26 +91,21 @@ def _recording(path):
     call = CompiledFxGraph.__call__
 
     def note_graph(graph, *arguments, **keywords):
-        if _open[-1] is path:
-            path.graphs.append(graph.source_code)
+        _open[-1].graphs.append(graph.source_code)
         return call(graph, *arguments, **keywords)
 
-    def note_launch(launch):
-        if _open[-1] is path:
-            path.launched.append(launch.name)
-
     def note_plain(op, device):
-        if _open[-1] is path and device.type == path.device:
-            path.fell_back.add(op)
+        if device.type == _open[-1].device:
+            _open[-1].fell_back.add(op)
 
     with contextlib.ExitStack() as stack:
+        if not _open:
+            stack.enter_context(mock.patch.object(CompiledFxGraph, "__call__", note_graph))
+            stack.enter_context(launches.watching_plain_versions(note_plain))
+            if HAS_TRITON:
+                stack.enter_context(launches.watching_launches(lambda launch: _open[-1].launched.append(launch.name)))
         _open.append(path)
         stack.callback(_open.pop)
-        stack.enter_context(mock.patch.object(CompiledFxGraph, "__call__", note_graph))
-        if HAS_TRITON:
-            stack.enter_context(launches.watching_launches(note_launch))
-        if path.name != "plain" and len(_open) == 1:
-            stack.enter_context(launches.watching_plain_versions(note_plain))
         yield
 
 
