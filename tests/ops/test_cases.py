@@ -51,8 +51,13 @@ def test_other_dtypes(path, sample, dtype):
     path.assert_ran(sample.kernels[0])
 
 
-@pytest.mark.every_version
-@every_case
+def marked_if_first(sample):
+    """The first sample of each op and set of kernels is compiled by every release."""
+    first = next(each for each in CASES if (each.op, each.kernels) == (sample.op, sample.kernels))
+    return pytest.param(sample, marks=[pytest.mark.every_version] if sample is first else [])
+
+
+@pytest.mark.parametrize("sample", [marked_if_first(sample) for sample in CASES], ids=str)
 def test_compiled(kernels, sample):
     function = torch.compile(lambda *args, **kwargs: sample.function(*args, **kwargs), fullgraph=True)
     with generated_code() as codes:

@@ -85,14 +85,19 @@ class Path:
 @contextlib.contextmanager
 def _recording(path):
     from torch._inductor.output_code import CompiledFxGraph
+    from torch.export.pt2_archive._package import AOTICompiledModel
 
     # It binds a function that is patched below, and would keep the patch if it were first imported under it.
     importlib.import_module("moe_ops._lowerings.ops")
-    call = CompiledFxGraph.__call__
+    call, call_package = CompiledFxGraph.__call__, AOTICompiledModel.__call__
 
     def note_graph(graph, *arguments, **keywords):
         _open[-1].graphs.append(graph.source_code)
         return call(graph, *arguments, **keywords)
+
+    def note_package(package, *arguments, **keywords):
+        _open[-1].allow_no_kernel()  # it launches from C++, unseen
+        return call_package(package, *arguments, **keywords)
 
     def note_plain(op, device):
         if device.type == _open[-1].device:
@@ -101,6 +106,7 @@ def _recording(path):
     with contextlib.ExitStack() as stack:
         if not _open:
             stack.enter_context(mock.patch.object(CompiledFxGraph, "__call__", note_graph))
+            stack.enter_context(mock.patch.object(AOTICompiledModel, "__call__", note_package))
             stack.enter_context(launches.watching_plain_versions(note_plain))
             if HAS_TRITON:
                 stack.enter_context(launches.watching_launches(lambda launch: _open[-1].launched.append(launch.name)))
