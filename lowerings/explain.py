@@ -1,16 +1,14 @@
 """Compiles a function afresh, and reads what happened from the passes' reports and from the generated code."""
 
+import contextlib
 import re
 from collections.abc import Callable
 from typing import Any
-from unittest import mock
 
 import torch
-from torch._functorch import config as autograd_config
-from torch._inductor import config
-from torch._inductor.graph import GraphLowering
 
 from moe_ops._explain import Explanation
+from moe_ops._runtime.compat import guarded
 
 from . import report
 from .backend import backend as moe_backend
@@ -26,24 +24,38 @@ def _launches(code: str) -> list[str]:
     return [ours.get(name, name) for name in map("".join, _CALL.findall(code))]
 
 
-def explain(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], backend: str) -> Explanation:
+@guarded(lambda stack: None)
+def _bypass_caches(stack: contextlib.ExitStack) -> None:
+    """A cache hit skips the passes."""
+    from torch._functorch import config as autograd_config
+    from torch._inductor import config
+
+    stack.enter_context(config.patch(fx_graph_cache=False, fx_graph_remote_cache=False))
+    stack.enter_context(autograd_config.patch(enable_autograd_cache=False, enable_remote_autograd_cache=False))
+
+
+@guarded(lambda stack: None)
+def _collect_code(stack: contextlib.ExitStack) -> list[str] | None:
+    """A list that receives the code of every graph, the backward ones included."""
+    from torch._functorch import config as autograd_config
+    from torch._inductor.graph import GraphLowering
+
+    stack.enter_context(autograd_config.patch(force_non_lazy_backward_lowering=True))
     codes: list[str] = []
+    stack.callback(setattr, GraphLowering, "save_output_code", GraphLowering.save_output_code)
+    GraphLowering.save_output_code = codes.append
+    return codes
+
+
+def explain(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], backend: str) -> Explanation:
     torch.compiler.reset()
-    try:
-        with (
-            # A cache hit skips the passes.
-            config.patch(fx_graph_cache=False, fx_graph_remote_cache=False),
-            autograd_config.patch(
-                enable_autograd_cache=False, enable_remote_autograd_cache=False, force_non_lazy_backward_lowering=True
-            ),
-            mock.patch.object(GraphLowering, "save_output_code", codes.append),
-            report.listening() as events,
-        ):
-            torch.compile(function, backend=moe_backend if backend == "moe" else backend)(*args, **kwargs)
-    finally:
-        torch.compiler.reset()
-    forward: list[str] = []
-    backward: list[str] = []
-    for code in codes:
+    with contextlib.ExitStack() as stack:
+        stack.callback(torch.compiler.reset)
+        _bypass_caches(stack)
+        codes = _collect_code(stack)
+        events = stack.enter_context(report.listening())
+        torch.compile(function, backend=moe_backend if backend == "moe" else backend)(*args, **kwargs)
+    forward, backward = (["unknown"], ["unknown"]) if codes is None else ([], [])
+    for code in codes or ():
         (backward if re.search(r"^# AOT ID: .*backward", code, re.MULTILINE) else forward).extend(_launches(code))
     return Explanation(events.rewrites, events.declined, forward, backward, events.choices)

@@ -1,15 +1,37 @@
-"""Attaches moe_ops to Inductor, when one of its ops is first traced."""
+"""Attaches moe_ops to Inductor, when one of its ops is first traced.
 
-import functools
+Modules that use private interfaces are imported under the guard, and before they register anything.
+"""
+
+from moe_ops._runtime.compat import guarded
 
 
-@functools.cache
-def install() -> None:
-    # Imports come first: if Inductor's private interface has moved, they fail before anything is registered.
-    from . import cache, compat, ops
-    from .passes import hooks
+@guarded(lambda: None)
+def _install_repairs() -> None:
+    from . import offsets
+
+    offsets.install()
+
+
+@guarded(lambda: False)
+def _install_cache_keys() -> bool:
+    from . import cache
 
     cache.install()
+    return True
+
+
+@guarded(lambda: False)
+def _install_fusions() -> bool:
+    from . import ops
+    from .passes import hooks
+
     ops.install()
-    compat.repair_input_offsets()
     hooks.install()
+    return True
+
+
+def install() -> bool:
+    """Whether the lowerings and passes are in place. Code that only calls the ops needs the first two parts as well."""
+    _install_repairs()
+    return _install_cache_keys() and _install_fusions()

@@ -9,14 +9,20 @@ from torch._inductor.fx_passes.pre_grad import efficient_conv_bn_eval_pass as be
 from torch._inductor.pattern_matcher import CallFunctionVarArgs, register_graph_pattern
 from torch.fx import Node
 
+from moe_ops._runtime.compat import guarded
+
 from . import fp8, layer, repeats
+from .rewrite import attempt
 
 
 def _register(patterns: Any, op: str, rewrite: Callable[[Node], None]) -> None:
+    """A pattern is looked up by its op, so it is never tried on a graph that holds none of ours."""
     packet = getattr(torch.ops.moe, op)
-    register_graph_pattern(CallFunctionVarArgs([packet, packet.default]), pass_dict=patterns)(
-        lambda match, *args, **kwargs: rewrite(match.output_node())
-    )
+
+    @register_graph_pattern(CallFunctionVarArgs([packet, packet.default]), pass_dict=patterns)
+    @guarded(lambda *arguments, **keywords: None)
+    def handle(match: Any, *arguments: Any, **keywords: Any) -> None:
+        attempt(rewrite, match.output_node())
 
 
 def install() -> None:

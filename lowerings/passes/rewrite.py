@@ -1,7 +1,7 @@
 """Replaces part of a graph from before autograd, which may mutate tensors and switch grad mode or autocast."""
 
 import operator
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 import torch
@@ -9,6 +9,8 @@ import torch.nn.functional as F
 from torch._ops import OpOverload, OpOverloadPacket
 from torch.fx import Node
 from torch.fx.node import map_arg
+
+from moe_ops._runtime.compat import warn_of_fallback
 
 from .. import report
 from .nodes import name_of, static_int, value_of
@@ -19,6 +21,23 @@ _AUGMENTED |= {"iand", "ior", "ixor", "ilshift", "irshift"}
 _WRITERS = {"setitem", "batch_norm", "instance_norm", "embedding", "embedding_bag", "backward", *_AUGMENTED}
 _ASSERTIONS = {"_assert_tensor_metadata", "_assert_scalar", "_check", "sym_constrain_range_for_size"}
 _INHERITED = ("stack_trace", "nn_module_stack", "source_fn_stack", "custom", "recompute", "ac_graph_id", "seq_nr")
+
+
+def attempt(rewrite: Callable[[Node], None], node: Node) -> None:
+    """Run a pass on `node`. Whatever stops it, the program is still valid as it was written, so it stays so.
+
+    A pass only adds nodes until its last step, which needs nothing private.
+    """
+    graph = node.graph
+    original = set(graph.nodes)
+    try:
+        rewrite(node)
+    except Exception as error:
+        for added in reversed(graph.nodes):
+            if added not in original and not added.users:
+                graph.erase_node(added)
+        report.declined(node.name, f"a pass failed with {error!r}")
+        warn_of_fallback(error)
 
 
 def is_pure(node: Node) -> bool:
@@ -116,13 +135,13 @@ class Rewrite:
 
     def finish(self, result: Node | tuple[Node, ...], what: str) -> None:
         """Put `result` in the place of `last`. A tuple stands for the elements of a tuple."""
+        unused = _dependents(self._private, {*self._matched, self.last}) or set()
         if isinstance(result, tuple):
             for user in list(self.last.users):  # Dynamo and export unpack every tuple
                 user.replace_all_uses_with(result[user.args[1]])  # type: ignore[index]
                 user.graph.erase_node(user)
         else:
             self.last.replace_all_uses_with(result)
-        unused = _dependents(self._private, {*self._matched, self.last}) or set()
         for node in sorted({self.last, *self._matched, *unused}, reverse=True):
             if not node.users:
                 node.graph.erase_node(node)

@@ -1,5 +1,6 @@
 """Rewrites of stock PyTorch into our ops. Only `backend="moe"` applies them."""
 
+import functools
 import math
 from typing import Any, NamedTuple
 
@@ -25,7 +26,7 @@ from .nodes import (
     transpose_source,
     value_of,
 )
-from .rewrite import Rewrite
+from .rewrite import Rewrite, attempt
 
 _aten, _moe = torch.ops.aten, torch.ops.moe
 
@@ -173,7 +174,7 @@ def rewrite_stock_code(root: GraphModule) -> None:
     for module in modules:
         for node in list(module.graph.nodes):
             if name_of(node) == "_grouped_mm":
-                _replace_grouped_mm(node, may_autocast)
+                attempt(functools.partial(_replace_grouped_mm, may_autocast=may_autocast), node)
             elif node.target is F.cross_entropy:
-                _replace_cross_entropy(node)
+                attempt(_replace_cross_entropy, node)
         module.recompile()

@@ -22,8 +22,8 @@ def warn_of_fallback(error: Exception) -> None:
     if not _warned:
         _warned = True
         warnings.warn(
-            f"moe_ops cannot attach to this release of Inductor ({error!r}). "
-            "Compiled code calls the ops as they are: the results are the same, but nothing is fused into them.",
+            f"moe_ops cannot attach to a part of this release of PyTorch or Triton ({error!r}). "
+            "It goes without that part: the results are the same, but less is fused.",
             stacklevel=2,
         )
 

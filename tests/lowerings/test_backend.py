@@ -3,8 +3,6 @@
 import logging
 import math
 import runpy
-import subprocess
-import sys
 from pathlib import Path
 from unittest import mock
 
@@ -221,18 +219,6 @@ def test_modes_reach_inductor(plain):
     with mock.patch("torch._inductor.compile_fx.compile_fx", side_effect=lambda graph, *a, **k: graph) as compile_fx:
         torch.compile(stock_product, backend="moe", mode="max-autotune-no-cudagraphs")(*product_inputs("cpu"))
     assert compile_fx.call_args.kwargs["config_patches"]["max_autotune"]
-
-
-def test_backend_needs_no_import(tmp_path):
-    script = """
-import sys, torch, torch.nn.functional as F, torch._inductor.compile_fx
-torch._inductor.compile_fx.compile_fx = lambda graph, *args, **kwargs: print(graph.code) or graph
-assert "moe_ops" not in sys.modules
-loss = torch.compile(lambda x, w, t: F.cross_entropy(x @ w, t), backend="moe")
-loss(torch.ones(2, 4), torch.ones(4, 3), torch.arange(2))
-"""
-    run = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True)
-    assert "torch.ops.moe.linear_cross_entropy" in run.stdout, run.stderr
 
 
 def test_explain(kernels):

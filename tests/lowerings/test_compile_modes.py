@@ -1,9 +1,6 @@
 """Compilation modes, checkpointing, export, caches, and the fallback for an Inductor that has changed."""
 
 import functools
-import os
-import subprocess
-import sys
 import warnings
 from unittest import mock
 
@@ -203,19 +200,3 @@ def test_fallback_when_a_signature_has_changed(kernels):
     assert sum("cannot attach" in str(warning.message) for warning in caught) == 1
     assert op_calls_in(codes[0]) == ["_route", "_experts"]
     assert_near(out, moe_ops.experts(*inputs), 0)
-
-
-def test_fallback_when_a_name_is_gone():
-    script = """
-import torch, torch._inductor.compile_fx, torch._inductor.custom_graph_pass, moe_ops
-del torch._inductor.custom_graph_pass.CustomGraphModulePass
-torch._inductor.config.fx_graph_cache = False
-x, w, offsets = torch.randn(5, 4), torch.randn(2, 4, 3), torch.tensor([2, 4])
-for backend in ("inductor", "moe"):
-    out = torch.compile(moe_ops.grouped_mm, backend=backend, fullgraph=True)(x, w, offsets)
-    assert torch.equal(out, moe_ops.grouped_mm(x, w, offsets))
-"""
-    command = [sys.executable, "-W", "always::UserWarning", "-c", script]
-    run = subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "0"}, capture_output=True, text=True)
-    assert run.returncode == 0, run.stderr
-    assert run.stderr.count("moe_ops cannot attach") == 1

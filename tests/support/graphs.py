@@ -41,7 +41,8 @@ def listing(module):
 class Rewritten:
     """`function` after the passes from before autograd, run op by op. `stock` adds those of `backend="moe"`."""
 
-    def __init__(self, function, *, stock=False, **options):
+    def __init__(self, function, *, stock=False, may_fail=False, **options):
+        self.may_fail = may_fail
         self.stock, self.before, self.after, self.rewrites, self.declined = stock, "", "", [], []
         self._compiled = torch.compile(function, backend=self._backend, fullgraph=True, **options)
 
@@ -59,6 +60,7 @@ class Rewritten:
         self.after = listing(module) if not list(module.children()) else ""
         self.rewrites += events.rewrites
         self.declined += events.declined
+        assert self.may_fail or not any("a pass failed" in reason for reason in events.declined), events.declined
         return module
 
     def __call__(self, *args, **kwargs):
