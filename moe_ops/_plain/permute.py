@@ -31,6 +31,13 @@ def permute(x: Tensor, row_of_slot: Tensor, slot_of_row: Tensor) -> Tensor:
 
 def unpermute(rows: Tensor, row_of_slot: Tensor, slot_of_row: Tensor, probs: Tensor | None) -> Tensor:
     total = widened(rows.new_zeros(row_of_slot.shape[0], rows.shape[1]))
+    if rows.device.type == "cpu":
+        # Most slots of a mask are empty. Elsewhere, finding the others would wait, and `index_add_` has no fixed order.
+        tokens, choices = ((row_of_slot >= 0) & (row_of_slot < len(rows))).nonzero(as_tuple=True)
+        parts = widened(rows.index_select(0, row_of_slot[tokens, choices]))
+        if probs is not None:
+            parts *= probs[tokens, choices].unsqueeze(1)
+        return total.index_add_(0, tokens, parts).to(rows.dtype)
     for choice, index in enumerate(row_of_slot.unbind(1)):
         part = widened(take(rows, index))
         total += part if probs is None else part * torch.where(index >= 0, probs[:, choice], 0).unsqueeze(1)

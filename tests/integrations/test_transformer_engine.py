@@ -5,7 +5,7 @@ import torch
 
 from moe_ops.integrations import transformer_engine as te
 
-from ..support.compare import assert_matches
+from ..support.compare import assert_matches, assert_near
 
 T, E, H = 6, 4, 5
 # Tokens with three, one and no experts; expert 2 is empty.
@@ -134,3 +134,32 @@ def test_errors(plain):
     ]:
         with pytest.raises(ValueError, match=message):
             call()
+
+
+def test_the_rows_work_does_not_grow_with_the_experts(plain):
+    def elements_of_rows(experts):
+        """How many elements of tensors as wide as a row the operators take, inside our ops too."""
+        x, probs = leaves("cpu", (32, 19), (32, experts))
+        mask = torch.zeros(32, experts, dtype=torch.bool).scatter(1, probs.topk(2).indices, True)
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], record_shapes=True) as profile:
+            y = round_trip(x, probs, mask, 64, "mask")
+            y.sum().backward()
+        assert_near(y, x.double().sin() * (probs.double() * mask).sum(1, keepdim=True), 1e-6)
+        shapes = [shape for event in profile.events() for shape in event.input_shapes]
+        return sum(shape[0] * 19 for shape in shapes if len(shape) == 2 and shape[1] == 19)
+
+    assert elements_of_rows(64) == elements_of_rows(8) > 0
+
+
+def test_the_calls_that_megatron_makes(plain):
+    """Its `moe_utils` passes these arguments by these names, and `pad_offsets` even when nothing is padded."""
+    x, probs = torch.randn(T, H), torch.rand(T, E)
+    expected = x.double() * (probs.double() * MASK).sum(1, keepdim=True)
+    rows, row_id_map = te.moe_permute(x, MASK, num_out_tokens=10)
+    assert_near(te.moe_unpermute(rows, row_id_map, merging_probs=probs, restore_shape=x.shape), expected, 1e-6)
+    for rows, row_probs, row_id_map, pad_offsets, _ in [
+        (*te.moe_permute_with_probs(x, probs, MASK, num_out_tokens=10), None, None),
+        te.moe_permute_and_pad_with_probs(x, probs, MASK, MASK.sum(0), 4),
+    ]:
+        options = {"merging_probs": None, "restore_shape": x.shape, "pad_offsets": pad_offsets}
+        assert_near(te.moe_unpermute(rows * row_probs[:, None], row_id_map, **options), expected, 1e-6)
