@@ -1,5 +1,6 @@
 """Liger's fused linear cross-entropy, under its name and signature. Liger need not be installed."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,6 +9,7 @@ from torch import Tensor, nn
 
 from .._functions import linear_cross_entropy, token_logprobs
 from .._ops.checks import FLOATS, Checks
+from .._runtime.dtypes import sum_dtype
 
 __all__ = ["CrossEntropyOutput", "LigerFusedLinearCrossEntropyLoss"]
 
@@ -59,8 +61,8 @@ class LigerFusedLinearCrossEntropyLoss(nn.Module):
         check.that(0 <= label_smoothing <= 1, lambda: f"label_smoothing must be in [0, 1], got {label_smoothing}")
         check.option("reduction", reduction, ("mean", "sum", "none"))
         check.that(softcap is None or softcap > 0, lambda: f"softcap must be positive or None, got {softcap}")
-        # It follows the module between devices, and like Liger's it stays out of the state dict.
-        self.register_buffer("ce_weight", None if ce_weight is None else ce_weight.detach(), persistent=False)
+        # Like Liger's it is not in the state dict, so nothing could restore a buffer that a loader wipes or rounds.
+        self.ce_weight = None if ce_weight is None else ce_weight.detach()
         self.ignore_index = ignore_index
         self.lse_square_scale = lse_square_scale
         self.label_smoothing = label_smoothing
@@ -72,18 +74,37 @@ class LigerFusedLinearCrossEntropyLoss(nn.Module):
         self.return_token_accuracy = return_token_accuracy
         self.return_predicted_tokens = return_predicted_tokens
 
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        if self.ce_weight is not None and not self.ce_weight.is_meta:
+            moved = fn(self.ce_weight)
+            if not moved.is_meta:
+                self.ce_weight = self.ce_weight.to(moved.device, sum_dtype(moved.dtype))
+        return super()._apply(fn, recurse)
+
+    def _class_weights(self, check: Checks, device: torch.device) -> Tensor | None:
+        """FSDP and loaders move only parameters and buffers, so the first call may find these elsewhere."""
+        weights = self.ce_weight
+        if weights is None or weights.device == device:
+            return weights
+        check.that(not weights.is_meta, lambda: "ce_weight has no values; make it outside the meta device")
+        weights = weights.to(device)
+        if not weights.is_meta:
+            self.ce_weight = weights
+        return weights
+
     def forward(
         self, lin_weight: Tensor, _input: Tensor, target: Tensor, bias: Tensor | None = None
     ) -> Tensor | CrossEntropyOutput:
         check = Checks(_NAME)
         check.same_shape("target", target, "_input (the second argument) without its last dimension", _input.shape[:-1])
         check.tensor("lin_weight", lin_weight, FLOATS, "V, H")
-        check.tensor("ce_weight", self.ce_weight, FLOATS, "V", lin_weight.shape[0])
+        ce_weight = self._class_weights(check, _input.device)
+        check.tensor("ce_weight", ce_weight, FLOATS, "V", lin_weight.shape[0])
         head: dict[str, Any] = {"linear_bias": bias, "ignore_index": self.ignore_index, "softcap": self.softcap}
-        classes: dict[str, Any] = {"weight": self.ce_weight, "label_smoothing": self.label_smoothing}
+        classes: dict[str, Any] = {"weight": ce_weight, "label_smoothing": self.label_smoothing}
         reports = self.return_z_loss or self.return_token_accuracy or self.return_predicted_tokens
         # Liger's mean divides the z-loss by the number of tokens, but the rest by the sum of their class weights.
-        two_means = self.reduction == "mean" and self.ce_weight is not None and self.lse_square_scale != 0
+        two_means = self.reduction == "mean" and ce_weight is not None and self.lse_square_scale != 0
         if not (reports or two_means or self.use_token_scaling):
             return linear_cross_entropy(
                 _input, lin_weight, target, reduction=self.reduction, z_loss=self.lse_square_scale, **head, **classes
@@ -92,8 +113,8 @@ class LigerFusedLinearCrossEntropyLoss(nn.Module):
         stats = token_logprobs(_input, lin_weight, target, **head)
         counted = target != self.ignore_index
         weights = counted.to(stats.lse.dtype)
-        if self.ce_weight is not None:
-            weights = weights * self.ce_weight[target.long().clamp(0, lin_weight.shape[0] - 1)]
+        if ce_weight is not None:
+            weights = weights * ce_weight[target.long().clamp(0, lin_weight.shape[0] - 1)]
         if self.label_smoothing:
             losses = linear_cross_entropy(_input, lin_weight, target, reduction="none", **head, **classes)
         else:

@@ -7,9 +7,10 @@ from .._functions import linear_cross_entropy
 from .._ops.dtensor import whole
 from .._ops.loss import check_loss_options
 from ._common import Device, checked_sizes, described, reset_linear
+from ._state import WideBuffer
 
 
-class LinearCrossEntropyLoss(torch.nn.Module):
+class LinearCrossEntropyLoss(WideBuffer):
     """A linear head and its cross-entropy, without holding all of the logits.
 
     The head is the `torch.nn.Linear` named `linear`, whose weight can be tied to an embedding. `weight` `[V]` weights
@@ -17,6 +18,7 @@ class LinearCrossEntropyLoss(torch.nn.Module):
     """
 
     weight: Tensor | None
+    _buffer_name = "weight"
 
     def __init__(
         self,
@@ -39,16 +41,16 @@ class LinearCrossEntropyLoss(torch.nn.Module):
         check = checked_sizes("LinearCrossEntropyLoss", in_features=in_features, num_classes=num_classes)
         check_loss_options(check, num_classes, weight, reduction, label_smoothing, z_loss)
         self.linear = torch.nn.Linear(in_features, num_classes, bias, device=device, dtype=dtype)
-        # `to_empty` wipes the buffer, so `reset_parameters` needs the values from somewhere else.
         self._given_weight = weight
-        self.register_buffer("weight", None if weight is None else weight.to(self.linear.weight.device, copy=True))
+        self._register_wide_buffer(weight, self.linear.weight.device)
         self.reduction, self.ignore_index, self.label_smoothing = reduction, ignore_index, label_smoothing
         self.softcap, self.logit_scale, self.z_loss, self.low_memory = softcap, logit_scale, z_loss, low_memory
 
     def reset_parameters(self) -> None:
         reset_linear(self.linear.weight, self.linear.bias)
-        if self.weight is not None and self._given_weight is not None and not self._given_weight.is_meta:
-            self.weight.copy_(self._given_weight)
+        weight = self._wide_buffer()
+        if weight is not None and self._given_weight is not None and not self._given_weight.is_meta:
+            weight.copy_(self._given_weight)
 
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
         """The loss of `input` `[..., H]` against the labels `target` `[...]`."""
@@ -57,7 +59,7 @@ class LinearCrossEntropyLoss(torch.nn.Module):
             whole(self.linear.weight),
             target,
             linear_bias=whole(self.linear.bias),
-            weight=whole(self.weight),
+            weight=whole(self._wide_buffer()),
             reduction=self.reduction,
             ignore_index=self.ignore_index,
             label_smoothing=self.label_smoothing,

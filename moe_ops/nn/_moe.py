@@ -1,6 +1,7 @@
 """`MoE`, the whole layer."""
 
 import math
+from collections.abc import Callable
 from fractions import Fraction
 from typing import Any, NamedTuple
 
@@ -12,6 +13,7 @@ from .._ops.checks import Checks
 from ._common import Device, as_tokens, checked_sizes, described
 from ._experts import Activation, Experts, SharedExpert
 from ._router import Router
+from ._state import add_once
 
 
 class MoEOutput(NamedTuple):
@@ -33,11 +35,9 @@ class MoE(torch.nn.Module):
 
     With a `capacity_factor`, an expert takes at most `max(ceil(T * k / E * capacity_factor), min_capacity)` slots, and
     `drop_policy` says which lose: the last (`"position"`) or the least likely (`"probability"`). With `track_counts`,
-    the buffer `total_counts` sums the counts of every call in training mode. The options from `score` to `z_loss` are
+    the tensor `total_counts` sums the counts of every call in training mode. The options from `score` to `z_loss` are
     those of `Router`, and the ones from `activation` to `limit` those of `Experts`.
     """
-
-    total_counts: Tensor | None
 
     def __init__(
         self,
@@ -91,9 +91,8 @@ class MoE(torch.nn.Module):
         # A sum of MLPs is one wider MLP.
         shared_size = num_shared_experts * (shared_intermediate_size or intermediate_size)
         self.shared = SharedExpert((), hidden_size, shared_size, **mlp) if shared_size else None
-        total = torch.zeros(num_experts, device=device, dtype=torch.int64) if track_counts else None
-        # Each rank has its own total, so it has no place in a checkpoint.
-        self.register_buffer("total_counts", total, persistent=False)
+        # Each rank has its own total. As a buffer, DDP would overwrite it with rank 0's before every step.
+        self._total_counts = torch.zeros(num_experts, device=device, dtype=torch.int64) if track_counts else None
 
     def reset_parameters(self) -> None:
         for part in (self.router, self.experts, self.shared):
@@ -101,6 +100,29 @@ class MoE(torch.nn.Module):
                 part.reset_parameters()
         if self.total_counts is not None:
             self.total_counts.zero_()
+
+    @property
+    def total_counts(self) -> Tensor | None:
+        # Loading by assignment replaces the weights of a module on the meta device, and nothing else.
+        if self._total_counts is not None and self._total_counts.is_meta:
+            return self._total_on(next(self.parameters(), self._total_counts).device)
+        return self._total_counts
+
+    @total_counts.setter
+    def total_counts(self, total: Tensor | None) -> None:
+        self._total_counts = total
+
+    def _total_on(self, device: torch.device) -> Tensor:
+        total = self._total_counts
+        assert total is not None
+        if total.device != device:
+            total = self._total_counts = torch.zeros_like(total, device=device) if total.is_meta else total.to(device)
+        return total
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        if self._total_counts is not None:
+            self._total_on(fn(self._total_counts).device)
+        return super()._apply(fn, recurse)
 
     @property
     def capacity_factor(self) -> float | None:
@@ -130,8 +152,8 @@ class MoE(torch.nn.Module):
         output = self.experts(x, expert_ids, probs, capacity=capacity)
         if self.shared is not None:
             output = output + self.shared(tokens).view(x.shape)
-        if self.total_counts is not None and self.training:
-            self.total_counts.add_(counts)
+        if self._total_counts is not None and self.training:
+            add_once(self._total_on(counts.device), counts)
         return MoEOutput(output, aux_loss, counts)
 
     def extra_repr(self) -> str:

@@ -1,7 +1,5 @@
 """`Router`."""
 
-import math
-from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -10,7 +8,9 @@ from torch import Tensor
 from .._functions import route
 from .._ops.dtensor import whole
 from .._runtime.dtypes import sum_dtype
+from . import _scores
 from ._common import Device, as_tokens, checked_sizes, described, parameter, reset_linear
+from ._state import WideBuffer
 
 
 class RouterOutput(NamedTuple):
@@ -28,12 +28,7 @@ def _wide_logits(tokens: Tensor, weight: Tensor) -> Tensor:
         return tokens.to(dtype) @ weight.to(dtype).T
 
 
-def _shares(scores: Tensor) -> Tensor:
-    """Each row over its sum. Sigmoids can all underflow to 0."""
-    return scores / (scores.sum(1, keepdim=True) + 1e-20)
-
-
-class Router(torch.nn.Module):
+class Router(WideBuffer):
     """Chooses `top_k` experts for each token, by scores that are computed in fp32.
 
     `score` is `"softmax"` or `"sigmoid"`. The chosen scores are divided by their sum if `renormalize` is set, and then
@@ -43,6 +38,7 @@ class Router(torch.nn.Module):
     """
 
     selection_bias: Tensor | None
+    _buffer_name = "selection_bias"
 
     def __init__(
         self,
@@ -82,22 +78,14 @@ class Router(torch.nn.Module):
         self.score, self.renormalize, self.scale = score, renormalize, scale
         self.num_groups, self.top_groups, self.balance_loss, self.z_loss = num_groups, top_groups, balance_loss, z_loss
         self.weight = parameter(num_experts, hidden_size, device=device, dtype=dtype)
-        bias = torch.empty(num_experts, device=device, dtype=sum_dtype(self.weight.dtype)) if selection_bias else None
-        self.register_buffer("selection_bias", bias)
+        bias = torch.zeros(num_experts, device="cpu", dtype=self.weight.dtype) if selection_bias else None
+        self._register_wide_buffer(bias, self.weight.device)
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
         reset_linear(self.weight, None)
-        if self.selection_bias is not None:
-            self.selection_bias.zero_()
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Router":
-        """Casting the module to 16 bits leaves the bias in fp32, as its updates are too small for them."""
-        bias = self.selection_bias
-        super()._apply(fn, recurse)
-        if bias is not None and self.selection_bias is not None and self.selection_bias.element_size() < 4:
-            self.selection_bias = bias.to(self.selection_bias.device, torch.float32)
-        return self
+        if (bias := self._wide_buffer()) is not None:
+            bias.zero_()
 
     def forward(self, x: Tensor, mask: Tensor | None = None) -> RouterOutput:
         """Route tokens `[..., H]`. Where `mask` `[...]` is false, a token has ids of -1 and adds to no loss."""
@@ -111,40 +99,34 @@ class Router(torch.nn.Module):
             mask = mask.reshape(-1, 1).bool()
             tokens = torch.where(mask, tokens, 0)
         logits = _wide_logits(tokens, whole(self.weight))
-        scores = logits.softmax(1) if self.score == "softmax" else logits.sigmoid()
-        expert_ids = self._choose(scores.detach())
-        probs = scores.gather(1, expert_ids)
-        if self.renormalize:
-            probs = _shares(probs)
+        bias = whole(self._wide_buffer())
+        expert_ids = _scores.choose(logits.detach(), self.top_k, self.score, bias, self.num_groups, self.top_groups)
+        probs = self._probs(logits, expert_ids)
         if self.scale != 1:
             probs = probs * self.scale
         if mask is not None:
             expert_ids, probs = torch.where(mask, expert_ids, -1), torch.where(mask, probs, 0)
         counts = route(expert_ids, self.num_experts).counts
         shape = (*x.shape[:-1], self.top_k)
-        aux_loss = self._aux_loss(logits, scores, counts, mask)
+        aux_loss = self._aux_loss(logits, counts, mask)
         return RouterOutput(expert_ids.view(shape), probs.view(shape), aux_loss, counts)
 
-    def _choose(self, scores: Tensor) -> Tensor:
-        if self.selection_bias is not None:
-            scores = scores + whole(self.selection_bias)
-        if self.top_groups < self.num_groups:
-            groups = scores.unflatten(1, (self.num_groups, self.num_experts // self.num_groups))
-            merit = groups.topk(min(2, groups.shape[2])).values.sum(2)
-            barred = torch.ones_like(merit, dtype=torch.bool).scatter(1, merit.topk(self.top_groups).indices, False)
-            scores = groups.masked_fill(barred.unsqueeze(2), -math.inf).flatten(1)
-        return scores.topk(self.top_k).indices
+    def _probs(self, logits: Tensor, expert_ids: Tensor) -> Tensor:
+        if self.score == "softmax" and not self.renormalize:
+            return _scores.softmax(logits).gather(1, expert_ids)
+        chosen = _scores.log_scores(logits.gather(1, expert_ids), self.score)
+        return _scores.softmax(chosen) if self.renormalize else chosen.exp()
 
-    def _aux_loss(self, logits: Tensor, scores: Tensor, counts: Tensor, mask: Tensor | None) -> Tensor:
+    def _aux_loss(self, logits: Tensor, counts: Tensor, mask: Tensor | None) -> Tensor:
         if not self.balance_loss and not self.z_loss:
             return logits.new_zeros(())
         slots = counts.sum().clamp(min=self.top_k).to(logits.dtype)
         losses = logits.new_zeros(logits.shape[0])
         if self.balance_loss:
-            shares = scores if self.score == "softmax" else _shares(scores)
-            losses = losses + self.balance_loss * self.num_experts * (shares * (counts / slots)).sum(1)
+            load = _scores.expectation(_scores.log_scores(logits, self.score), counts.to(logits.dtype))
+            losses = losses + self.balance_loss * self.num_experts * load / slots
         if self.z_loss:
-            losses = losses + self.z_loss * logits.logsumexp(1).square()
+            losses = losses + self.z_loss * _scores.logsumexp(logits).square()
         if mask is not None:
             losses = torch.where(mask.squeeze(1), losses, 0)
         return losses.sum() * self.top_k / slots
@@ -152,14 +134,15 @@ class Router(torch.nn.Module):
     @torch.no_grad()
     def update_selection_bias(self, counts: Tensor, rate: float = 1e-3) -> None:
         """Move each expert's bias by `rate`: up if its count `[E]` is below the mean, and down if it is above."""
-        if self.selection_bias is None:
+        bias = self._wide_buffer()
+        if bias is None:
             raise ValueError("moe_ops.nn.Router: there is no selection bias to update; pass selection_bias=True")
         if counts.shape != (self.num_experts,):
             raise ValueError(
                 f"moe_ops.nn.Router: counts must have shape [E] = [{self.num_experts}], got {list(counts.shape)}"
             )
         counts = counts.double()
-        self.selection_bias.add_((counts.mean() - counts).sign().to(self.selection_bias.dtype), alpha=rate)
+        bias.add_((counts.mean() - counts).sign().to(bias.device, bias.dtype), alpha=rate)
 
     def extra_repr(self) -> str:
         options = described(

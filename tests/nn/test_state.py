@@ -1,0 +1,161 @@
+"""Counts, the selection bias and class weights under checkpointing, casts and loading. `test_ranks.py` has wrappers."""
+
+import copy
+import io
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint
+
+from moe_ops import nn
+from moe_ops.integrations.liger import LigerFusedLinearCrossEntropyLoss
+
+from ..support.compare import assert_near
+
+E, K, H, V = 4, 2, 8, 5
+# bf16 holds none of these.
+BIAS, CLASSES = torch.tensor([4.001, 4.002, 3.999, 4.004]), torch.tensor([1.003, 0.301, 2.007, 0.701, 1.502])
+
+pytestmark = pytest.mark.usefixtures("plain")
+
+
+class Stateful(torch.nn.Module):
+    """Every module that has state. `BIAS` stands for a bias that training has left."""
+
+    def __init__(self, trained=True):
+        super().__init__()
+        self.moe = nn.MoE(H, 8, E, K, track_counts=True, selection_bias=True)
+        self.head = nn.LinearCrossEntropyLoss(H, V, weight=CLASSES)
+        self.liger = LigerFusedLinearCrossEntropyLoss(CLASSES)
+        if trained:
+            self.moe.router.selection_bias.copy_(BIAS)
+
+    def forward(self, x):
+        y, _, counts = self.moe(x)
+        target = torch.arange(len(x)) % V
+        return self.head(y, target) + self.liger(self.head.linear.weight, y, target), counts
+
+
+def assert_intact(model, call=None, dtype=torch.float32):
+    """After a step, the state has its exact values, the counts are that step's, and the bias moves."""
+    loss, counts = (call or model)(torch.randn(6, H, dtype=dtype))
+    loss.backward()
+    moe = model.moe
+    assert loss.isfinite()
+    assert torch.equal(moe.total_counts, counts.long()) and moe.total_counts.dtype == torch.int64
+    for kept, values in (
+        (moe.router.selection_bias, BIAS),
+        (model.head.weight, CLASSES),
+        (model.liger.ce_weight, CLASSES),
+    ):
+        assert torch.equal(kept.double(), values.double())
+    moe.router.update_selection_bias(torch.tensor([0, 2, 0, 2]))
+    assert_near(moe.router.selection_bias - BIAS, torch.tensor([1e-3, -1e-3, 1e-3, -1e-3]), 1e-3)
+
+
+@pytest.mark.parametrize("compiled", ["no", "inside", "outside"])
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointing_counts_once(reentrant, compiled):
+    moe = nn.MoE(H, 8, E, K, track_counts=True)
+    layer = torch.compile(moe, backend="aot_eager", fullgraph=True) if compiled == "inside" else moe
+
+    def call(x):
+        return checkpoint(lambda x: layer(x).output.sin(), x, use_reentrant=reentrant)
+
+    if compiled == "outside":
+        call = torch.compile(call, backend="aot_eager", fullgraph=True)
+    for steps in (1, 2):
+        call(torch.randn(5, H, requires_grad=True)).sum().backward()
+        assert moe.total_counts.sum() == steps * 5 * K
+
+
+@pytest.mark.parametrize(
+    ("cast", "dtype"),
+    [
+        (lambda model: model.bfloat16(), torch.bfloat16),
+        (lambda model: model.half().float(), torch.float32),
+        (lambda model: model.type(torch.bfloat16), torch.bfloat16),
+        (lambda model: copy.deepcopy(model).to(torch.bfloat16).double(), torch.float64),
+    ],
+    ids=["bf16", "there_and_back", "type", "copy"],
+)
+def test_casts(cast, dtype):
+    assert_intact(cast(Stateful()), dtype=dtype)
+
+
+@pytest.mark.parametrize("build", ["context", "moved"])
+@pytest.mark.parametrize("load", ["assign", "to_empty"])
+def test_loading_onto_the_meta_device(build, load):
+    with torch.device("meta" if build == "context" else "cpu"):
+        model = Stateful(trained=False).to("meta")
+    if load == "to_empty":
+        model.to_empty(device="cpu")
+        assert not model.moe.router.selection_bias.any() and torch.equal(model.head.weight, CLASSES)
+    model.load_state_dict(Stateful().state_dict(), assign=load == "assign")
+    assert not model.moe.total_counts.any()
+    assert_intact(model)
+
+
+def test_a_bias_that_is_loaded_in_bf16_moves():
+    router = nn.Router(H, E, K, selection_bias=True)
+    router.load_state_dict({name: each.bfloat16() + 4 for name, each in router.state_dict().items()}, assign=True)
+    router.update_selection_bias(torch.tensor([0, 2, 0, 2]))
+    assert router.selection_bias.tolist() == pytest.approx([4.001, 3.999, 4.001, 3.999], abs=1e-6)
+
+
+def test_a_whole_saved_module():
+    file = io.BytesIO()
+    torch.save(Stateful(), file)
+    assert_intact(torch.load(io.BytesIO(file.getvalue()), weights_only=False).bfloat16(), dtype=torch.bfloat16)
+
+
+def test_from_pretrained(tmp_path):
+    transformers = pytest.importorskip("transformers")
+
+    class Pretrained(transformers.PreTrainedModel):
+        config_class = transformers.PretrainedConfig
+
+        def __init__(self, config):
+            super().__init__(config)
+            self.inner = Stateful(trained=False)
+            self.post_init()
+
+    saved = Pretrained(transformers.PretrainedConfig())
+    saved.inner.load_state_dict(Stateful().state_dict())
+    saved.save_pretrained(tmp_path)
+    assert_intact(Pretrained.from_pretrained(tmp_path, dtype=torch.bfloat16).inner.train(), dtype=torch.bfloat16)
+
+
+def test_counts_can_be_written():
+    moe = nn.MoE(H, 8, E, K, track_counts=True)
+    moe(torch.randn(3, H))
+    moe.total_counts.zero_()
+    moe.total_counts += 1
+    assert torch.equal(moe.total_counts, torch.ones(E).long())
+    moe.total_counts = torch.zeros(E).long()
+    counts = moe(torch.randn(3, H)).counts
+    assert torch.equal(moe.total_counts, counts.long())
+
+
+def test_class_weights_without_values_are_not_used():
+    x, target, weights = torch.randn(3, H), torch.arange(3), CLASSES.to("meta")
+    with pytest.raises(ValueError, match="ce_weight has no values"):
+        LigerFusedLinearCrossEntropyLoss(weights).to_empty(device="cpu")(torch.randn(V, H), x, target)
+    assert nn.LinearCrossEntropyLoss(H, V, weight=weights, device="meta").to_empty(device="cpu").weight.isnan().all()
+
+
+def test_the_z_loss_takes_token_weights_but_not_class_weights():
+    head = nn.LinearCrossEntropyLoss(H, V, weight=CLASSES, z_loss=0.1, reduction="none")
+    x, target, factors = torch.randn(6, H, requires_grad=True), torch.tensor([0, 1, -100, 2, 2, 4]), torch.rand(6)
+    logits, counted = x.double() @ head.linear.weight.double().T, target != -100
+    entropies = F.cross_entropy(logits, target, CLASSES.double(), reduction="none")
+    z_losses = 0.1 * logits.logsumexp(1).square() * counted
+    ours, expected = (head(x, target) * factors).sum(), ((entropies + z_losses) * factors).sum()
+    assert_near(ours, expected, 1e-5)
+    assert_near(*(torch.autograd.grad(loss, x)[0] for loss in (ours, expected)), 1e-5)
+
+    head.reduction, mass = "mean", CLASSES[target[counted]].sum()
+    assert_near(head(x, target), (entropies + z_losses).sum() / mass, 1e-5)
+    liger = LigerFusedLinearCrossEntropyLoss(CLASSES, lse_square_scale=0.1)
+    assert_near(liger(head.linear.weight, x, target), entropies.sum() / mass + z_losses.sum() / counted.sum(), 1e-5)
