@@ -231,16 +231,6 @@ def test_peft(fuse_first, saved):
     assert not is_fused(unfuse_loss(model))
 
 
-def test_an_adapter_on_the_head_is_refused():
-    peft = pytest.importorskip("peft")
-    model = peft.get_peft_model(pair()[0], peft.LoraConfig(target_modules=["lm_head"]))
-    with pytest.raises(RuntimeError, match="head has been replaced or wrapped"):
-        model(**batch())
-    with pytest.raises(ValueError, match=r"must be a plain nn.Linear.*got peft"):
-        fuse_loss(model)
-    assert not is_fused(unfuse_loss(model))
-
-
 @pytest.mark.parametrize("fuse_first", [True, False])
 def test_fsdp_gathers_the_head_for_both_passes(tmp_path, fuse_first):
     from torch.distributed.fsdp import fully_shard
@@ -269,9 +259,12 @@ def test_fsdp_gathers_the_head_for_both_passes(tmp_path, fuse_first):
     ("loss_of", "reason"),
     [
         (lambda loss, logits, labels: loss(logits.clamp(max=20), labels), "more to the logits than scale"),
-        (lambda loss, logits, labels: loss(logits[..., :50], labels), "changes the shape of the logits"),
+        (lambda loss, logits, labels: loss(logits[:, :1], labels), "changes the shape of the logits"),
         (lambda loss, logits, labels: loss(logits, labels.flip(1)), "changes the labels"),
         (lambda loss, logits, labels: loss(logits, labels) + logits.logsumexp(-1).mean(), "adds a term"),
+        (lambda loss, logits, labels: loss(logits[..., 1:], labels), "more to the logits than scale"),
+        (lambda loss, logits, labels: loss(logits.detach(), labels), "does not come from a call of its head"),
+        (lambda loss, logits, labels: loss(logits, labels, shift_labels=labels), "changes the labels"),
         (lambda loss, logits, labels: logits.mean(), "one call of `loss_function`"),
         (lambda loss, logits, labels: loss(logits - 0 * logits.amax(), labels), "more than a backbone"),
     ],

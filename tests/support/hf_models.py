@@ -8,7 +8,7 @@ import torch
 import transformers
 
 from moe_ops import _functions
-from moe_ops.integrations.transformers import _head, register
+from moe_ops.integrations.transformers import _head, fuse_loss, register
 
 from .compare import assert_near
 
@@ -66,11 +66,26 @@ def stock_model(family="qwen3_moe", device="cpu", **settings):
     return model.to(device).train()
 
 
+def llama4():
+    text = COMMON | {"intermediate_size_mlp": 24, "num_local_experts": 2, "num_experts_per_tok": 1, "head_dim": 16}
+    vision = {"hidden_size": 8, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    vision |= {"image_size": 8, "patch_size": 4, "vision_output_dim": 8}
+    vision |= {"projector_input_dim": 8, "projector_output_dim": 8}
+    config = transformers.Llama4Config(text_config=text, vision_config=vision, image_token_index=1)
+    return transformers.Llama4ForConditionalGeneration(config).train()
+
+
 def on_our_experts(stock):
     register()
     model = copy.deepcopy(stock)
     model.set_experts_implementation("moe_ops")
     return model
+
+
+def fused_pair(*args, **settings):
+    """A model with its loss fused, and its stock twin."""
+    stock = stock_model(*args, **settings)
+    return fuse_loss(copy.deepcopy(stock)), stock
 
 
 def experts_of(model):
@@ -99,6 +114,12 @@ def assert_same_step(model, stock, inputs, call=None, tolerance=2e-4):
         assert (ours is None) == (theirs is None), name
         if theirs is not None:
             assert_near(ours, theirs, tolerance, name)
+    return output
+
+
+def assert_fused_step(model, stock, inputs=None, call=None, tolerance=2e-4):
+    output = assert_same_step(model, stock, inputs or batch(), call, tolerance)
+    assert output.logits.shape[-1] == 0
     return output
 
 

@@ -2,40 +2,65 @@
 
 import functools
 import inspect
+import itertools
+import math
+import weakref
 from typing import Any, TypeVar
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.loss.loss_utils import ForCausalLMLoss
 
-from ._head import FusedLossHead, Request, check_linear, convert, linears_of, restore
-from ._probe import LogitRule, NotUnderstood, logit_rule
+from ._calls import NAME, Method, NotUnderstood, Request, layers_of, target_of, tell, tell_unfused
+from ._head import post, restore
+from ._plan import Plan
+from ._withheld import withheld, zero_from
 
 _Model = TypeVar("_Model", bound=nn.Module)
+
+# What runs while `torch.compile` traces takes only constants, so it finds its model by a key.
+_BY_KEY: "weakref.WeakValueDictionary[str, _FusedLoss]" = weakref.WeakValueDictionary()
+_KEYS = itertools.count()
 
 
 class _FusedLoss:
     """A fused model's `loss_function`. The fusion is in force for as long as it stays that."""
 
-    def __init__(self, model: Any, rule: LogitRule, in_eval: bool, low_memory: bool) -> None:
-        self.model, self.in_eval, self.takes_options = model, in_eval, rule.takes_options
-        self.options = {"logit_scale": rule.scale, "softcap": rule.softcap, "low_memory": low_memory}
-        self.inner_forward = model.forward
-        self.had_own_forward = "forward" in vars(model)
-        self.labels_position = list(inspect.signature(type(model).forward).parameters).index("labels") - 1
+    def __init__(self, model: Any) -> None:
+        self.model, self.inner_forward = model, vars(model).get("forward")
+        self.plan, self.in_eval, self.low_memory = Plan(), False, False
         self.request: Request | None = None
+        # Until the first fused call, a hook on the backbone looks for training that goes around the fusion.
+        self.watch: Any = None
+        self._register()
 
-    def __call__(self, *args: Any, num_items_in_batch: Tensor | int | None = None, **kwargs: Any) -> Tensor:
-        request = self.request
-        if request is None:
-            return ForCausalLMLoss(*args, num_items_in_batch=num_items_in_batch, **kwargs)
-        total = request.total
-        assert total is not None
-        count = num_items_in_batch
+    def _register(self) -> None:
+        self.key = str(next(_KEYS))
+        _BY_KEY[self.key] = self
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._register()
+
+    def __call__(
+        self,
+        logits: Tensor,
+        labels: Tensor,
+        vocab_size: int,
+        num_items_in_batch: Tensor | int | None = None,
+        ignore_index: int = -100,
+        shift_labels: Tensor | None = None,
+        **kwargs: Any,
+    ) -> Tensor:
+        request, count = self.request, num_items_in_batch
+        if request is None or request.total is None or logits.shape[-1]:
+            return ForCausalLMLoss(logits, labels, vocab_size, count, ignore_index, shift_labels, **kwargs)
+        total = request.total + zero_from(logits).to(request.total.device)
+        if labels is not request.given[0] or shift_labels is not request.given[1] or ignore_index != request.given[2]:
+            total = _if_same_target(total, request, target_of(labels, shift_labels, ignore_index), ignore_index)
         if count is None:
-            count = (request.target != request.options["ignore_index"]).sum()
+            count = (request.target != ignore_index).sum()
         # A batch without a counted label has a loss of 0.
         if isinstance(count, Tensor):
             return total / torch.where(count == 0, 1, count).to(total.device)
@@ -45,34 +70,99 @@ class _FusedLoss:
         model = self.model
         return model.loss_function is self and (self.in_eval or model.training or torch.is_grad_enabled())
 
-    def request_for(self, labels: Tensor, kwargs: dict[str, Any]) -> Request:
-        given = kwargs if self.takes_options else {}
-        ignore_index, target = given.get("ignore_index", -100), given.get("shift_labels")
-        if target is None:
-            target = F.pad(labels, (0, 1), value=ignore_index)[..., 1:]
-        return Request(target, {**self.options, "ignore_index": ignore_index})
+    def request_for(self, labels: Tensor, kwargs: dict[str, Any]) -> Request | None:
+        _follow(self.key)
+        if torch.compiler.is_compiling() and not self.plan.is_current(self.model):
+            raise RuntimeError(f"{NAME}: the model changed while it was being compiled")
+        rule = self.plan.rule
+        if rule is None or not self.plan.receivers:
+            return None
+        passed = kwargs if rule.takes_options else {}
+        given = (labels, passed.get("shift_labels"), passed.get("ignore_index", -100))
+        options = {"logit_scale": rule.scale, "softcap": rule.softcap, "ignore_index": given[2]}
+        options["low_memory"] = self.low_memory
+        return Request(self.key, given, target_of(*given), options, rule.vocabulary, torch.is_grad_enabled())
 
-    def post(self, heads: list[FusedLossHead], request: Request | None) -> None:
-        self.request = request
-        for head in heads:
-            head.inbox.request = request
+    def stop_watching(self) -> None:
+        if self.watch is not None:
+            self.watch.remove()
+            self.watch = None
 
 
-def _forward(fused: _FusedLoss, /, *args: Any, **kwargs: Any) -> Any:
-    labels = args[fused.labels_position] if len(args) > fused.labels_position else kwargs.get("labels")
-    if labels is None or not fused.applies():
-        return fused.inner_forward(*args, **kwargs)
-    heads = linears_of(fused.model.get_output_embeddings())
-    if not all(isinstance(head, FusedLossHead) for head in heads):
-        raise RuntimeError(
-            "moe_ops.integrations.transformers.fuse_loss: the model's head has been replaced or wrapped since its "
-            "loss was fused; call fuse_loss(model) again, or unfuse_loss(model)"
+def _notice_bypass(key: str, backbone: nn.Module, args: Any) -> None:
+    if backbone.training and torch.is_grad_enabled():
+        tell(
+            key,
+            "the model is being trained without its fused loss, which runs only in a call of the model with `labels`. "
+            "A trainer that brings its own head or loss gains nothing from fuse_loss",
         )
-    fused.post(heads, fused.request_for(labels, kwargs))
+
+
+def _if_same_target(total: Tensor, request: Request, target: Tensor, ignore_index: int) -> Tensor:
+    """Other labels than the head used are an error, or a NaN loss where finding out would wait or break the graph."""
+    if target.numel() == request.target.numel() and ignore_index == request.given[2]:
+        same = (target.flatten() == request.target.to(target.device).flatten()).all()
+        if target.device.type != "cpu" or torch.compiler.is_compiling():
+            return total * torch.where(same, 1, math.nan).to(total.device)
+        if same:
+            return total
+    raise RuntimeError(f"{NAME}: the model changed the labels on their way to its loss; call unfuse_loss(model)")
+
+
+@torch.compiler.assume_constant_result
+def _follow(key: str) -> None:
+    """Runs in each eager call, and whenever compiled code is traced."""
+    _update(key)
+
+
+@torch.compiler.disable
+def _update(key: str) -> None:
+    fused = _BY_KEY[key]
+    fused.stop_watching()
     try:
-        return fused.inner_forward(*args, **kwargs)
-    finally:
-        fused.post(heads, None)
+        fused.plan.update(fused.model)
+    except NotUnderstood as reason:
+        tell_unfused(key, str(reason))
+
+
+class _Forward:
+    """A fused model's `forward`, unbound. It finds all state in the model, as a copy's wrappers share this object."""
+
+    def __init__(self, stock: Any) -> None:
+        self.stock, self.labels_position = stock, list(inspect.signature(stock).parameters).index("labels") - 1
+
+    def __deepcopy__(self, memo: Any) -> "_Forward":
+        return self
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        """`Trainer` and `generate` read it."""
+        return inspect.signature(self.stock)
+
+    def __call__(self, model: Any, /, *args: Any, **kwargs: Any) -> Any:
+        fused = getattr(model, "_fused_loss", None)
+        labels = args[self.labels_position] if len(args) > self.labels_position else kwargs.get("labels")
+        request = None if fused is None or labels is None or not fused.applies() else fused.request_for(labels, kwargs)
+        if fused is None or request is None:
+            return _inner_forward(model, fused, args, kwargs)
+        fused.request = request
+        post(fused.plan.receivers, request)
+        try:
+            output = _inner_forward(model, fused, args, kwargs)
+        finally:
+            fused.request = None
+            post(fused.plan.parts, None)
+        if isinstance(output, tuple):
+            return tuple(withheld(each) for each in output)
+        if "logits" in output:
+            output["logits"] = withheld(output["logits"])
+        return output
+
+
+def _inner_forward(model: Any, fused: _FusedLoss | None, args: Any, kwargs: Any) -> Any:
+    if fused is None or fused.inner_forward is None:
+        return type(model).forward(model, *args, **kwargs)
+    return fused.inner_forward(*args, **kwargs)
 
 
 def _unwrapped(function: str, model: nn.Module) -> Any:
@@ -86,15 +176,21 @@ def _unwrapped(function: str, model: nn.Module) -> Any:
     )
 
 
-def _checked_rule(model: Any) -> LogitRule:
-    head = model.get_output_embeddings()
-    if head is None or model.config.is_encoder_decoder:
-        raise NotUnderstood("it is not a causal language model with an output head")
-    if model.loss_function is not ForCausalLMLoss and not isinstance(model.loss_function, _FusedLoss):
-        raise NotUnderstood("its `loss_function` is not transformers' causal language-model loss")
-    for linear in linears_of(head):
-        check_linear(linear)
-    return logit_rule(model, head)
+def _has_our_forward(model: Any) -> bool:
+    return any(isinstance(layer, _Forward) for layer in layers_of(model.forward))
+
+
+def _checked_plan(model: Any) -> Plan:
+    if model.get_output_embeddings() is not None:
+        if model.loss_function is not ForCausalLMLoss and not isinstance(model.loss_function, _FusedLoss):
+            raise NotUnderstood("its `loss_function` is not transformers' causal language-model loss")
+        if not _has_our_forward(model) and type(model).forward not in layers_of(model.forward):
+            raise NotUnderstood("its forward has been replaced by one that does not declare it as `__wrapped__`")
+        if "labels" not in inspect.signature(type(model).forward).parameters:
+            raise NotUnderstood("its forward has no argument `labels`")
+    plan = Plan()
+    plan.update(model)
+    return plan
 
 
 def fuse_loss(model: _Model, *, in_eval: bool = False, low_memory: bool = False) -> _Model:
@@ -102,34 +198,39 @@ def fuse_loss(model: _Model, *, in_eval: bool = False, low_memory: bool = False)
 
     A call with `labels` then returns logits of shape `[batch, sequence, 0]`. Calls without labels are unchanged, and
     so, unless `in_eval` is set, are calls in eval mode without gradients, whose logits metrics may need.
-    `low_memory` goes to `linear_cross_entropy`. A model whose loss this cannot reproduce raises `ValueError`.
+    `low_memory` goes to `linear_cross_entropy`. A model whose loss this cannot reproduce raises `ValueError`. One
+    that becomes so later computes its own loss, with a warning.
     """
     inner = _unwrapped("fuse_loss", model)
     try:
-        rule = _checked_rule(inner)
+        plan = _checked_plan(inner)
     except NotUnderstood as reason:
-        raise ValueError(
-            f"moe_ops.integrations.transformers.fuse_loss: cannot fuse the loss of {type(inner).__name__}: {reason}"
-        ) from reason.__cause__
-    unfuse_loss(inner)
-    for head in linears_of(inner.get_output_embeddings()):
-        convert(head)
-    fused = inner.loss_function = _FusedLoss(inner, rule, in_eval, low_memory)
-    # Not a hook, since PEFT calls `forward` directly. `Trainer` and `generate` read the wrapped signature.
-    inner.forward = functools.update_wrapper(functools.partial(_forward, fused), fused.inner_forward, updated=())
+        raise ValueError(f"{NAME}: cannot fuse the loss of {type(inner).__name__}: {reason}") from reason.__cause__
+    if "_fused_loss" in vars(inner):
+        inner._fused_loss.stop_watching()
+    if not _has_our_forward(inner):
+        inner._fused_loss = _FusedLoss(inner)
+        # Not a hook, since PEFT calls `forward` directly.
+        inner.forward = Method(_Forward(type(inner).forward), inner)
+    fused = inner.loss_function = inner._fused_loss
+    fused.plan, fused.in_eval, fused.low_memory = plan, in_eval, low_memory
+    if (backbone := inner.get_decoder()) is not inner:
+        fused.watch = backbone.register_forward_pre_hook(functools.partial(_notice_bypass, fused.key))
     return model
 
 
 def unfuse_loss(model: _Model) -> _Model:
     """Undo `fuse_loss`, in place, and return the model. A model that is not fused stays as it is."""
     inner = _unwrapped("unfuse_loss", model)
-    if isinstance(vars(inner).get("_loss_function"), _FusedLoss):
+    if (fused := vars(inner).get("_fused_loss")) is None:
+        return model
+    fused.stop_watching()
+    if inner.loss_function is fused:
         del inner._loss_function
     # If something has wrapped `forward` again, as accelerate does for autocast, our wrapper stays and passes calls on.
-    if isinstance(inner.forward, functools.partial) and inner.forward.func is _forward:
-        fused = inner.forward.args[0]
-        del inner.forward
-        if fused.had_own_forward:
+    if isinstance(inner.forward, Method):
+        del inner.forward, inner._fused_loss
+        if fused.inner_forward is not None:
             inner.forward = fused.inner_forward
     for module in inner.modules():
         restore(module)

@@ -1,46 +1,82 @@
 """Finds what a model does to its logits between the head and the loss, by running that stretch on known values.
 
 Families keep their scale and soft cap under different names, some of which multiply in one family and divide in
-another. The model's own `forward` is the only reliable account. It runs here on the CPU with stand-ins for every
-module that has weights, so the model may be of any size, sharded, or on the meta device.
+another. The model's own `forward` is the only reliable account. It runs here on the CPU with stand-ins for its
+modules, so the model may be of any size, sharded, or on the meta device. The answer holds for as long as the settings
+that `forward` has read keep their values.
 """
 
+import copy
 import inspect
+import math
 from collections.abc import Callable
+from types import MethodType
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from transformers import PretrainedConfig
+
+from ._calls import NotUnderstood, target_of, without_fsdp
 
 _TOKENS = 2
 _LOSS = 1.25
+_IGNORED = -7
 # Powers of two, so that scaling by them is exact: far below any soft cap, and far above.
 _SMALL, _LARGE = 2.0**-30, 2.0**40
+_MISSING = "<no such attribute>"
+
+Path = tuple[str, ...]
 
 
 class LogitRule(NamedTuple):
     scale: float
     softcap: float | None
+    # How many logits are left once a padded vocabulary is cut off. `None` means all.
+    vocabulary: int | None
     # Whether `shift_labels` and `ignore_index` get from the model's keyword arguments to its loss function.
     takes_options: bool
 
 
-class NotUnderstood(Exception):
-    """Its message says what the model does that the fused loss cannot."""
+def setting(model: Any, path: Path) -> Any:
+    for name in path:
+        model = getattr(model, name, _MISSING)
+    return model
+
+
+def _is_setting(value: Any) -> bool:
+    if type(value) in (list, tuple, dict):
+        return all(map(_is_setting, value.values() if isinstance(value, dict) else value))
+    return value is None or isinstance(value, bool | int | float | str)
 
 
 class _StandIn:
-    """Has a module's attributes, and answers every call with `result`."""
+    """Has the attributes of a module or a config, and notes the settings that are read. Writes stay in it."""
 
-    def __init__(self, module: nn.Module, result: Any) -> None:
-        self._module, self._result = module, result
+    def __init__(self, real: Any, path: Path, probe: "Probe") -> None:
+        self.__real, self.__path, self.__probe = real, path, probe
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return type(self.__real)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self._result
+        return self.__probe.call(self, self.__real, args, kwargs)
 
     def __getattr__(self, name: str) -> Any:
-        value = getattr(self._module, name)
-        return _StandIn(value, self._result) if isinstance(value, nn.Module) else value
+        path, value = (*self.__path, name), getattr(self.__real, name, _MISSING)
+        if _is_setting(value):
+            self.__probe.settings[path] = copy.deepcopy(value)
+        if value is _MISSING:
+            raise AttributeError(name)
+        if isinstance(value, nn.Module | PretrainedConfig):
+            return vars(self).setdefault(name, _StandIn(without_fsdp(value), path, self.__probe))
+        if isinstance(value, MethodType) and value.__self__ is self.__real and not hasattr(nn.Module, name):
+            return MethodType(value.__func__, self)
+        if isinstance(value, Tensor) and value.is_floating_point():
+            # A tensor's values change unseen, so a rule that depends on one must not pass.
+            return torch.full((), math.nan, dtype=value.dtype).expand(value.shape)
+        return value
 
 
 class _BackboneOutput:
@@ -56,57 +92,88 @@ class _BackboneOutput:
         return None
 
 
-def _seen_by_loss(model: Any, head: Any, logits: Tensor) -> tuple[Tensor, bool]:
-    """What the loss function gets when the head returns `logits`, and whether it gets the options too."""
-    labels = torch.arange(_TOKENS).unsqueeze(0)
-    calls = []
+class Probe:
+    """`path` leads from the model to its head, and `linear` is the layer in the head."""
 
-    def loss_function(logits: Tensor, labels: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        calls.append((logits, labels, "ignore_index" in kwargs))
-        return torch.tensor(_LOSS)
+    def __init__(self, model: Any, path: Path, linear: nn.Linear) -> None:
+        self.model, self.linear = model, linear
+        *self.around_head, self.head = (without_fsdp(setting(model, path[: end + 1])) for end in range(len(path)))
+        self.settings: dict[Path, Any] = {}
+        self.answers: list[Tensor] = []
 
-    def stand_in(module: nn.Module | None) -> Callable[..., Any] | None:
-        if module is None or next(module.parameters(), None) is None:
-            return module
-        return _StandIn(module, logits if module is head else _BackboneOutput(head.weight.shape[1]))
+    def call(self, stand_in: _StandIn, module: Any, args: Any, kwargs: Any) -> Any:
+        if module is self.head:
+            return self.answers.pop()
+        if module in self.around_head:
+            return type(module).forward(stand_in, *args, **kwargs)
+        # Only the logits require a gradient.
+        if any(isinstance(each, Tensor) and each.requires_grad for each in (*args, *kwargs.values())):
+            raise NotUnderstood(f"it passes the logits through a {type(module).__name__}")
+        if isinstance(module, nn.Embedding):
+            return torch.zeros(1, _TOKENS, module.embedding_dim)
+        if args and next(module.parameters(), None) is None and not hasattr(module, "config"):
+            return args[0]
+        return _BackboneOutput(self.linear.in_features)
 
-    shell = object.__new__(type(model))  # `copy.copy` would trip over the `__new__` that FSDP adds
-    vars(shell).update(vars(model))
-    shell._modules = {name: stand_in(module) for name, module in model._modules.items()}
-    shell.loss_function = loss_function
-    parameters = inspect.signature(type(model).forward).parameters
-    options: dict[str, Any] = {"output_router_logits": False} if "output_router_logits" in parameters else {}
-    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
-        options["ignore_index"] = -100
-    try:
-        loss = type(model).forward(shell, input_ids=labels, labels=labels, **options)[0]
-    except Exception as error:
-        raise NotUnderstood(f"its forward is more than a backbone, a head and a loss ({error!r})") from error
-    if len(calls) != 1:
-        raise NotUnderstood("it does not take its loss from one call of `loss_function`")
-    seen, seen_labels, takes_options = calls[0]
-    if not torch.equal(seen_labels, labels):
-        raise NotUnderstood("it changes the labels before the loss")
-    if not isinstance(seen, Tensor) or seen.shape != logits.shape:
-        raise NotUnderstood("it changes the shape of the logits before the loss")
-    if loss != _LOSS:
-        raise NotUnderstood("it adds a term of its own to the loss")
-    return seen.double(), takes_options
+    def _loss(self, loss_function: Callable[..., Tensor], labels: Tensor) -> Any:
+        forward, model = type(self.model).forward, _StandIn(self.model, (), self)
+        vars(model)["loss_function"] = loss_function
+        parameters = inspect.signature(forward).parameters
+        options: dict[str, Any] = {"output_router_logits": False} if "output_router_logits" in parameters else {}
+        if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+            options["ignore_index"] = _IGNORED
+        try:
+            return forward(model, input_ids=labels, labels=labels, **options)[0]
+        except NotUnderstood:
+            raise
+        except Exception as error:
+            raise NotUnderstood(f"its forward is more than a backbone, a head and a loss ({error!r})") from error
 
+    def _seen_by_loss(self, logits: Tensor) -> tuple[Tensor, bool]:
+        """What the loss function gets when the head returns `logits`, and whether it gets the options too."""
+        labels, calls = torch.arange(_TOKENS).unsqueeze(0), []
 
-def logit_rule(model: Any, head: Any) -> LogitRule:
-    """The scale and soft cap that reproduce the model's logits. Raises `NotUnderstood` if none do."""
-    shape = (1, _TOKENS, head.weight.shape[0])
-    with torch.no_grad(), torch.device("cpu"):
-        small, large, larger = (
-            float(_seen_by_loss(model, head, torch.full(shape, value, dtype=torch.float64))[0].flatten()[0])
-            for value in (_SMALL, _LARGE, 2 * _LARGE)
-        )
-        scale, softcap = small / _SMALL, abs(large) if large == larger else None
-        ramp = torch.linspace(-200, 200, shape[1] * shape[2], dtype=torch.float64).view(shape)
-        expected = ramp * scale if softcap is None else softcap * torch.tanh(ramp * scale / softcap)
-        seen, takes_options = _seen_by_loss(model, head, ramp)
-        if not torch.allclose(seen, expected, rtol=1e-5, atol=1e-6):
-            raise NotUnderstood("it does more to the logits than scale and soft-cap them")
-        _seen_by_loss(model, head, ramp[..., :0])  # what the fused head hands it
-    return LogitRule(scale, softcap, takes_options)
+        def loss_function(
+            logits: Tensor,
+            labels: Tensor,
+            vocab_size: Any = None,
+            num_items_in_batch: Any = None,
+            ignore_index: int = -100,
+            shift_labels: Tensor | None = None,
+            **kwargs: Any,
+        ) -> Tensor:
+            calls.append((logits, target_of(labels, shift_labels, ignore_index), ignore_index == _IGNORED))
+            return torch.tensor(_LOSS)
+
+        self.answers = [logits.detach().requires_grad_().clone()]
+        loss = self._loss(loss_function, labels)
+        if len(calls) != 1:
+            raise NotUnderstood("it does not take its loss from one call of `loss_function`")
+        seen, target, takes_options = calls[0]
+        if not torch.equal(target, target_of(labels, None, _IGNORED if takes_options else -100)):
+            raise NotUnderstood("it changes the labels before the loss")
+        if not isinstance(seen, Tensor) or not seen.requires_grad:
+            raise NotUnderstood("its loss does not come from a call of its head")
+        if seen.shape[:-1] != logits.shape[:-1] or seen.shape[-1] > logits.shape[-1]:
+            raise NotUnderstood("it changes the shape of the logits before the loss")
+        if loss != _LOSS:
+            raise NotUnderstood("it adds a term of its own to the loss")
+        return seen.detach().double(), takes_options
+
+    def logit_rule(self) -> LogitRule:
+        """The scale, soft cap and cut that reproduce the model's logits. Raises `NotUnderstood` if none do."""
+        shape = (1, _TOKENS, self.linear.out_features)
+        with torch.inference_mode(False), torch.enable_grad(), torch.device("cpu"):
+            small, large, larger = (
+                float(self._seen_by_loss(torch.full(shape, value, dtype=torch.float64))[0].flatten()[0])
+                for value in (_SMALL, _LARGE, 2 * _LARGE)
+            )
+            scale, softcap = small / _SMALL, abs(large) if large == larger and large else None
+            ramp = torch.linspace(-200, 200, shape[1] * shape[2], dtype=torch.float64).view(shape)
+            expected = ramp * scale if softcap is None else softcap * torch.tanh(ramp * scale / softcap)
+            seen, takes_options = self._seen_by_loss(ramp)
+            width = seen.shape[-1]
+            if not torch.allclose(seen, expected[..., :width], rtol=1e-5, atol=1e-6):
+                raise NotUnderstood("it does more to the logits than scale and soft-cap them by fixed numbers")
+            self._seen_by_loss(ramp[..., :0])  # what the fused head hands it
+        return LogitRule(scale, softcap, width if width < shape[2] else None, takes_options)
