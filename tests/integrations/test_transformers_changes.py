@@ -48,6 +48,8 @@ def test_a_copy_of_a_prepared_model_trains_itself(fuse_first):
         assert_fused_step(twin, stock, tolerance=3e-2)
         assert all(parameter.grad is None for parameter in model.parameters())
         if fuse_first:
+            compiled = torch.compile(twin, backend="aot_eager", fullgraph=True)
+            assert assert_fused_step(twin, stock, call=compiled, tolerance=3e-2).logits.dtype == torch.float32
             bare = pickle.loads(pickle.dumps(accelerator.unwrap_model(twin, keep_fp32_wrapper=False)))
             assert_fused_step(bare, stock, tolerance=1e-1)
     finally:
@@ -122,6 +124,20 @@ def test_a_changed_scale_or_cap_is_followed(family, name, values, compiled):
         assert_fused_step(model, stock, call=call)
 
 
+def test_a_temperature_in_the_call_is_obeyed():
+    class Tempered(transformers.LlamaForCausalLM):
+        def forward(self, input_ids, labels, temperature=1.0):
+            logits = self.lm_head(self.model(input_ids)[0]) / temperature
+            return transformers.modeling_outputs.CausalLMOutput(self.loss_function(logits, labels, VOCABULARY), logits)
+
+    stock = stock_model("llama")
+    stock.__class__ = Tempered
+    model = fuse_loss(copy.deepcopy(stock))
+    assert_fused_step(model, stock)
+    with pytest.warns(UserWarning, match="argument `temperature`"):
+        assert_same_step(model, stock, batch() | {"temperature": 4})
+
+
 def test_a_new_head_is_followed():
     model, stock = fused_pair("llama")
     for each in (model, stock):
@@ -180,15 +196,17 @@ def test_reading_the_logits_says_what_to_do(compiled):
             read()
 
 
-def test_training_that_goes_around_the_fusion_is_told_once():
+@pytest.mark.parametrize("compiled", [False, True])
+def test_training_that_goes_around_the_fusion_is_told_once(compiled):
     model, tokens = fuse_loss(stock_model("llama")), batch()["input_ids"]
+    backbone = torch.compile(model.model, backend="eager", fullgraph=True) if compiled else model.model
     with torch.no_grad():
         model(tokens)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         for _ in range(2):
-            model.lm_head(model.model(tokens).last_hidden_state).sum().backward()
-    assert ["trained without its fused loss" in str(each.message) for each in caught] == [True]
+            model.lm_head(backbone(tokens).last_hidden_state).sum().backward()
+    assert sum("trained without its fused loss" in str(each.message) for each in caught) == 1
 
     used, undone = fuse_loss(stock_model("llama")), unfuse_loss(fuse_loss(stock_model("llama")))
     step(used, batch())

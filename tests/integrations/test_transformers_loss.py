@@ -186,6 +186,18 @@ def test_trainer_with_accumulation_and_metrics(tmp_path):
         assert_near(ours, theirs, 1e-4)
 
 
+def test_trainer_evaluates_with_empty_logits(tmp_path):
+    pytest.importorskip("accelerate")
+    data = [{"input_ids": tokens, "labels": tokens} for tokens in batch(rows=4)["input_ids"]]
+    settings = transformers.TrainingArguments(tmp_path, use_cpu=True, per_device_eval_batch_size=2, report_to="none")
+    model, stock = pair()
+    ours, theirs = (
+        transformers.Trainer(each, settings).predict(data) for each in (fuse_loss(model, in_eval=True), stock)
+    )
+    assert ours.predictions.shape == (4, 7, 0)
+    assert ours.metrics["test_loss"] == pytest.approx(theirs.metrics["test_loss"], rel=1e-5)
+
+
 def test_under_accelerates_wrappers():
     hooks = pytest.importorskip("accelerate.hooks")
     stock = stock_model()

@@ -84,11 +84,14 @@ def test_choice(plain, score, bias, groups):
     plain.assert_ran()
 
 
+@pytest.mark.parametrize("decomposed", [False, True])
 @pytest.mark.parametrize("renormalize", [False, True])
 @pytest.mark.parametrize("score", ["softmax", "sigmoid"])
-def test_probabilities_and_their_gradient(plain, score, renormalize):
+def test_probabilities_and_their_gradient(plain, score, renormalize, decomposed):
+    """The compiler replaces the operators and their gradients with formulas of its own."""
     logits, upstream = extreme_logits().requires_grad_(), torch.randn(T, K)
-    ids, probs, _, _ = router_of_logits(score=score, renormalize=renormalize)(logits)
+    router = router_of_logits(score=score, renormalize=renormalize)
+    ids, probs, _, _ = (torch.compile(router, backend="aot_eager_decomp_partition") if decomposed else router)(logits)
     probs.backward(upstream)
     scores, slopes = scores_and_slopes(logits, score)
     upstream = torch.zeros_like(scores).scatter(1, ids, upstream.double())

@@ -39,7 +39,7 @@ class Stateful(torch.nn.Module):
 
 def assert_intact(model, call=None, dtype=torch.float32):
     """After a step, the state has its exact values, the counts are that step's, and the bias moves."""
-    loss, counts = (call or model)(torch.randn(6, H, dtype=dtype))
+    loss, counts = (model if call is None else call)(torch.randn(6, H, dtype=dtype))
     loss.backward()
     moe = model.moe
     assert loss.isfinite()
@@ -95,6 +95,13 @@ def test_loading_onto_the_meta_device(build, load):
     model.load_state_dict(Stateful().state_dict(), assign=load == "assign")
     assert not model.moe.total_counts.any()
     assert_intact(model)
+
+
+def test_compiled_straight_after_loading():
+    with torch.device("meta"):
+        model = Stateful(trained=False)
+    model.load_state_dict(Stateful().state_dict(), assign=True)
+    assert_intact(model, torch.compile(model, backend="aot_eager", fullgraph=True))
 
 
 def test_a_bias_that_is_loaded_in_bf16_moves():

@@ -129,7 +129,9 @@ class _Forward:
     """A fused model's `forward`, unbound. It finds all state in the model, as a copy's wrappers share this object."""
 
     def __init__(self, stock: Any) -> None:
-        self.stock, self.labels_position = stock, list(inspect.signature(stock).parameters).index("labels") - 1
+        parameters = list(inspect.signature(stock).parameters.values())[1:]
+        self.stock, self.names = stock, tuple(each.name for each in parameters)
+        self.factors = tuple(each.name for each in parameters if isinstance(each.default, float))
 
     def __deepcopy__(self, memo: Any) -> "_Forward":
         return self
@@ -139,10 +141,20 @@ class _Forward:
         """`Trainer` and `generate` read it."""
         return inspect.signature(self.stock)
 
+    def _request(self, fused: _FusedLoss, args: Any, kwargs: dict[str, Any]) -> Request | None:
+        given = dict(zip(self.names, args, strict=False)) | kwargs
+        if given.get("labels") is None or not fused.applies():
+            return None
+        # The probe runs `forward` with its defaults, so it cannot know what a temperature, say, does to the logits.
+        for name, value in given.items():
+            if name in self.factors or (isinstance(value, float) and name != "num_items_in_batch"):
+                tell_unfused(fused.key, "the call's argument `" + name + "` may change the logits")
+                return None
+        return fused.request_for(given["labels"], kwargs)
+
     def __call__(self, model: Any, /, *args: Any, **kwargs: Any) -> Any:
         fused = getattr(model, "_fused_loss", None)
-        labels = args[self.labels_position] if len(args) > self.labels_position else kwargs.get("labels")
-        request = None if fused is None or labels is None or not fused.applies() else fused.request_for(labels, kwargs)
+        request = None if fused is None else self._request(fused, args, kwargs)
         if fused is None or request is None:
             return _inner_forward(model, fused, args, kwargs)
         fused.request = request
