@@ -6,40 +6,43 @@ from typing import Any
 import sympy
 import torch
 from torch._inductor import config, ir, lowering
+from torch._inductor.virtualized import V
 from torch.utils import _pytree
 
-from moe_ops._ops.library import PROGRAMS, load_program, takes_kernels
+from moe_ops._ops.library import INNER_OPS
 from moe_ops._runtime import devices
-from moe_ops._runtime.compat import INTERFACE_ERRORS, warn_of_fallback
+from moe_ops._runtime.compat import guarded
+from moe_ops._runtime.dtypes import FP8_DTYPES
 
 
-def _emits_templates(device: torch.device, arguments: tuple[Any, ...]) -> bool:
-    dtypes = [argument.get_dtype() if isinstance(argument, ir.IRNode) else argument for argument in arguments]
-    return takes_kernels(device, dtypes) and (device.type == "cuda" or config.cpu_backend == "triton")
+def _emits_templates(device: torch.device) -> bool:
+    if not devices.path_for(device).triton or (device.type != "cuda" and config.cpu_backend != "triton"):
+        return False
+    if devices.card_of(device).fp8:
+        return True
+    # Here Inductor can generate nothing that touches fp8, and the op's own launches pass it as integers.
+    node = V.graph.current_node
+    values = _pytree.tree_leaves([each.meta.get("val") for each in (node, *node.all_input_nodes)])
+    return not any(getattr(value, "dtype", None) in FP8_DTYPES for value in values)
 
 
 def _program_lowering(name: str) -> Callable[..., Any]:
     call_op = lowering.fallback_handler(getattr(torch.ops.moe, name).default, add_to_fallback_set=False)
 
+    @guarded(call_op)
     def lower(*arguments: Any) -> Any:
         device = arguments[0].get_device()
-        if not _emits_templates(device, arguments):
+        if not _emits_templates(device):
             return call_op(*arguments)
-        from .runner import NoTemplates, TemplateRunner, Value, to_size
+        from .runner import TemplateRunner, Value, to_size
 
         def wrap(argument: Any) -> Any:
             if isinstance(argument, ir.IRNode):
                 return Value.of(argument)
             return to_size(argument) if isinstance(argument, sympy.Expr) else argument
 
-        try:
-            run = TemplateRunner(device)
-            return _pytree.tree_map_only(Value, run.node_of, load_program(name)(run, *map(wrap, arguments)))
-        except NoTemplates:
-            return call_op(*arguments)
-        except INTERFACE_ERRORS as error:
-            warn_of_fallback(error)
-            return call_op(*arguments)
+        run = TemplateRunner(device)
+        return _pytree.tree_map_only(Value, run.node_of, INNER_OPS[name].program(run, [*map(wrap, arguments)]))
 
     return lower
 
@@ -56,7 +59,7 @@ def install() -> None:
         from . import runner  # noqa: F401  (fails now, rather than in a compilation, if Inductor has changed)
 
     # The default type promotion would turn int32 offsets into the activations' dtype.
-    for name in PROGRAMS:
+    for name in (name for name, op in INNER_OPS.items() if op.has_program):
         lowering.register_lowering(getattr(torch.ops.moe, name).default, type_promotion_kind=None)(
             _program_lowering(name)
         )

@@ -1,4 +1,4 @@
-"""Runs a kernel program on Inductor's graph values, so that each launch becomes a template."""
+"""Runs a kernel program on Inductor's graph values, so that each launch becomes a template or an external call."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, cast
@@ -12,12 +12,15 @@ from torch._inductor.virtualized import V
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from moe_ops._runtime.runner import Config, Runner, card_of
+from moe_ops._runtime import devices, external
+from moe_ops._runtime.runner import Config, Runner, map_parts
 
-from . import compat, template
+from . import compat, report, template
 
 # The size to choose tiles for when nothing is known before run time, as after an expert-parallel exchange.
 _UNKNOWN_SIZE = 1 << 16
+# No template can hold a Gluon kernel.
+_HAND_SCHEDULED = "moe_ops._kernels.hopper."
 _CONVERT = torch.ops.prims.convert_element_type.default
 _RESHAPES = (torch.ops.aten.view.default, torch.ops.aten.reshape.default, torch.ops.aten.unsqueeze.default)
 
@@ -91,14 +94,10 @@ def _pointwise_dtypes(node: Node) -> set[torch.dtype]:
     return dtypes
 
 
-class NoTemplates(Exception):
-    """The program cannot be lowered, and has added nothing to the graph."""
-
-
 class TemplateRunner(Runner):
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        card = card_of(device)
+        card = devices.card_of(device)
         # The C++ wrapper gives kernels too little scratch memory for descriptors made on the device.
         self.card = card._replace(tma=False) if V.graph.cpp_wrapper else card
         self.tunes = config.max_autotune or config.max_autotune_gemm
@@ -131,8 +130,8 @@ class TemplateRunner(Runner):
         offset = to_size(stored.get_layout().offset) * value.element_size()
         return stored.get_name() not in V.graph.unaligned_buffers and self.known(offset % 16 == 0)
 
-    def forgo_templates(self) -> None:
-        raise NoTemplates
+    def note(self, choice: str) -> None:
+        report.chose(choice)
 
     def node_of(self, value: Value) -> Any:
         """The value's node, allocated now if nothing has filled it."""
@@ -155,24 +154,39 @@ class TemplateRunner(Runner):
         # A tile is stored through shared memory, where a 16-bit product's stages leave no room for 8-byte elements.
         if result and arguments[result].element_size() < 8 and any(d.itemsize >= 8 for d in self._epilogue_dtypes):
             result = None
-        values = {name: value for name, value in arguments.items() if isinstance(value, Value) and name != result}
+        values: dict[str, Value] = {}
+        for name, argument in arguments.items():
+            if name != result:
+                map_parts(lambda name, part: isinstance(part, Value) and values.setdefault(name, part), name, argument)
         written = [name for name, value in values.items() if value.node is None or name in updates]
         for value in values.values():
             self.node_of(value)
         inputs = {name: value.stored() for name, value in values.items()}
+        if kernel.fn.__module__.startswith(_HAND_SCHEDULED):
+            return _call_externally(kernel, arguments, configs[0], inputs, written)
+
         symbols: list[sympy.Expr] = []
-        bindings = {name: _source(value, symbols) for name, value in arguments.items() if not isinstance(value, Value)}
-        for name, node in inputs.items():
-            # A kernel argument has its buffer's dtype, which a view may have changed.
-            if node.get_dtype() != V.graph.get_dtype(node.get_name()):
-                bindings[name] = f"{name}.to(tl.pointer_type({triton_type(node.get_dtype())}))"
+        used: dict[str, Any] = {}
+        # A kernel argument has its buffer's dtype, which a view may have changed.
+        bindings = {
+            name: f"{name}.to(tl.pointer_type({triton_type(node.get_dtype())}))"
+            for name, node in inputs.items()
+            if node.get_dtype() != V.graph.get_dtype(node.get_name())
+        }
+        for name, argument in arguments.items():
+            if not isinstance(argument, Value):
+                bindings[name] = _source(name, argument, symbols, used)
+        configs = configs if self.tunes else configs[:1]
+        constants = [
+            {name: template.constant(value, used) for name, value in each.constants.items()} for each in configs
+        ]
 
         output = Value((1,), torch.float32) if result is None else arguments[result]
         layout = ir.FixedLayout(self.device, output.dtype, [_to_expression(size) for size in output.shape])
         wide = any(value.dtype == torch.float64 for value in (output, *values.values()))
-        derived = template.derive(kernel, list(inputs), bindings, result)
+        derived = template.derive(kernel, list(inputs), bindings, result, used)
         choices: list[Any] = []
-        for each in configs if self.tunes else configs[:1]:
+        for each, own_constants in zip(configs, constants, strict=True):
             error = derived.maybe_append_choice(
                 choices,
                 input_nodes=list(inputs.values()),
@@ -182,7 +196,7 @@ class TemplateRunner(Runner):
                 num_warps=each.warps,
                 num_stages=each.stages,
                 ACC_TYPE="tl.float64" if wide else "tl.float32",
-                **{name: template.constant(value) for name, value in each.constants.items()},
+                **own_constants,
             )
             if error is not None:
                 raise error
@@ -192,14 +206,35 @@ class TemplateRunner(Runner):
         output.node = compat.select_choice(derived.name, choices, list(inputs.values()), layout, makers)
 
 
-def _source(argument: Any, symbols: list[sympy.Expr]) -> str:
-    """Template text for a scalar argument or a tuple of them. Symbolic ones are added to `symbols`."""
+def _call_externally(
+    kernel: Any, arguments: Mapping[str, Any], config: Config, inputs: Mapping[str, Any], written: Sequence[str]
+) -> None:
+    reads = [name for name in inputs if name not in written]
+    places, sizes = [*reads, *written], []
+
+    def placed(name: str, part: Any) -> Any:
+        if isinstance(part, torch.SymInt):
+            sizes.append(part.node.expr)
+            return external.Operand(len(places) + len(sizes) - 1)
+        return external.Operand(places.index(name)) if isinstance(part, Value) else part
+
+    described = {name: map_parts(placed, name, argument) for name, argument in arguments.items()}
+    description = external.describe(kernel, described, config._replace(programs=placed("", config.programs)))
+    first, *others = (inputs[name] for name in reads)
+    writes = [inputs[name] for name in written]
+    ir.FallbackKernel.create(torch.ops.moe._launch.default, first, others, writes, sizes, description)
+
+
+def _source(name: str, argument: Any, symbols: list[sympy.Expr], used: dict[str, Any]) -> str:
+    """Template text for an argument. Symbolic sizes are added to `symbols`."""
     if isinstance(argument, tuple):
-        return "(" + "".join(f"{_source(item, symbols)}, " for item in argument) + ")"
+        fields = getattr(argument, "_fields", range(len(argument)))
+        parts = [_source(f"{name}_{field}", part, symbols, used) for field, part in zip(fields, argument, strict=True)]
+        return template.tuple_source(argument, parts, used)
     if isinstance(argument, torch.SymInt):
         symbols.append(argument.node.expr)
         return template.call_size(len(symbols))
-    return template.constant(argument)
+    return name if isinstance(argument, Value) else template.constant(argument, used)
 
 
 def _sample_maker(sample: Callable[[], Tensor]) -> Callable[[Any], Tensor]:

@@ -13,6 +13,8 @@ from torch._inductor.codegen.triton import texpr
 from torch._inductor.select_algorithm import SymbolicGridFn, TritonTemplate, TritonTemplateKernel
 from triton.runtime.jit import KernelInterface
 
+from moe_ops._runtime.launch import signature_of
+
 # Each choice's `call_sizes` is its number of programs, then the symbolic integers that its kernel takes.
 _CALL_SIZES = "call sizes"
 
@@ -38,39 +40,72 @@ def call_size(index: int) -> str:
     return f"{{{{size({_CALL_SIZES!r}, {index})}}}}"
 
 
-def constant(value: Any) -> str:
-    """Triton source for a compile-time constant."""
+def _name_of(function: Any) -> str:
+    """A format's device functions are methods, whose class tells them apart."""
+    return function.fn.__qualname__.replace(".", "_")
+
+
+def constant(value: Any, used: dict[str, Any]) -> str:
+    """Triton source for a compile-time constant. `used` receives the types and device functions that it names."""
     if isinstance(value, tl.dtype):
         return f"tl.{value.codegen_name()}"
+    if isinstance(value, KernelInterface):
+        _use(_name_of(value), value, used)
+        return _name_of(value)
+    if isinstance(value, tuple):
+        return tuple_source(value, [constant(part, used) for part in value], used)
     return f"float('{value}')" if isinstance(value, float) and "n" in repr(value) else repr(value)
 
 
+def tuple_source(value: tuple[Any, ...], parts: Sequence[str], used: dict[str, Any]) -> str:
+    if not hasattr(value, "_fields"):
+        return f"({''.join(f'{part}, ' for part in parts)})"
+    _use(type(value).__name__, type(value), used)
+    named = (f"{field}={part}" for field, part in zip(value._fields, parts, strict=True))
+    return f"{type(value).__name__}({', '.join(named)})"
+
+
+@functools.cache
 def _parse(kernel: Any) -> ast.FunctionDef:
     function = ast.parse(textwrap.dedent(inspect.getsource(kernel.fn))).body[0]
     assert isinstance(function, ast.FunctionDef)
     # Inductor pastes kernels into a triple-quoted string.
     if ast.get_docstring(function) is not None:
         function.body = function.body[1:]
+    function.name, function.returns = _name_of(kernel), None
+    function.decorator_list = [ast.parse("triton.jit", mode="eval").body]
+    for parameter in function.args.args:
+        if parameter.arg not in signature_of(kernel).constants:
+            parameter.annotation = None
     return function
 
 
+def _use(name: str, value: Any, used: dict[str, Any]) -> None:
+    if name not in used:
+        used[name] = value
+        if isinstance(value, KernelInterface):
+            _use_globals_of(value, used)
+    assert used[name] is value, f"two device functions or types are named {name}"
+
+
 @functools.cache
-def parameters(kernel: Any) -> dict[str, bool]:
-    """Each parameter's name, and whether it is a compile-time constant."""
-    return {
-        name: parameter.annotation is tl.constexpr
-        for name, parameter in inspect.signature(kernel.fn).parameters.items()
-    }
+def _globals_of(kernel: Any) -> dict[str, Any]:
+    """The device functions and the named tuples that a kernel names."""
+    names = (node.id for node in ast.walk(_parse(kernel)) if isinstance(node, ast.Name))
+    found = {name: kernel.fn.__globals__.get(name) for name in names}
+    return {name: each for name, each in found.items() if isinstance(each, KernelInterface) or hasattr(each, "_fields")}
 
 
-def _collect_helpers(kernel: Any, found: dict[str, Any]) -> dict[str, Any]:
-    for node in ast.walk(_parse(kernel)):
-        if isinstance(node, ast.Name) and isinstance(helper := kernel.fn.__globals__.get(node.id), KernelInterface):
-            if node.id not in found:
-                found[node.id] = helper
-                _collect_helpers(helper, found)
-            assert found[node.id] is helper, f"two device functions are named {node.id}"
-    return found
+def _use_globals_of(kernel: Any, used: dict[str, Any]) -> None:
+    for name, value in _globals_of(kernel).items():
+        _use(name, value, used)
+
+
+@functools.cache
+def _definition(name: str, value: Any) -> str:
+    if isinstance(value, KernelInterface):
+        return ast.unparse(_parse(value))
+    return f"{name} = namedtuple({name!r}, {value._fields!r})"
 
 
 def _store_output(indent: int, indices: tuple[str, ...], shape: tuple[str, ...]) -> str:
@@ -79,7 +114,7 @@ def _store_output(indent: int, indices: tuple[str, ...], shape: tuple[str, ...])
 
 @functools.cache
 def _body(kernel: Any, result: str | None) -> str:
-    """The kernel's statements, with each `store_tile` into `result` handed to Inductor, then its device functions."""
+    """The kernel's statements, with each `store_tile` into `result` handed to Inductor."""
     lines = []
     for line in textwrap.indent("\n".join(map(ast.unparse, _parse(kernel).body)), "    ").splitlines():
         if not line.lstrip().startswith(f"store_tile({result}, "):
@@ -104,9 +139,7 @@ def _body(kernel: Any, result: str | None) -> str:
             "    moe_value, moe_mask = tl.zeros((1,), ACC_TYPE), moe_row == tl.program_id(0)",
             "    " + _store_output(4, ("moe_row",), ("1",)),
         ]
-    return "\n\n".join(
-        ["\n".join(lines), *(ast.unparse(_parse(helper)) for helper in _collect_helpers(kernel, {}).values())]
-    )
+    return "\n".join(lines)
 
 
 @functools.cache
@@ -115,11 +148,18 @@ def _template(name: str, source: str) -> TritonTemplate:
     return _Template(name=f"moe_{name}_{digest}", grid=_grid, source=source)
 
 
-def derive(kernel: Any, tensors: Sequence[str], bindings: Mapping[str, str], result: str | None) -> TritonTemplate:
-    """The template for a launch. `bindings` gives source text for parameters that are not `tensors`."""
+def derive(
+    kernel: Any, tensors: Sequence[str], bindings: Mapping[str, str], result: str | None, used: dict[str, Any]
+) -> TritonTemplate:
+    """The template for a launch.
+
+    `bindings` gives source text for parameters that are not `tensors`, and `used` holds all that such text names.
+    """
     name = kernel.fn.__name__.removesuffix("_kernel")
     head = [f"{{{{def_kernel({', '.join(map(repr, tensors))})}}}}", f"    # moe_ops kernel: {name}"]
     for parameter, text in bindings.items():
-        is_constant = parameters(kernel)[parameter] or text == "None"
+        is_constant = parameter in signature_of(kernel).constants or text == "None"
         head.append(f"    {parameter}{': tl.constexpr' if is_constant else ''} = {text}")
-    return _template(name, "\n".join([*head, _body(kernel, result)]) + "\n")
+    _use_globals_of(kernel, used)
+    definitions = ["from collections import namedtuple", *(_definition(*each) for each in used.items())]
+    return _template(name, "\n\n".join(["\n".join([*head, _body(kernel, result)]), *definitions]) + "\n")

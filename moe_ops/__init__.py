@@ -7,47 +7,14 @@ A *slot* is one (token, choice) pair, numbered `token * k + choice`.
 import importlib
 from typing import Any
 
-from . import nn
+from . import _functions, nn
 from ._explain import explain
-from ._functions import (
-    Routing,
-    TokenStats,
-    experts,
-    grouped_mm,
-    grouped_mm_wgrad_,
-    linear_cross_entropy,
-    permute,
-    permute_probs,
-    quantize,
-    route,
-    route_mask,
-    scaled_grouped_mm,
-    sort_chunks,
-    token_logprobs,
-    unpermute,
-)
+from ._functions import *  # noqa: F403
 
 __version__ = "0.1.0"
 
-__all__ = [
-    "Routing",
-    "TokenStats",
-    "experts",
-    "explain",
-    "grouped_mm",
-    "grouped_mm_wgrad_",
-    "linear_cross_entropy",
-    "nn",
-    "permute",
-    "permute_probs",
-    "quantize",
-    "route",
-    "route_mask",
-    "scaled_grouped_mm",
-    "sort_chunks",
-    "token_logprobs",
-    "unpermute",
-]
+__all__ = ["explain", "nn"]
+__all__ += _functions.__all__
 
 
 def __getattr__(name: str) -> Any:

@@ -1,13 +1,14 @@
 """`python -m moe_ops`: the versions, the device, the path that each op takes, and a short self-check."""
 
 import argparse
+import contextlib
 import functools
 import importlib
+import os
 import platform
 import sys
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
-from unittest import mock
 
 import torch
 from torch import Tensor
@@ -58,11 +59,21 @@ def _results(sample: Sample, device: torch.device, dtype: torch.dtype) -> Iterat
     return (tensor.detach().cpu().double() for tensor in (result, *gradients))
 
 
+@contextlib.contextmanager
+def _without_interpreter() -> Iterator[None]:
+    setting = os.environ.pop("TRITON_INTERPRET", None)
+    try:
+        yield
+    finally:
+        if setting is not None:
+            os.environ["TRITON_INTERPRET"] = setting
+
+
 def _self_check(sample: Sample, device: torch.device) -> tuple[bool, str]:
     """Compare the device with plain PyTorch on the CPU. Triton's interpreter has no bf16 arithmetic."""
     try:
         ours = list(_results(sample, device, torch.bfloat16 if device.type == "cuda" else torch.float32))
-        with mock.patch.object(devices, "interpreting", lambda: False):
+        with _without_interpreter():
             expected = list(_results(sample, torch.device("cpu"), torch.float32 if sample.fp8 else torch.float64))
     except Exception as error:  # the other ops still get their line
         return False, f"FAILED: {type(error).__name__}: {error}"
@@ -88,8 +99,6 @@ def main(arguments: list[str] | None = None) -> int:
     print(f"Python {platform.python_version()} on {platform.system()} {platform.machine()}")
     print(f"device: {device}" + (f" ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else ""))
     print(f"path: {'Triton' if path.triton else 'plain PyTorch'}, because {path.reason}")
-    if path.triton and not path.fp8:
-        print("fp8 path: plain PyTorch, because the fp8 kernels need sm_89 or later")
     print()
 
     torch.manual_seed(0)
@@ -97,7 +106,7 @@ def main(arguments: list[str] | None = None) -> int:
     for name, sample in _samples().items():
         passed, verdict = _self_check(sample, device)
         failures += not passed
-        print(f"{name:30}{'Triton' if (path.fp8 if sample.fp8 else path.triton) else 'plain':8}{verdict}", flush=True)
+        print(f"{name:30}{'Triton' if path.triton else 'plain':8}{verdict}", flush=True)
     return 1 if failures else 0
 
 

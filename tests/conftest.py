@@ -13,8 +13,6 @@ os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "0")
 # Without a GPU every problem is small, and further threads only spin.
 if "PYTEST_XDIST_WORKER" in os.environ or not HAS_GPU:
     torch.set_num_threads(1)
-# These have nothing to launch, as if they called `allow_no_kernel`.
-_EMPTY_PROBLEMS = ("test_transformer_engine.py::test_no_rows[triton-0-index]",)
 
 
 def pytest_addoption(parser):
@@ -52,8 +50,6 @@ def pytest_runtest_call(item):
     result = yield
     for value in getattr(item, "funcargs", {}).values():
         if isinstance(value, Path):
-            if item.nodeid.endswith(_EMPTY_PROBLEMS):
-                value.allow_no_kernel()
             value.check()
     return result
 

@@ -29,11 +29,13 @@ def layer_of(name):
 
 
 def imports():
-    """(module, imported name) for every import statement in the source, those inside functions included."""
+    """(module, imported name) for every import statement that can run, those inside functions included."""
     for file in sorted([*ROOT.glob("moe_ops/**/*.py"), *ROOT.glob("lowerings/**/*.py")]):
         *package, stem = file.relative_to(ROOT).with_suffix("").parts
         module = ".".join(package if stem == "__init__" else [*package, stem])
-        for node in ast.walk(ast.parse(file.read_text())):
+        tree = ast.parse(file.read_text())
+        tree.body = [each for each in tree.body if not ast.unparse(each).startswith("if TYPE_CHECKING:")]
+        for node in ast.walk(tree):
             if isinstance(node, ast.Import):
                 yield from ((module, alias.name) for alias in node.names)
             elif isinstance(node, ast.ImportFrom):

@@ -1,1 +1,19 @@
-"""Triton kernels, each beside the *program* that chooses its tiles and launches it through a `Runner`."""
+"""Triton kernels, each beside the *program* that launches it through a `Runner`.
+
+Each family loads at its first use, because that imports Triton.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from . import gemm, head, layer, quant, routing
+
+__all__ = ["gemm", "head", "layer", "quant", "routing"]
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name in __all__:
+            return importlib.import_module(f".{name}", __name__)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

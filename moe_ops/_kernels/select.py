@@ -1,32 +1,18 @@
-"""Tile choices for the GEMMs, from sizes and the card's properties. The first choice is the default."""
+"""The choice of every product's kernel and tiles, as a pure function of the problem and the card."""
 
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
 
-import triton
-from torch import Tensor
+from .._runtime.devices import Card
+from .._runtime.runner import Runner, block_for, cdiv
+from .hopper.rules import hand_scheduled
+from .problem import Choice, Problem, Tiles
 
-from .._runtime.devices import interpreting
-from .._runtime.runner import Card, Config, Runner, block_for, cdiv
-
-
-class Tiles(NamedTuple):
-    rows: int
-    cols: int
-    depth: int
-    warps: int
-    stages: int
-    # Programs that share an SM, so that one's epilogue overlaps another's main loop.
-    residents: int = 1
-    # Whether Triton fuses the tile loop with the main loop, which starts the next tile's loads before the epilogue.
-    flatten: bool = False
-
-    def config(self, card: Card, **constants: Any) -> Config:
-        constants.update(BM=self.rows, BN=self.cols, BK=self.depth)
-        return Config(card.sms * self.residents, constants, self.warps, self.stages)
-
-
-# `block_mm_kernel`'s. The warps are those of one of its two warpgroups.
-SPLIT_TILES = Tiles(128, 256, 128, 4, 4)
+# Up to so many rows in a group, reading the weights is all the work.
+_FEW_ROWS = 32
+# A permuted copy costs about as much as gathering for so many columns.
+_PERMUTE_COST = 2048
+# Up to so many tokens and slots, a forward pass finds each expert's rows without sorting.
+FEW_TOKENS, FEW_SLOTS = 16, 256
 
 
 def _is_roomy(card: Card) -> bool:
@@ -52,16 +38,15 @@ def _narrowed(cols: int, width: int) -> int:
     return cols // 2 if cols == 256 and cdiv(width, 256) * 256 > 1.2 * cdiv(width, 128) * 128 else cols
 
 
-def _with_variants(run: Runner, tiles: Tiles, width: int) -> list[Tiles]:
-    choices = [tiles]
-    if run.tunes:
-        choices += [
-            tiles._replace(stages=max(2, tiles.stages - 1)),
-            tiles._replace(cols=max(32, tiles.cols // 2), stages=tiles.stages + 1),
-            tiles._replace(depth=max(32, tiles.depth // 2), stages=tiles.stages + 2),
-            tiles._replace(flatten=False),
-        ]
-    return list(dict.fromkeys(_fit(run.card, choice, width) for choice in choices))
+def _with_variants(card: Card, tiles: Tiles, width: int) -> list[Tiles]:
+    choices = [
+        tiles,
+        tiles._replace(stages=max(2, tiles.stages - 1)),
+        tiles._replace(cols=max(32, tiles.cols // 2), stages=tiles.stages + 1),
+        tiles._replace(depth=max(32, tiles.depth // 2), stages=tiles.stages + 2),
+        tiles._replace(flatten=False),
+    ]
+    return list(dict.fromkeys(_fit(card, choice, width) for choice in choices))
 
 
 def _for_block_scales(tiles: Tiles) -> Tiles:
@@ -69,59 +54,136 @@ def _for_block_scales(tiles: Tiles) -> Tiles:
     return tiles._replace(cols=min(tiles.cols, 128), depth=128, flatten=False)
 
 
-def knows_gluon() -> bool:
-    """Gluon's interface still changes, so a later release takes the Triton kernel until it is added here."""
-    return triton.__version__.startswith(("3.6.", "3.7.", "3.8.", "3.9."))
+def widens_fp8(card: Card, summing: str) -> bool:
+    """Whether fp8 operands are multiplied as fp16, which holds them exactly.
+
+    Older cards have no fp8 product. That of sm_89 and sm_120 sums in too few bits, and Triton promotes only Hopper's.
+    """
+    return not card.fp8 or (summing == "promoted" and card.capability not in (90, 100))
 
 
-def uses_block_mm(run: Runner, x: Tensor, w: Tensor) -> bool:
-    """Whether `block_mm_kernel` can multiply these operands here, and would have tiles enough to fill the card."""
-    if interpreting() or not knows_gluon() or not _has_wide_tiles(run.card):
-        return False
-    if run.is_empty(x) or not (run.tma_reads(x) and run.tma_reads(w.mT)):
-        return False
-    rows, (experts, _, cols) = run.hint(x.shape[0]), w.shape
-    tiles = cdiv(rows, SPLIT_TILES.rows) * cdiv(cols, SPLIT_TILES.cols)
-    return rows > 32 * experts and _narrowed(SPLIT_TILES.cols, cols) == SPLIT_TILES.cols and tiles >= run.card.sms
-
-
-def product_tiles(
-    run: Runner, group_rows: int, depth: int, cols: int, width: int, *, tma: bool, summing: str = "fast"
-) -> list[Tiles]:
-    """For groups of about `[group_rows, depth] @ [depth, cols]` with `width`-byte elements. All share one height."""
+def _triton_product(kernel: str, problem: Problem, card: Card) -> Choice:
+    group_rows, cols = problem.group_rows, problem.cols
+    # An fp64 result needs the small tiles that wide operands get.
+    width = max(problem.width, 4) if problem.out_width == 8 else problem.width
     if width > 2:
         tiles = Tiles(block_for(group_rows, 64, 16), _narrowed(64, cols), 128 // width, 4, 3, residents=2)
-    elif group_rows <= 32:
-        # Reading the weights is all the work, so many small programs keep loads in flight.
+        reason = "fp32 and fp64 take small tiles"
+    elif group_rows <= _FEW_ROWS:
         rows = 16 if group_rows <= 8 else 64
-        tiles = Tiles(rows, _narrowed(64, cols), 256 // width, 4, 4, residents=2 if _is_roomy(run.card) else 1)
-    elif _has_wide_tiles(run.card):
-        tiles = Tiles(128, _narrowed(256, cols), 128 // width, 8, 4, flatten=tma)
+        tiles = Tiles(rows, _narrowed(64, cols), 256 // width, 4, 4, residents=2 if _is_roomy(card) else 1)
+        reason = "reading the weights is all the work, so many small programs keep loads in flight"
+    elif _has_wide_tiles(card):
+        tiles = Tiles(128, _narrowed(256, cols), 128 // width, 8, 4, flatten=problem.tma)
+        reason = "Hopper holds wide tiles"
     else:
         tiles = Tiles(128, _narrowed(128, cols), 128 // width, 8, 3)
-    if summing == "blockwise":
-        return [_fit(run.card, _for_block_scales(tiles), width)]
-    if summing == "promoted" and tiles.cols == 256:
-        # Promotion needs registers for one instruction's result, which is narrower in a tall tile.
-        tiles = tiles._replace(rows=256, cols=128)
-    return _with_variants(run, tiles._replace(depth=block_for(depth, tiles.depth, 32 if width == 1 else 16)), width)
+        reason = "the card's shared memory holds no wider tiles"
+    if problem.summing == "blockwise":
+        tiles, variants = _fit(card, _for_block_scales(tiles), width), []
+        reason += ", but each step is one scale block"
+    else:
+        if problem.summing == "promoted" and tiles.cols == 256:
+            # Promotion needs registers for one instruction's result, which is narrower in a tall tile.
+            tiles = tiles._replace(rows=256, cols=128)
+        depth = block_for(problem.depth, tiles.depth, 32 if width == 1 else 16)
+        tiles, *variants = _with_variants(card, tiles._replace(depth=depth), width)
+    return Choice(kernel, tiles, reason, tuple(variants), gather_cost=cols if group_rows > _FEW_ROWS else 0)
 
 
-def wgrad_tiles(run: Runner, rows: int, cols: int, width: int, *, gathered: str | None) -> list[Tiles]:
-    """For `[rows, cols]` results. A gathered operand takes the tile's short side, as its loads cost more."""
+def _product(problem: Problem, card: Card) -> Choice:
+    return _triton_product("grouped_mm", problem, card)
+
+
+def _up_projection(problem: Problem, card: Card) -> Choice:
+    return _triton_product("up_projection", problem, card)
+
+
+def _down_backward(problem: Problem, card: Card) -> Choice:
+    choice = _triton_product("down_backward", problem, card)
+    streams = not problem.gathered or problem.group_rows <= _FEW_ROWS
+    if card.capability == 90 and problem.aligned_rows and streams and problem.layout != "interleaved":
+        return choice._replace(variants=())
+    reason = f"{choice.reason}; the activation's gradient is a launch of its own, as fusing it is tuned to Hopper's TMA"
+    return choice._replace(kernel="grouped_mm", reason=reason)
+
+
+def _few_tokens(problem: Problem, card: Card) -> Choice:
+    width = problem.width
+    tiles = Tiles(16, 32, block_for(problem.depth, 512 // width, 16), 4, 4, residents=2 if _is_roomy(card) else 1)
+    return Choice(problem.kind, _fit(card, tiles, width), "a few tokens need no sort")
+
+
+def _wgrad(problem: Problem, card: Card) -> Choice:
+    """A gathered operand takes the tile's short side, as its loads cost more."""
+    rows, cols, width = problem.depth, problem.cols, problem.width
+    reason = "Hopper holds wide tiles"
     if width > 2:
         tiles = Tiles(_narrowed(64, rows), _narrowed(64, cols), 128 // width, 4, 3, residents=2)
-    elif not _has_wide_tiles(run.card):
+        reason = "fp32 and fp64 take small tiles"
+    elif not _has_wide_tiles(card):
         tiles = Tiles(_narrowed(128, rows), _narrowed(128, cols), 128 // width, 8, 3)
-    elif gathered == "right":
+        reason = "the card's shared memory holds no wider tiles"
+    elif problem.gathered == "right":
         tiles = Tiles(_narrowed(256, rows), _narrowed(128, cols), 128 // width, 8, 4)
     else:
-        tiles = Tiles(_narrowed(128, rows), _narrowed(256, cols), 128 // width, 8, 4, flatten=not gathered)
-    choices = _with_variants(run, tiles, width)
-    # The row map is loaded a stage ahead of the rows that it names, and that stage needs no buffer.
-    return [choice._replace(stages=choice.stages + 1) for choice in choices] if gathered else choices
+        tiles = Tiles(_narrowed(128, rows), _narrowed(256, cols), 128 // width, 8, 4, flatten=not problem.gathered)
+    choices = _with_variants(card, tiles, width)
+    if problem.gathered:
+        # The row map is loaded a stage ahead of the rows that it names, and that stage needs no buffer.
+        choices = [each._replace(stages=each.stages + 1) for each in choices]
+    tiles, *variants = choices
+    return Choice(
+        "wgrad", tiles, reason, tuple(variants), gather_cost=3 * (rows if problem.gathered == "right" else cols)
+    )
 
 
-def scaled_wgrad_tiles(run: Runner, rows: int, cols: int, *, blockwise: bool) -> Tiles:
-    tiles = wgrad_tiles(run, rows, cols, 1, gathered=None)[0]
-    return _for_block_scales(tiles) if blockwise else tiles
+def _scaled_wgrad(problem: Problem, card: Card) -> Choice:
+    _, tiles, reason, *_ = _wgrad(problem, card)
+    return Choice("scaled_wgrad", _for_block_scales(tiles) if problem.summing == "blockwise" else tiles, reason)
+
+
+def _logits(problem: Problem, card: Card) -> Choice:
+    _, tiles, reason, *_ = _triton_product(problem.kind, problem, card)
+    if problem.vectors and tiles.cols > 128:
+        # A vector with an element per thread keeps its own layout, and Triton then moves the whole tile into it.
+        tiles, reason = tiles._replace(cols=128), "a bias or class weights need narrower tiles"
+    return Choice(problem.kind, tiles, reason)
+
+
+_SELECTORS: dict[str, Callable[[Problem, Card], Choice]] = {
+    "product": _product,
+    "up_projection": _up_projection,
+    "down_backward": _down_backward,
+    "few_up": _few_tokens,
+    "few_down": _few_tokens,
+    "wgrad": _wgrad,
+    "scaled_wgrad": _scaled_wgrad,
+    "logit_stats": _logits,
+    "logit_grad": _logits,
+}
+
+
+def select(problem: Problem, card: Card) -> Choice:
+    choice = hand_scheduled(problem, card)
+    if isinstance(choice, Choice):
+        return choice
+    template = _SELECTORS[problem.kind](problem, card)
+    return template._replace(reason=f"{template.reason}; not hand-scheduled, as {choice}") if choice else template
+
+
+def permutes_first(readers: Sequence[Problem], card: Card) -> bool:
+    """Whether one permuted copy of some tokens is cheaper than gathering them in each product that reads them."""
+    return sum(select(problem, card).gather_cost for problem in readers) > _PERMUTE_COST
+
+
+def choose(run: Runner, problem: Problem) -> Choice:
+    """`select` for a program: the choice goes on record for `explain`, and has variants only if they would be timed."""
+    choice = select(problem, run.card)
+    rows, cols, depth, warps, stages, _, _ = choice.tiles
+    run.note(
+        f"{problem.kind} of {problem.groups} x [{problem.depth}, {problem.cols}] for about {problem.rows} "
+        f"{'gathered ' if problem.gathered else ''}rows -> {choice.kernel}, tiles {rows} x {cols} x {depth}, "
+        f"{warps} warps, {stages} stages: {choice.reason}"
+    )
+    return choice if run.tunes else choice._replace(variants=())

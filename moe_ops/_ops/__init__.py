@@ -1,5 +1,20 @@
-"""The `torch.ops.moe` operators. Each file holds an op's schema, checks, fake and backward."""
+"""The `torch.ops.moe` operators. Each file holds an op's schema, checks, fake and backward.
 
-from . import experts, fp8, grouped_mm, loss, permute, quantize, route
+Importing this defines every one, so that any exported program can load.
+"""
 
-__all__ = ["experts", "fp8", "grouped_mm", "loss", "permute", "quantize", "route"]
+from . import dispatch, experts, external, fp8, grouped_mm, loss, permute, quantize, route, scaled_mm, sharded_loss
+
+__all__ = [
+    "dispatch",
+    "experts",
+    "external",
+    "fp8",
+    "grouped_mm",
+    "loss",
+    "permute",
+    "quantize",
+    "route",
+    "scaled_mm",
+    "sharded_loss",
+]

@@ -129,6 +129,12 @@ class Checks:
         self.that(not surely(count > MAX_ROWS), lambda: f"{what} must be at most 2**30, got {count}; split the batch")
 
 
+def check_groups(check: Checks, x: Tensor, offsets: Tensor, num_experts: int) -> None:
+    check.at_least("E, the number of experts,", num_experts, 1)
+    check.tensor("offsets", offsets, INDICES, "E", num_experts)
+    check.row_limit("R", x.shape[0])
+
+
 def check_offsets(op: str, offsets: Tensor, num_rows: int) -> None:
     ends = offsets.tolist()
     for group, (start, end) in enumerate(zip([0, *ends], ends, strict=False)):

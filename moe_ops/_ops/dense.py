@@ -6,6 +6,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from .. import _kernels
 from .._plain import loss as plain
 from .._runtime.dtypes import sum_dtype
 from .library import inner, pin
@@ -51,9 +52,10 @@ def write_product(out: Tensor, a: Tensor, b: Tensor) -> None:
 @inner(
     "_scale_rows(Tensor matrix, Tensor factors, ScalarType dtype) -> Tensor",
     plain=plain.scale_rows,
-    program="head.logit_grad.scale_rows",
+    program=lambda: _kernels.head.logit_grad.scale_rows,
+    varying=("matrix", "factors"),
 )
-def _scale_rows(matrix: Tensor, factors: Tensor, dtype: torch.dtype) -> Tensor:
+def _scale_rows(matrix: Tensor, dtype: torch.dtype) -> Tensor:
     """`matrix * factors[:, None]` as `dtype`, in one pass."""
     pin(matrix.shape[1])
     return matrix.new_empty(matrix.shape, dtype=dtype)

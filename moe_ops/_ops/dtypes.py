@@ -6,6 +6,7 @@ import warnings
 import torch
 from torch import Tensor
 
+from .._formats.operands import Target
 from .library import inner, needs_grad, ops
 
 
@@ -22,7 +23,14 @@ def is_transposed(w: Tensor) -> bool:
     return w.stride(-1) != 1 and w.stride(-2) == 1
 
 
-@inner("_cast(Tensor w, ScalarType dtype) -> Tensor", plain=lambda w, dtype: w.new_empty(w.shape, dtype=dtype).copy_(w))
+def target_of(w: Tensor, master: Tensor | None) -> Target:
+    return Target((w if master is None else master).dtype, is_transposed(w))
+
+
+@inner(
+    "_cast(Tensor w, ScalarType dtype) -> Tensor",
+    everywhere=lambda w, dtype: w.new_empty(w.shape, dtype=dtype).copy_(w),
+)
 def _cast(w: Tensor, dtype: torch.dtype) -> Tensor:
     """Unlike `Tensor.to`, Inductor neither repeats this in each consumer nor recomputes it in backward."""
     return w.new_empty(w.shape, dtype=dtype)

@@ -1,49 +1,29 @@
-"""`scaled_grouped_mm`, and the differentiable fp8 product behind the `fp8=` recipes."""
+"""The differentiable fp8 product behind the `fp8=` recipes."""
 
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from .. import _kernels
+from .._formats import RECIPES, Fp8
+from .._formats.fp8 import FP8_BLOCK, WHOLE, column_tiles
+from .._formats.operands import Rows
 from .._plain import fp8 as plain
-from .._runtime.dtypes import FP8_BLOCK, column_tiles
-from .checks import FLOATS, Checks, check_offsets, surely
-from .dtypes import is_transposed
-from .groups import check_groups
-from .library import FP8_DTYPES, backward_of, composite, inner, ops, pin
+from .._plain.grouped_mm import product
+from .checks import check_offsets
+from .dtypes import target_of
+from .library import backward_of, inner, ops, pin
 from .quantize import quantize_rows, quantize_stack
+from .scaled_mm import SCALED_BUNDLES, SCALED_PRODUCT, scaled_product
 
 E4M3 = torch.float8_e4m3fn
-# Each recipe's block for activations, and for weights.
-_BLOCKS = {
-    "tensor": ((-1, -1), (-1, -1)),
-    "row": ((1, -1), (-1, 1)),
-    "block": ((1, FP8_BLOCK), (FP8_BLOCK, FP8_BLOCK)),
-}
-RECIPES = (None, *_BLOCKS)
-_PRODUCT = (
-    "Tensor xq, Tensor wq, Tensor x_scale, Tensor w_scale, Tensor offsets, Tensor? bias, str summing,"
-    " ScalarType out_dtype"
-)
-
-
-@inner(
-    f"_scaled_mm({_PRODUCT}) -> Tensor",
-    plain=plain.scaled_product,
-    program="gemm.grouped_mm.scaled_product",
-    check_values=lambda xq, *rest: check_offsets("scaled_grouped_mm", rest[3], xq.shape[0]),
-)
-def _scaled_mm(xq: Tensor, wq: Tensor, *rest: Any) -> Tensor:
-    """`summing` is "blockwise", or else "fast" or "promoted" with scales that broadcast over rows and columns."""
-    pin(xq.shape[1], *wq.shape)
-    return xq.new_empty(xq.shape[0], wq.shape[2], dtype=rest[5])
 
 
 @inner(
     "_transpose(Tensor x) -> Tensor",
     plain=lambda x: x.mT.clone(memory_format=torch.contiguous_format),
-    program="quant.quantize.transpose",
+    program=lambda: _kernels.quant.quantize.transpose,
 )
 def _transpose(x: Tensor) -> Tensor:
     pin(*x.shape)
@@ -53,83 +33,28 @@ def _transpose(x: Tensor) -> Tensor:
 @inner(
     "_by_columns(Tensor x, Tensor offsets, Tensor? slot_of_row, int top_k, str recipe) -> (Tensor, Tensor)",
     plain=plain.by_columns,
-    program="quant.by_columns.by_columns",
+    program=lambda: _kernels.quant.by_columns.by_columns,
+    varying=("x", "slot_of_row"),
+    bundles=dict(rows=lambda x, slot_of_row, top_k: Rows(x, slot_of_row, top_k), format=lambda recipe: RECIPES[recipe]),
 )
-def _by_columns(
-    x: Tensor, offsets: Tensor, slot_of_row: Tensor | None, top_k: int, recipe: str
-) -> tuple[Tensor, Tensor]:
-    """An operand of the weight gradient and its scales. For the tensor recipe `x` is fp8, and keeps its scale."""
-    pin(x.shape[1], offsets.shape[0])
-    tiles = column_tiles((x if slot_of_row is None else slot_of_row).shape[0], offsets.shape[0])
-    scale_rows = {"tensor": 0, "row": offsets.shape[0], "block": tiles}[recipe]
-    q = x.new_empty(x.shape[1], tiles * FP8_BLOCK, dtype=x.dtype if recipe == "tensor" else E4M3)
-    return q, x.new_empty(scale_rows, x.shape[1], dtype=torch.float32)
+def _by_columns(rows: Rows, offsets: Tensor, format: Fp8) -> tuple[Tensor, Tensor]:
+    """An operand of the weight gradient and its scales. If the format keeps the scales that it has, `x` is fp8."""
+    x, experts = rows.data, offsets.shape[0]
+    pin(x.shape[1], experts)
+    tiles = column_tiles(rows.num_rows, experts)
+    q = x.new_empty(x.shape[1], tiles * FP8_BLOCK, dtype=format.gradient_dtype(x.dtype))
+    return q, x.new_empty(format.gradient_scale_rows(experts, tiles), x.shape[1], dtype=torch.float32)
 
 
 @inner(
     "_scaled_wgrad(Tensor left, Tensor right, Tensor left_scales, Tensor right_scales, Tensor offsets, SymInt num_rows,"
     " bool blockwise, ScalarType out_dtype) -> Tensor",
     plain=plain.scaled_wgrad,
-    program="quant.fp8_wgrad.scaled_wgrad",
+    program=lambda: _kernels.quant.fp8_wgrad.scaled_wgrad,
+    varying=dict(left=1, right=1, left_scales=0, right_scales=0),
 )
-def _scaled_wgrad(
-    left: Tensor, right: Tensor, left_scales: Tensor, right_scales: Tensor, offsets: Tensor, *rest: Any
-) -> Tensor:
-    return left.new_empty(offsets.shape[0], left.shape[0], right.shape[0], dtype=rest[-1])
-
-
-def _summing(blockwise: bool, fast: bool = True) -> str:
-    return "blockwise" if blockwise else "fast" if fast else "promoted"
-
-
-def _is_blockwise(check: Checks, xq: Tensor, wq: Tensor, x_scale: Tensor, w_scale: Tensor) -> bool:
-    """Tells the recipes apart by the scales' shapes. Where two recipes give one shape, they mean the same."""
-    rows, (experts, depth, cols) = xq.shape[0], wq.shape
-    deep, wide = (-(-int(size) // FP8_BLOCK) for size in (depth, cols))
-
-    def accepted() -> str:
-        return (
-            f"x_scale and w_scale must be float32, shaped [1, 1] and [{experts}, 1, 1] (per tensor), "
-            f"[{rows}, 1] and [{experts}, 1, {cols}] (per row), or [{rows}, {deep}] and [{experts}, {deep}, {wide}] "
-            f"(per block), got {x_scale.dtype} {list(x_scale.shape)} and {w_scale.dtype} {list(w_scale.shape)}; "
-            "quantize() makes them"
-        )
-
-    check.that(x_scale.dtype == w_scale.dtype == torch.float32 and (x_scale.ndim, w_scale.ndim) == (2, 3), accepted)
-    widths = (int(x_scale.shape[1]), *map(int, w_scale.shape))
-    blockwise = widths not in ((1, experts, 1, 1), (1, experts, 1, cols))
-    check.that(not blockwise or widths == (deep, experts, deep, wide), accepted)
-    if blockwise or not surely(x_scale.shape[0] == 1):
-        check.that(x_scale.shape[0] == rows, accepted)
-    return blockwise
-
-
-@composite(
-    "scaled_grouped_mm(Tensor xq, Tensor wq, Tensor x_scale, Tensor w_scale, Tensor offsets, Tensor? bias=None,"
-    " ScalarType? out_dtype=None, bool use_fast_accum=True) -> Tensor"
-)
-def scaled_grouped_mm(
-    xq: Tensor,
-    wq: Tensor,
-    x_scale: Tensor,
-    w_scale: Tensor,
-    offsets: Tensor,
-    bias: Tensor | None = None,
-    out_dtype: torch.dtype | None = None,
-    use_fast_accum: bool = True,
-) -> Tensor:
-    check = Checks("scaled_grouped_mm")
-    check.tensor("xq", xq, FP8_DTYPES, "R, K")
-    check.tensor("wq", wq, FP8_DTYPES, "E, K, N", None, xq.shape[1])
-    check.tensor("x_scale", x_scale, None)
-    check.tensor("w_scale", w_scale, None)
-    check_groups(check, xq, offsets, wq.shape[0])
-    check.tensor("bias", bias, FLOATS, "E, N", wq.shape[0], wq.shape[2])
-    check.option("out_dtype", out_dtype or torch.bfloat16, FLOATS)
-    summing = _summing(_is_blockwise(check, xq, wq, x_scale, w_scale), use_fast_accum)
-    xq, wq, x_scale, w_scale = (tensor.detach() for tensor in (xq, wq, x_scale, w_scale))
-    bias = None if bias is None else bias.detach()
-    return ops._scaled_mm(xq, wq, x_scale, w_scale, offsets, bias, summing, out_dtype or torch.bfloat16)
+def _scaled_wgrad(left: Tensor, right: Tensor, offsets: Tensor, out_dtype: torch.dtype) -> Tensor:
+    return left.new_empty(offsets.shape[0], left.shape[0], right.shape[0], dtype=out_dtype)
 
 
 class Source(NamedTuple):
@@ -142,90 +67,109 @@ class Source(NamedTuple):
     alpha: float = 0.0
     limit: float = 0.0
 
-    def quantized(self, offsets: Tensor, recipe: str) -> tuple[Tensor, Tensor]:
-        block, maps = _BLOCKS[recipe][0], (self.row_of_slot, self.slot_of_row)
+    def quantized(self, offsets: Tensor, format: Fp8) -> tuple[Tensor, Tensor]:
+        block, maps = format.rows_block, (self.row_of_slot, self.slot_of_row)
         if self.slot_of_row is None:
             return quantize_rows(self.data, block, E4M3, offsets, self.activation, self.alpha, self.limit)
         q, scale = quantize_rows(self.data, block, E4M3)
-        return ops._permute(q, *maps), scale if recipe == "tensor" else ops._permute(scale, *maps)
+        return ops._permute(q, *maps), scale if block[0] == WHOLE else ops._permute(scale, *maps)
+
+    def by_columns(self, offsets: Tensor, format: Fp8, scale: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """As an operand of the weight gradient. `scale` is that of data which is fp8 already."""
+        top_k = 1 if self.row_of_slot is None else max(int(self.row_of_slot.shape[1]), 1)
+        q, scales = ops._by_columns(self.data, offsets, self.slot_of_row, top_k, format.name)
+        return q, scales if scale is None else scale.expand(offsets.shape[0], q.shape[0])
 
 
-# Positions in `_fp8_mm` of the bias, and of the high-precision tensors, which only receive gradients.
-_BIAS, _WEIGHT, _DATA = 5, 9, 10
+# `w` and `data` are the high-precision tensors. They receive the gradients, and backward may quantise them afresh.
+inner(
+    f"_fp8_mm({SCALED_PRODUCT}, str recipe, Tensor w, Tensor data, Tensor? row_of_slot, Tensor? slot_of_row,"
+    " str? activation, float alpha, float limit) -> Tensor",
+    plain=product,
+    program=lambda: _kernels.gemm.grouped_mm.product,
+    varying=("xq", "x_scale", "data", "row_of_slot", "slot_of_row"),
+    bundles=dict(SCALED_BUNDLES, source=Source, format=lambda recipe: RECIPES[recipe]),
+    check_values=lambda xq, offsets: check_offsets("grouped_mm", offsets, xq.shape[0]),
+)(scaled_product)
 
 
-@inner(
-    f"_fp8_mm({_PRODUCT}, str recipe, Tensor w, Tensor data, Tensor? row_of_slot, Tensor? slot_of_row, str? activation,"
-    " float alpha, float limit) -> Tensor",
-    plain=lambda *arguments: plain.scaled_product(*arguments[:8]),
-    program="gemm.grouped_mm.scaled_product",
-    check_values=lambda xq, *rest: check_offsets("grouped_mm", rest[3], xq.shape[0]),
-)
-def _fp8_mm(*arguments: Any) -> Tensor:
-    return _scaled_mm(*arguments)
-
-
-def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    xq, wq, x_scale, w_scale, offsets, bias, _, _, ctx.recipe, w, data, *routed = inputs
-    row_of_slot, slot_of_row, *ctx.activation = routed
-    # Square blocks serve the transposed product as they are. Other scales run the wrong way, so it starts afresh.
-    weight = (w, None) if ctx.recipe == "row" else (wq, w_scale)
-    rows = (xq, x_scale) if ctx.recipe == "tensor" and w.requires_grad else (None, None)
-    keeps_data = ctx.activation[0] is not None or (ctx.recipe != "tensor" and w.requires_grad)
-    ctx.save_for_backward(*weight, *rows, data if keeps_data else None, offsets, row_of_slot, slot_of_row)
-    ctx.dtype, ctx.w_dtype, ctx.transposed = data.dtype, w.dtype, is_transposed(w)
+def _save(
+    ctx: Any,
+    output: Tensor,
+    rows: Rows,
+    wq: Tensor,
+    w_scale: Tensor,
+    offsets: Tensor,
+    bias: Tensor | None,
+    format: Fp8,
+    w: Tensor,
+    source: Source,
+) -> None:
+    reuses_rows = format.gradient_rows is None
+    weight = (wq, w_scale) if format.transposes else (w, None)
+    quantized = (rows.data, rows.scales) if reuses_rows and w.requires_grad else (None, None)
+    data = source.data if source.activation is not None or (not reuses_rows and w.requires_grad) else None
+    ctx.save_for_backward(*weight, *quantized, data, offsets, source.row_of_slot, source.slot_of_row)
+    ctx.format, ctx.dtype, ctx.target = format, source.data.dtype, target_of(w, None)
+    ctx.activation = None if source.activation is None else (source.activation, source.alpha, source.limit)
     ctx.bias_dtype = None if bias is None else bias.dtype
 
 
-def _columns(source: Source, scale: Tensor | None, offsets: Tensor, recipe: str) -> tuple[Tensor, Tensor]:
-    top_k = 1 if source.row_of_slot is None else max(int(source.row_of_slot.shape[1]), 1)
-    q, scales = ops._by_columns(source.data, offsets, source.slot_of_row, top_k, recipe)
-    return q, scales if scale is None else scale.expand(offsets.shape[0], q.shape[0])
-
-
 @backward_of("_fp8_mm", setup=_save)
-def _gradient(ctx: Any, grad: Tensor) -> dict[int, Tensor]:
+def _gradient(ctx: Any, wanted: set[str], grad: Tensor) -> dict[str, Tensor]:
     w, w_scale, xq, x_scale, data, offsets, row_of_slot, slot_of_row = ctx.saved_tensors
-    wants, recipe, blockwise = ctx.needs_input_grad, ctx.recipe, ctx.recipe == "block"
+    format, want_data, want_w = ctx.format, "data" in wanted, "w" in wanted
+    reuses_rows = format.gradient_rows is None
     found = {}
-    if wants[_BIAS]:
-        found[_BIAS] = ops._group_sum(grad, offsets, ctx.bias_dtype, None, None, 1)
-    if wants[_DATA] or (wants[_WEIGHT] and recipe == "tensor"):
-        grad_q, grad_scale = Source(grad).quantized(offsets, recipe)
+    if "bias" in wanted:
+        found["bias"] = ops._group_sum(grad, offsets, ctx.bias_dtype, None, None, 1)
+    if want_data or (want_w and reuses_rows):
+        grad_q, grad_scale = Source(grad).quantized(offsets, format)
 
-    if wants[_DATA]:
-        if recipe == "row":
-            back, back_scale = quantize_stack(w.mT, _BLOCKS[recipe][1], E4M3, transposed=True)
-        else:
+    if want_data:
+        if format.transposes:
             back, back_scale = ops._transpose(w.mT).mT, w_scale.mT
-        d_rows = ops._scaled_mm(grad_q, back, grad_scale, back_scale, offsets, None, _summing(blockwise), ctx.dtype)
-        del back
-        found[_DATA] = d_rows if slot_of_row is None else ops._unpermute(d_rows, row_of_slot, slot_of_row, None)
-    if ctx.activation[0] is not None:
-        wanted = [wants[_DATA], wants[_WEIGHT] and recipe != "tensor", False]
-        if any(wanted):
-            found[_DATA], data, _ = ops._activation_backward(
-                data, found.get(_DATA), None, None, 0, *ctx.activation, wanted
-            )
-
-    if wants[_WEIGHT]:
-        sides: Sequence[tuple[Source, Tensor | None]]
-        if recipe == "tensor":
-            sides = (Source(xq), x_scale), (Source(grad_q), grad_scale)
         else:
-            sides = (Source(data, row_of_slot, slot_of_row), None), (Source(grad), None)
-        left, right = (_columns(*side, offsets, recipe) for side in (sides[::-1] if ctx.transposed else sides))
-        dw = ops._scaled_wgrad(left[0], right[0], left[1], right[1], offsets, grad.shape[0], blockwise, ctx.w_dtype)
-        found[_WEIGHT] = dw.mT if ctx.transposed else dw
-    return {position: gradient for position, gradient in found.items() if wants[position]}
+            back, back_scale = quantize_stack(w.mT, format.weight_block, E4M3, transposed=True)
+        d_rows = ops._scaled_mm(grad_q, back, grad_scale, back_scale, offsets, None, format.summing, ctx.dtype)
+        del back
+        found["data"] = d_rows if slot_of_row is None else ops._unpermute(d_rows, row_of_slot, slot_of_row, None)
+    wants_activation = want_w and not reuses_rows
+    if ctx.activation is not None and (want_data or wants_activation):
+        found["data"], data, _ = ops._activation_backward(
+            data, found.get("data"), None, None, 0, *ctx.activation, wanted=[want_data, wants_activation, False]
+        )
+
+    if want_w:
+        if reuses_rows:
+            sides = (
+                Source(xq).by_columns(offsets, format, x_scale),
+                Source(grad_q).by_columns(offsets, format, grad_scale),
+            )
+        else:
+            sides = (
+                Source(data, row_of_slot, slot_of_row).by_columns(offsets, format),
+                Source(grad).by_columns(offsets, format),
+            )
+        (left, left_scales), (right, right_scales) = ctx.target.ordered(*sides)
+        dw = ops._scaled_wgrad(
+            left,
+            right,
+            left_scales,
+            right_scales,
+            offsets,
+            num_rows=grad.shape[0],
+            blockwise=format.summing == "blockwise",
+            out_dtype=ctx.target.dtype,
+        )
+        found["w"] = ctx.target.viewed(dw)
+    return found
 
 
 def fp8_linear(
-    source: Source, w: Tensor, offsets: Tensor, bias: Tensor | None, out_dtype: torch.dtype, recipe: str
+    source: Source, w: Tensor, offsets: Tensor, bias: Tensor | None, out_dtype: torch.dtype, format: Fp8
 ) -> Tensor:
     """Quantisation stays outside the differentiable op, as nodes that a compiler can share between uses."""
-    xq, x_scale = source.quantized(offsets, recipe)
-    wq, w_scale = quantize_stack(w, _BLOCKS[recipe][1], E4M3, transposed=True)
-    return ops._fp8_mm(
-        xq, wq, x_scale, w_scale, offsets, bias, _summing(recipe == "block"), out_dtype, recipe, w, *source
-    )
+    xq, x_scale = source.quantized(offsets, format)
+    wq, w_scale = quantize_stack(w, format.weight_block, E4M3, transposed=True)
+    return ops._fp8_mm(xq, wq, x_scale, w_scale, offsets, bias, format.summing, out_dtype, format.name, w, *source)

@@ -1,46 +1,65 @@
 """`grouped_mm` and `grouped_mm_wgrad_`, and the products that backward passes are made of."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from .. import _kernels
+from .._formats import FP8_OPTIONS, RECIPES
+from .._formats.operands import Rows, Weight
 from .._plain import grouped_mm as plain
 from .._runtime.dtypes import sum_dtype
-from .checks import FLOATS, Checks, check_offsets
-from .dtypes import cast_weight, is_transposed, operand_dtype
-from .fp8 import RECIPES, Source, fp8_linear
-from .groups import check_groups
+from .checks import FLOATS, Checks, check_groups, check_offsets
+from .dtypes import cast_weight, operand_dtype, target_of
+from .fp8 import Source, fp8_linear
 from .library import backward_of, composite, inner, ops, pin
 
 
+def _sides(
+    left: Tensor, right: Tensor, left_slots: Tensor | None, right_slots: Tensor | None, top_k: int
+) -> tuple[Rows, Rows]:
+    return Rows(left, left_slots, top_k), Rows(right, right_slots, top_k)
+
+
+_BUNDLES: dict[str, Any] = dict(
+    rows=lambda x, slot_of_row=None, top_k=1: Rows(x, slot_of_row, top_k),
+    weight=lambda w, bias: Weight(w, bias),
+    sides=_sides,
+)
+
+
+@inner(
+    "_grouped_mm(Tensor x, Tensor w, Tensor offsets, Tensor? bias, ScalarType out_dtype, Tensor? master) -> Tensor",
+    plain=plain.product,
+    program=lambda: _kernels.gemm.grouped_mm.product,
+    varying=("x",),
+    bundles=_BUNDLES,
+    check_values=lambda x, offsets: check_offsets("grouped_mm", offsets, x.shape[0]),
+)
 @inner(
     "_product(Tensor x, Tensor w, Tensor offsets, Tensor? bias, ScalarType out_dtype, Tensor? slot_of_row, int top_k)"
     " -> Tensor",
     plain=plain.product,
-    program="gemm.grouped_mm.product",
+    program=lambda: _kernels.gemm.grouped_mm.product,
+    varying=("x", "slot_of_row"),
+    bundles=_BUNDLES,
 )
-def _product(
-    x: Tensor,
-    w: Tensor,
-    offsets: Tensor,
-    bias: Tensor | None,
-    out_dtype: torch.dtype,
-    slot_of_row: Tensor | None,
-    top_k: int,
-) -> Tensor:
-    """A grouped product with no gradient. With a row map, `x` holds tokens."""
-    pin(x.shape[1], *w.shape)
-    return x.new_empty((x if slot_of_row is None else slot_of_row).shape[0], w.shape[2], dtype=out_dtype)
+def _product(rows: Rows, w: Tensor, out_dtype: torch.dtype) -> Tensor:
+    """`_product` has no gradient, and may gather its rows from tokens."""
+    pin(rows.data.shape[1], *w.shape)
+    return rows.data.new_empty(rows.num_rows, w.shape[2], dtype=out_dtype)
 
 
 @inner(
     "_wgrad(Tensor left, Tensor right, Tensor offsets, ScalarType out_dtype, Tensor? left_slots, Tensor? right_slots,"
     " int top_k) -> Tensor",
     plain=plain.wgrad,
-    program="gemm.wgrad.wgrad",
+    program=lambda: _kernels.gemm.wgrad.wgrad,
+    varying=("left", "right", "left_slots", "right_slots"),
+    bundles=_BUNDLES,
 )
-def _wgrad(left: Tensor, right: Tensor, offsets: Tensor, out_dtype: torch.dtype, *gather: Any) -> Tensor:
+def _wgrad(left: Tensor, right: Tensor, offsets: Tensor, out_dtype: torch.dtype) -> Tensor:
     pin(offsets.shape[0], left.shape[1], right.shape[1])
     return left.new_empty(offsets.shape[0], left.shape[1], right.shape[1], dtype=out_dtype)
 
@@ -48,10 +67,11 @@ def _wgrad(left: Tensor, right: Tensor, offsets: Tensor, out_dtype: torch.dtype,
 @inner(
     "_wgrad_add_(Tensor(a!) out, Tensor left, Tensor right, Tensor offsets) -> ()",
     plain=plain.wgrad_add,
-    program="gemm.wgrad.wgrad_add",
-    check_values=lambda out, left, right, offsets: check_offsets("grouped_mm_wgrad_", offsets, left.shape[0]),
+    program=lambda: _kernels.gemm.wgrad.wgrad_add,
+    varying=("left", "right"),
+    check_values=lambda left, offsets: check_offsets("grouped_mm_wgrad_", offsets, left.shape[0]),
 )
-def _wgrad_add(out: Tensor, left: Tensor, right: Tensor, offsets: Tensor) -> None:
+def _wgrad_add(out: Tensor) -> None:
     pin(*out.shape)
 
 
@@ -59,77 +79,38 @@ def _wgrad_add(out: Tensor, left: Tensor, right: Tensor, offsets: Tensor) -> Non
     "_group_sum(Tensor x, Tensor offsets, ScalarType out_dtype, Tensor? slot_of_row, Tensor? probs, int top_k)"
     " -> Tensor",
     plain=plain.group_sum,
-    program="gemm.wgrad.group_sum",
+    program=lambda: _kernels.gemm.group_sum.group_sum,
+    varying=("x", "slot_of_row", "probs"),
+    bundles=_BUNDLES,
 )
-def _group_sum(x: Tensor, offsets: Tensor, out_dtype: torch.dtype, *gather: Any) -> Tensor:
+def _group_sum(x: Tensor, offsets: Tensor, out_dtype: torch.dtype) -> Tensor:
     pin(offsets.shape[0], x.shape[1])
     return x.new_empty(offsets.shape[0], x.shape[1], dtype=out_dtype)
 
 
-class Rows(NamedTuple):
-    """An operand in expert order: `data` itself, or the tokens in `data` seen through a row map."""
-
-    data: Tensor
-    slot_of_row: Tensor | None = None
-    top_k: int = 1
-
-    def times(self, w: Tensor, offsets: Tensor, dtype: torch.dtype) -> Tensor:
-        return ops._product(self.data, w, offsets, None, dtype, self.slot_of_row, self.top_k)
-
-
-class Target(NamedTuple):
-    """What a weight's gradient must look like. Matching its layout spares autograd a copy."""
-
-    dtype: torch.dtype
-    transposed: bool
-
-    @staticmethod
-    def of(w: Tensor, master: Tensor | None) -> "Target":
-        return Target((w if master is None else master).dtype, is_transposed(w))
-
-    def gradient(self, left: Rows, right: Rows, offsets: Tensor) -> Tensor:
-        """`left.T @ right` for each group."""
-        if self.transposed:
-            left, right = right, left
-        top_k = max(left.top_k, right.top_k)
-        result = ops._wgrad(left.data, right.data, offsets, self.dtype, left.slot_of_row, right.slot_of_row, top_k)
-        return result.mT if self.transposed else result
-
-
-@inner(
-    "_grouped_mm(Tensor x, Tensor w, Tensor offsets, Tensor? bias, ScalarType out_dtype, Tensor? master) -> Tensor",
-    plain=lambda x, w, offsets, bias, out_dtype, master: plain.product(x, w, offsets, bias, out_dtype),
-    program="gemm.grouped_mm.grouped_mm",
-    check_values=lambda x, w, offsets, *rest: check_offsets("grouped_mm", offsets, x.shape[0]),
-)
-def _grouped_mm(
-    x: Tensor, w: Tensor, offsets: Tensor, bias: Tensor | None, out_dtype: torch.dtype, master: Tensor | None
-) -> Tensor:
-    return _product(x, w, offsets, bias, out_dtype, None, 1)
-
-
-def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    x, w, offsets, bias, _, master = inputs
+def _save(
+    ctx: Any, output: Tensor, x: Tensor, w: Tensor, offsets: Tensor, bias: Tensor | None, master: Tensor | None
+) -> None:
     trains_weight = w.requires_grad or master is not None
     ctx.save_for_backward(x if trains_weight else None, w if x.requires_grad else None, offsets)
-    ctx.dtype = x.dtype
-    ctx.target = Target.of(w, master)
-    ctx.weight_position = 1 if master is None else 5
+    ctx.dtype, ctx.target = x.dtype, target_of(w, master)
     ctx.bias_dtype = None if bias is None else bias.dtype
 
 
 @backward_of("_grouped_mm", setup=_save)
-def _gradient(ctx: Any, grad: Tensor) -> dict[int, Tensor]:
+def _gradient(ctx: Any, wanted: set[str], grad: Tensor) -> dict[str, Tensor]:
     x, w, offsets = ctx.saved_tensors
     found = {}
-    if ctx.needs_input_grad[3]:
-        found[3] = ops._group_sum(grad, offsets, ctx.bias_dtype, None, None, 1)
+    if "bias" in wanted:
+        found["bias"] = ops._group_sum(grad, offsets, ctx.bias_dtype, None, None, 1)
     # One copy of a broadcast gradient, as `sum()` makes, is cheaper than products that cannot use wide loads.
     grad = grad.to(ctx.dtype).contiguous()
-    if ctx.needs_input_grad[0]:
-        found[0] = ops._grouped_mm(grad, w.mT, offsets, None, ctx.dtype, None)
-    if ctx.needs_input_grad[ctx.weight_position]:
-        found[ctx.weight_position] = ctx.target.gradient(Rows(x), Rows(grad), offsets)
+    if "x" in wanted:
+        found["x"] = ops._grouped_mm(grad, w.mT, offsets, None, ctx.dtype, None)
+    if wanted & {"w", "master"}:
+        left, right = ctx.target.ordered(x, grad)
+        dw = ops._wgrad(left, right, offsets, ctx.target.dtype, None, None, 1)
+        found["w"] = found["master"] = ctx.target.viewed(dw)
     return found
 
 
@@ -151,10 +132,10 @@ def grouped_mm(
     check_groups(check, x, offsets, w.shape[0])
     check.tensor("bias", bias, FLOATS, "E, N", w.shape[0], w.shape[2])
     check.option("out_dtype", out_dtype, (None, *FLOATS))
-    check.option("fp8", fp8, RECIPES)
+    check.option("fp8", fp8, FP8_OPTIONS)
     dtype = operand_dtype(x)
     if fp8 is not None:
-        return fp8_linear(Source(x.to(dtype)), w, offsets, bias, out_dtype or dtype, fp8)
+        return fp8_linear(Source(x.to(dtype)), w, offsets, bias, out_dtype or dtype, RECIPES[fp8])
     operand, master = cast_weight(w, dtype)
     return ops._grouped_mm(x.to(dtype), operand, offsets, bias, out_dtype or dtype, master)
 

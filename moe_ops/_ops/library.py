@@ -1,15 +1,17 @@
 """How ops are declared.
 
 A *public* op is a composite: it checks its arguments, reads autocast and grad mode, and calls inner ops.
-An *inner* op, named with a leading underscore, has a fake, a plain PyTorch implementation, and usually a program in
+An *inner* op, named with a leading underscore, has a fake, an implementation in PyTorch, and usually a program in
 `_kernels`, which eager code runs and Inductor lowers.
+
+Every function that serves an inner op names just the arguments that it needs, as the schema spells them.
 """
 
 import contextlib
 import functools
-import importlib
-from collections.abc import Callable, Iterable
-from typing import Any, TypeVar
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -17,29 +19,36 @@ from torch import Tensor
 from .._runtime import devices
 from .._runtime.compat import is_traced
 from .._runtime.compiler import install_lowerings
+from .._runtime.dtypes import FP8_DTYPES  # noqa: F401
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
+Bundles = Mapping[str, Callable[..., Any]]
 
 ops = torch.ops.moe
-FP8_DTYPES = (torch.float8_e4m3fn, torch.float8_e5m2)
-
 _library = torch.library.Library("moe", "DEF")
-# Inner op name -> "module.function" in `_kernels`. Names keep Triton from being imported until it is needed.
-PROGRAMS: dict[str, str] = {}
 
 
-def _define(schema: str) -> str:
+class Parameter(NamedTuple):
+    kind: str
+    name: str
+
+
+def _parameters(schema: str) -> list[Parameter]:
+    inside = schema[schema.index("(") + 1 : schema.rindex(") ->")]
+    return [Parameter(*each.partition("=")[0].split()) for each in inside.split(",")]
+
+
+def _define(schema: str) -> tuple[str, list[Parameter]]:
     _library.define(schema, tags=[torch.Tag.pt2_compliant_tag])
-    return schema[: schema.index("(")]
+    return schema[: schema.index("(")], _parameters(schema)
 
 
 def composite(schema: str) -> Callable[[_Function], _Function]:
     """Define an op as the decorated function. The dispatcher omits trailing defaults, so the function repeats them."""
 
     def register(function: _Function) -> _Function:
-        name = _define(schema)
-        declared = getattr(ops, name).default._schema.arguments
-        tensors = [(place, each.name) for place, each in enumerate(declared) if isinstance(each.type, torch.TensorType)]
+        name, parameters = _define(schema)
+        tensors = [(place, each.name) for place, each in enumerate(parameters) if each.kind in ("Tensor", "Tensor(a!)")]
 
         def run(*arguments: Any, **keywords: Any) -> Any:
             # The dispatcher refuses every other wrong type, but lets None pass for a tensor.
@@ -54,67 +63,115 @@ def composite(schema: str) -> Callable[[_Function], _Function]:
     return register
 
 
-@functools.cache
-def load_program(name: str) -> Callable[..., Any]:
-    module, function = PROGRAMS[name].rsplit(".", 1)
-    return getattr(importlib.import_module(f"moe_ops._kernels.{module}"), function)
-
-
-@functools.cache
-def _executor() -> Callable[..., Any]:
-    from .._runtime.plan import execute
-
-    return execute
-
-
-def takes_kernels(device: torch.device, arguments: Iterable[Any]) -> bool:
-    """Whether an op with these arguments runs its program."""
-    path = devices.path_for(device)
-    if path.fp8 or not path.triton:
-        return path.triton
-    return not any(getattr(argument, "dtype", argument) in FP8_DTYPES for argument in arguments)
-
-
 def _without_autocast(device: torch.device) -> contextlib.AbstractContextManager[Any]:
     if torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type):
         return torch.autocast(device.type, enabled=False)
     return contextlib.nullcontext()
 
 
+class InnerOp:
+    """An inner op's parameters and implementations."""
+
+    def __init__(
+        self,
+        schema: str,
+        in_pytorch: Callable[..., Any],
+        program: Callable[[], Callable[..., Any]] | None,
+        bundles: Bundles,
+    ) -> None:
+        self.name, self.parameters = _define(schema)
+        self.names = [each.name for each in self.parameters]
+        self._find_program, self._bundles = program, bundles
+        self.in_pytorch = self.by_name(in_pytorch)
+
+    def by_name(self, function: Callable[..., Any], leading: int = 0) -> Callable[..., Any]:
+        """`function` as one of its first `leading` parameters and then the sequence of the op's arguments."""
+        parameters = list(inspect.signature(function).parameters.values())[leading:]
+        places = [(each.name, self.names.index(each.name)) for each in parameters if each.name in self.names]
+        others = [each for each in parameters if each.name not in self.names]
+        bundles = [(each.name, self.by_name(self._bundles[each.name])) for each in others if each.name in self._bundles]
+        unknown = [each.name for each in others if each.name not in self._bundles and each.default is each.empty]
+        assert not unknown, f"{function} asks for {unknown}, which {self.name} does not have"
+
+        def call(*given: Any) -> Any:
+            arguments = given[leading]
+            named = {name: arguments[place] for name, place in places}
+            return function(*given[:leading], **named, **{name: make(arguments) for name, make in bundles})
+
+        return call
+
+    @property
+    def has_program(self) -> bool:
+        return self._find_program is not None
+
+    @functools.cached_property
+    def program(self) -> Callable[..., Any]:
+        """A function of a runner and the op's arguments. Finding it imports Triton."""
+        assert self._find_program is not None
+        return self.by_name(self._find_program(), leading=1)
+
+
+INNER_OPS: dict[str, InnerOp] = {}
+
+
+def takes_kernels(name: str, device: torch.device) -> bool:
+    """Whether an op that has a program runs it."""
+    return devices.path_for(device).triton
+
+
 def inner(
     schema: str,
     *,
-    plain: Callable[..., Any],
-    program: str | None = None,
+    plain: Callable[..., Any] | None = None,
+    program: Callable[[], Callable[..., Any]] | None = None,
+    everywhere: Callable[..., Any] | None = None,
+    varying: Sequence[str] | Mapping[str, int] = (),
+    bundles: Bundles | None = None,
     check_values: Callable[..., None] | None = None,
 ) -> Callable[[_Function], _Function]:
     """Define an op whose fake is the decorated function.
 
-    The first argument is a tensor, and decides the device; an op whose name ends in an underscore changes it.
+    It has either a `program`, returned by a function so that Triton loads late, and a `plain` version for devices
+    without the kernels, or one implementation for `everywhere`. The first argument is a tensor, and decides the
+    device; an op whose name ends in an underscore changes it.
+
+    `varying` names the tensors whose first size, or the size at the given dimension, changes from call to call.
+    `bundles` are further values that functions may ask for by name, each made from some of the arguments.
     `check_values` runs on the CPU alone, where reading a tensor costs no wait.
     """
+    implementation = everywhere or plain
+    assert implementation is not None and (program is None) == (plain is None)
 
     def register(fake: _Function) -> _Function:
-        name = _define(schema)
-        if program is not None:
-            PROGRAMS[name] = program
-        mutates = name.endswith("_")
+        op = InnerOp(schema, implementation, program, bundles or {})
+        name, mutates = op.name, op.name.endswith("_")
+        INNER_OPS[name] = op
+        shapes = op.by_name(fake)
+        check = None if check_values is None else op.by_name(check_values)
+        dims = dict(varying) if isinstance(varying, Mapping) else dict.fromkeys(varying, 0)
+        dims.update({each.name: 0 for each in op.parameters if each.kind == "SymInt"})
+
+        @functools.cache
+        def executor() -> Callable[..., Any]:
+            from .._runtime.eager import Executor
+
+            return Executor(op.program, {op.names.index(argument): dim for argument, dim in dims.items()})
 
         def run(*arguments: Any) -> Any:
             device = arguments[0].device
-            if check_values is not None and devices.checks_values(device):
-                check_values(*arguments)
+            if check is not None and devices.checks_values(device):
+                check(arguments)
             if mutates:  # autograd cannot see a kernel's writes
                 torch.autograd.graph.increment_version(arguments[0])
-            if program is not None and takes_kernels(device, arguments):
-                return _executor()(load_program(name), device, arguments)
+            if program is not None and takes_kernels(name, device):
+                return executor()(device, arguments)
             with _without_autocast(device):
-                return plain(*arguments)
+                return op.in_pytorch(arguments)
 
         def trace(*arguments: Any) -> Any:
             if is_traced(arguments[0]):
                 install_lowerings()
-            return fake(*arguments)
+            return shapes(arguments)
 
         _library.impl(name, run, "CompositeExplicitAutograd")
         torch.library.register_fake(f"moe::{name}", trace, lib=_library)
@@ -124,18 +181,25 @@ def inner(
 
 
 def backward_of(name: str, *, setup: Callable[..., None]) -> Callable[[_Function], _Function]:
-    """Give an inner op its gradient. The function returns `{argument position: gradient}`."""
+    """Give an inner op its gradient.
+
+    `setup(ctx, output, ...)` saves what is needed. The decorated function takes `ctx`, the names of the arguments
+    that want a gradient, and the outputs' gradients. It returns gradients by name, and may include unwanted ones.
+    """
+    op = INNER_OPS[name]
+    save = op.by_name(setup, leading=2)
 
     def register(function: _Function) -> _Function:
         def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
             if torch.is_grad_enabled():
                 raise NotImplementedError("moe_ops has no second derivatives: call backward without create_graph=True")
-            found = function(ctx, *grads) if any(grad is not None for grad in grads) else {}
-            return tuple(found.get(position) for position in range(len(ctx.needs_input_grad)))
+            wanted = {each for each, needs in zip(op.names, ctx.needs_input_grad, strict=True) if needs}
+            found = function(ctx, wanted, *grads) if any(grad is not None for grad in grads) else {}
+            return tuple([found.get(each) if each in wanted else None for each in op.names])
 
         def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
             ctx.set_materialize_grads(False)
-            setup(ctx, inputs, output)
+            save(ctx, output, inputs)
 
         torch.library.register_autograd(f"moe::{name}", backward, setup_context=setup_context, lib=_library)
         return function

@@ -33,8 +33,11 @@ def _refuse_stray_labels(target: Tensor, vocabulary: int, ignore_index: int, op:
     return labels
 
 
-@inner("_checked_labels(Tensor target, int vocabulary, int ignore_index, str op) -> Tensor", plain=_refuse_stray_labels)
-def _checked_labels(target: Tensor, vocabulary: int, ignore_index: int, op: str) -> Tensor:
+@inner(
+    "_checked_labels(Tensor target, int vocabulary, int ignore_index, str op) -> Tensor",
+    everywhere=_refuse_stray_labels,
+)
+def _checked_labels(target: Tensor) -> Tensor:
     return target.new_empty(target.numel(), dtype=torch.int64)
 
 
@@ -45,7 +48,7 @@ def flat_labels(op: str, target: Tensor, vocabulary: int, ignore_index: int) -> 
     return _mark_labels(target, vocabulary, ignore_index)
 
 
-class Head(NamedTuple):
+class CheckedHead(NamedTuple):
     """A linear head's checked operands."""
 
     x: Tensor
@@ -71,7 +74,7 @@ def checked_head(
     linear_bias: Tensor | None,
     softcap: float | None,
     logit_scale: float,
-) -> Head:
+) -> CheckedHead:
     check.tensor("input", input, FLOATS)
     check.at_least("the rank of input [..., H]", input.ndim, 1)
     check.tensor("linear_weight", linear_weight, FLOATS, "V, H", None, input.shape[-1])
@@ -86,7 +89,7 @@ def checked_head(
     dtype = operand_dtype(input)
     w, master = cast_weight(linear_weight, dtype)
     x = input.reshape(target.numel(), input.shape[-1]).to(dtype)
-    return Head(x, w, linear_bias, softcap or 0.0, logit_scale, master)
+    return CheckedHead(x, w, linear_bias, softcap or 0.0, logit_scale, master)
 
 
 def check_loss_options(

@@ -6,9 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .. import _kernels
 from .._plain import permute as plain
+from .._runtime.dtypes import FP8_DTYPES
 from .checks import FLOATS, INDICES, INTEGERS, Checks, check_maps
-from .library import FP8_DTYPES, backward_of, composite, inner, ops, pin
+from .library import backward_of, composite, inner, ops, pin
 
 _MAPS = "Tensor row_of_slot, Tensor slot_of_row"
 _MOVABLE = (*FLOATS, *FP8_DTYPES, torch.int32, torch.int64, torch.int16, torch.int8, torch.uint8)
@@ -17,26 +19,30 @@ _MOVABLE = (*FLOATS, *FP8_DTYPES, torch.int32, torch.int64, torch.int16, torch.i
 @inner(
     f"_permute(Tensor x, {_MAPS}) -> Tensor",
     plain=plain.permute,
-    program="routing.permute.permute",
-    check_values=lambda x, *maps: check_maps("permute", *maps),
+    program=lambda: _kernels.routing.permute.permute,
+    varying=("x", "row_of_slot", "slot_of_row"),
+    check_values=lambda row_of_slot, slot_of_row: check_maps("permute", row_of_slot, slot_of_row),
 )
 def _permute(x: Tensor, row_of_slot: Tensor, slot_of_row: Tensor) -> Tensor:
     pin(x.shape[1], row_of_slot.shape[1])
     return x.new_empty(slot_of_row.shape[0], x.shape[1])
 
 
-@backward_of("_permute", setup=lambda ctx, inputs, output: ctx.save_for_backward(*inputs[1:]))
-def _permute_gradient(ctx: Any, grad: Tensor) -> dict[int, Tensor]:
-    return {0: ops._unpermute(grad, *ctx.saved_tensors, None)}
+@backward_of(
+    "_permute", setup=lambda ctx, output, row_of_slot, slot_of_row: ctx.save_for_backward(row_of_slot, slot_of_row)
+)
+def _permute_gradient(ctx: Any, wanted: set[str], grad: Tensor) -> dict[str, Tensor]:
+    return {"x": ops._unpermute(grad, *ctx.saved_tensors, None)}
 
 
 @inner(
     f"_unpermute(Tensor rows, {_MAPS}, Tensor? probs) -> Tensor",
     plain=plain.unpermute,
-    program="routing.permute.unpermute",
-    check_values=lambda rows, row_of_slot, slot_of_row, probs: check_maps("unpermute", row_of_slot, slot_of_row),
+    program=lambda: _kernels.routing.unpermute.unpermute,
+    varying=("rows", "row_of_slot", "slot_of_row", "probs"),
+    check_values=lambda row_of_slot, slot_of_row: check_maps("unpermute", row_of_slot, slot_of_row),
 )
-def _unpermute(rows: Tensor, row_of_slot: Tensor, slot_of_row: Tensor, probs: Tensor | None) -> Tensor:
+def _unpermute(rows: Tensor, row_of_slot: Tensor) -> Tensor:
     pin(rows.shape[1], row_of_slot.shape[1])
     return rows.new_empty(row_of_slot.shape[0], rows.shape[1])
 
@@ -44,10 +50,11 @@ def _unpermute(rows: Tensor, row_of_slot: Tensor, slot_of_row: Tensor, probs: Te
 @inner(
     f"_unpermute_backward(Tensor grad, {_MAPS}, Tensor probs, Tensor? rows, bool want_rows) -> (Tensor, Tensor)",
     plain=plain.unpermute_backward,
-    program="routing.permute.unpermute_backward",
+    program=lambda: _kernels.routing.permute.unpermute_backward,
+    varying=("grad", "row_of_slot", "slot_of_row", "probs", "rows"),
 )
 def _unpermute_backward(
-    grad: Tensor, row_of_slot: Tensor, slot_of_row: Tensor, probs: Tensor, rows: Tensor | None, want_rows: bool
+    grad: Tensor, slot_of_row: Tensor, probs: Tensor, rows: Tensor | None, want_rows: bool
 ) -> tuple[Tensor, Tensor]:
     return (
         grad.new_empty(slot_of_row.shape[0] if want_rows else 0, grad.shape[1]),
@@ -55,20 +62,20 @@ def _unpermute_backward(
     )
 
 
-def _save_unpermute(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    rows, row_of_slot, slot_of_row, probs = inputs
+def _save_unpermute(
+    ctx: Any, output: Tensor, rows: Tensor, row_of_slot: Tensor, slot_of_row: Tensor, probs: Tensor | None
+) -> None:
     # Only the probabilities' gradient needs the rows.
     ctx.save_for_backward(row_of_slot, slot_of_row, probs, rows if probs is not None and probs.requires_grad else None)
 
 
 @backward_of("_unpermute", setup=_save_unpermute)
-def _unpermute_gradient(ctx: Any, grad: Tensor) -> dict[int, Tensor | None]:
+def _unpermute_gradient(ctx: Any, wanted: set[str], grad: Tensor) -> dict[str, Tensor | None]:
     row_of_slot, slot_of_row, probs, rows = ctx.saved_tensors
     if probs is None:
-        return {0: ops._permute(grad, row_of_slot, slot_of_row)}
-    want_rows = ctx.needs_input_grad[0]
-    d_rows, d_probs = ops._unpermute_backward(grad, row_of_slot, slot_of_row, probs, rows, want_rows)
-    return {0: d_rows if want_rows else None, 3: None if rows is None else d_probs}
+        return {"rows": ops._permute(grad, row_of_slot, slot_of_row)}
+    d_rows, d_probs = ops._unpermute_backward(grad, row_of_slot, slot_of_row, probs, rows, want_rows="rows" in wanted)
+    return {"rows": d_rows, "probs": None if rows is None else d_probs}
 
 
 def _check_chunks(sizes: Tensor, order: Tensor, num_rows: int) -> None:
@@ -85,10 +92,10 @@ def _check_chunks(sizes: Tensor, order: Tensor, num_rows: int) -> None:
 @inner(
     "_chunk_maps(Tensor sizes, Tensor order, SymInt num_rows) -> (Tensor, Tensor)",
     plain=plain.chunk_maps,
-    program="routing.route.chunk_maps",
+    program=lambda: _kernels.routing.chunks.chunk_maps,
     check_values=_check_chunks,
 )
-def _chunk_maps(sizes: Tensor, order: Tensor, num_rows: int) -> tuple[Tensor, Tensor]:
+def _chunk_maps(sizes: Tensor, num_rows: int) -> tuple[Tensor, Tensor]:
     return sizes.new_empty(num_rows, 1, dtype=torch.int32), sizes.new_empty(num_rows, dtype=torch.int32)
 
 

@@ -6,28 +6,30 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from .. import _kernels
+from .._formats.fp8 import count_blocks
 from .._plain import fp8 as plain
-from .._plain.activations import ACTIVATIONS
+from .._plain.activations import Activation, activation_of
+from .._runtime.dtypes import FP8_DTYPES
 from .checks import FLOATS, Checks
 from .dtypes import is_transposed
-from .library import FP8_DTYPES, composite, inner, ops, pin
+from .library import composite, inner, ops, pin
+
+
+def _curve(activation: str | None, alpha: float, limit: float) -> Activation | None:
+    return None if activation is None else activation_of(activation, alpha, limit)
 
 
 @inner(
     "_quantize(Tensor x, int[] block, ScalarType dtype, bool transposed, Tensor? offsets, str? activation, float alpha,"
     " float limit) -> (Tensor, Tensor)",
     plain=plain.quantize,
-    program="quant.quantize.quantize",
+    program=lambda: _kernels.quant.quantize.quantize,
+    varying={"x": 1},
+    bundles={"curve": _curve},
 )
 def _quantize(
-    x: Tensor,
-    block: list[int],
-    dtype: torch.dtype,
-    transposed: bool,
-    offsets: Tensor | None,
-    activation: str | None,
-    alpha: float,
-    limit: float,
+    x: Tensor, block: list[int], dtype: torch.dtype, transposed: bool, offsets: Tensor | None, curve: Activation | None
 ) -> tuple[Tensor, Tensor]:
     """Quantises a stack of matrices, or the activation of one. Rows past `offsets[-1]` read as zeros.
 
@@ -35,12 +37,9 @@ def _quantize(
     """
     pin(x.shape[2], *(() if offsets is None else offsets.shape))
     count, rows, cols = x.shape
-    cols //= 1 if activation is None else ACTIVATIONS[activation].inputs
-    down, across = (
-        1 if each == -1 else (size + (each - 1)) // each for each, size in zip(block, (rows, cols), strict=True)
-    )
+    cols //= 1 if curve is None else curve.inputs
     q = x.new_empty((count, cols, rows) if transposed else (count, rows, cols), dtype=dtype)
-    return q, x.new_empty(count, down, across, dtype=torch.float32)
+    return q, x.new_empty(count, *count_blocks(block, rows, cols), dtype=torch.float32)
 
 
 def quantize_stack(x: Tensor, block: Sequence[int], dtype: torch.dtype, *, transposed: bool) -> tuple[Tensor, Tensor]:

@@ -9,22 +9,26 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .. import _kernels
+from .._formats.operands import Head
 from .._plain import loss as plain
 from .._runtime.dtypes import sum_dtype
 from .dense import add_product, write_product
 from .library import backward_of, inner, ops, pin
-from .logits import HEAD, by_position, fake_head_gradients, note_weight, padded_width, wanted_gradients
+from .logits import HEAD, HEAD_BUNDLES, fake_head_gradients, head_flags, head_gradients, padded_width
 
 
 @inner(
     f"_logit_exps({HEAD}, Tensor token_weight, float z_loss, int width) -> (Tensor, Tensor, Tensor)",
     plain=plain.logit_exps,
-    program="head.logits.logit_exps",
+    program=lambda: _kernels.head.logits.logit_exps,
+    varying=("x", "labels", "token_weight"),
+    bundles=HEAD_BUNDLES,
 )
-def _logit_exps(x: Tensor, *rest: Any) -> tuple[Tensor, Tensor, Tensor]:
+def _logit_exps(x: Tensor, width: int) -> tuple[Tensor, Tensor, Tensor]:
     """Each token's loss, then a `[T, width]` matrix and row factors whose product is the raw logits' gradient."""
     losses, factors = (x.new_empty(x.shape[0], dtype=sum_dtype(x.dtype)) for _ in range(2))
-    return losses, x.new_empty(x.shape[0], rest[-1]), factors
+    return losses, x.new_empty(x.shape[0], width), factors
 
 
 def _kept_rows(x: Tensor) -> int:
@@ -43,14 +47,14 @@ def _chunk_rows(x: Tensor) -> int:
     return -(-tokens // (count * 128)) * 128
 
 
-def _fake_summed_loss(x: Tensor, w: Tensor, *rest: Any) -> tuple[Tensor, ...]:
+def _fake_summed_loss(x: Tensor, w: Tensor, wanted: list[bool]) -> tuple[Tensor, ...]:
     """The loss, its gradients for `x` and the bias, the row factors, and a stash for the weight's gradient.
 
     The stash holds the exponentials if they fit, and backward then multiplies them. Otherwise it holds the finished
     sum. One shape serves both cases, so a graph with a dynamic token count needs no guard.
     """
     pin(x.shape[1], *w.shape)
-    want_x, want_w, want_bias = rest[-2]
+    want_x, want_w, want_bias = wanted
     wide = sum_dtype(x.dtype)
     return (
         x.new_empty((), dtype=wide),
@@ -61,18 +65,8 @@ def _fake_summed_loss(x: Tensor, w: Tensor, *rest: Any) -> tuple[Tensor, ...]:
     )
 
 
-def _summed_loss(
-    x: Tensor,
-    w: Tensor,
-    bias: Tensor | None,
-    labels: Tensor,
-    softcap: float,
-    scale: float,
-    token_weight: Tensor,
-    z_loss: float,
-    wanted: list[bool],
-    master: Tensor | None,
-) -> tuple[Tensor, ...]:
+def _summed_loss(head: Head, token_weight: Tensor, z_loss: float, wanted: list[bool]) -> tuple[Tensor, ...]:
+    x, w, bias, labels, softcap, scale = head
     tokens, vocabulary = x.shape[0], w.shape[0]
     want_x, want_w, want_bias = wanted
     wide, width = sum_dtype(x.dtype), padded_width(vocabulary)
@@ -138,26 +132,35 @@ def _summed_loss_backward(
 inner(
     f"_summed_loss({HEAD}, Tensor token_weight, float z_loss, bool[] wanted, Tensor? master)"
     " -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
-    plain=_summed_loss,
+    everywhere=_summed_loss,
+    bundles=HEAD_BUNDLES,
 )(_fake_summed_loss)
 inner(
     "_summed_loss_backward(Tensor x, Tensor w, Tensor upstream, Tensor dx, Tensor d_bias, Tensor factors, Tensor stash,"
     " ScalarType w_dtype, bool[] wanted) -> (Tensor, Tensor, Tensor)",
-    plain=_summed_loss_backward,
+    everywhere=_summed_loss_backward,
 )(fake_head_gradients)
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    x, w, bias, labels, ctx.softcap, ctx.scale, token_weight, ctx.z_loss, ctx.made, _ = inputs
-    note_weight(ctx, inputs)
+def _save(
+    ctx: Any,
+    output: tuple[Tensor, ...],
+    head: Head,
+    token_weight: Tensor,
+    z_loss: float,
+    wanted: list[bool],
+    master: Tensor | None,
+) -> None:
+    x, w, bias, labels, ctx.softcap, ctx.scale = head
+    ctx.z_loss, ctx.made, ctx.w_dtype = z_loss, wanted, (w if master is None else master).dtype
     ctx.mark_non_differentiable(*output[1:])
     ctx.save_for_backward(x, w, bias, labels, token_weight, *output[1:])
 
 
 @backward_of("_summed_loss", setup=_save)
-def _gradient(ctx: Any, upstream: Tensor, *unused: None) -> dict[int, Tensor]:
+def _gradient(ctx: Any, names: set[str], upstream: Tensor, *unused: None) -> dict[str, Tensor]:
     x, w, bias, labels, token_weight, *made = ctx.saved_tensors
-    wanted = wanted_gradients(ctx)
+    wanted = head_flags(names)
     if any(want and not have for want, have in zip(wanted, ctx.made, strict=True)):  # exported with other flags
         made = ops._summed_loss(x, w, bias, labels, ctx.softcap, ctx.scale, token_weight, ctx.z_loss, wanted, None)[1:]
-    return by_position(ctx, ops._summed_loss_backward(x, w, upstream, *made, ctx.w_dtype, wanted), bias)
+    return head_gradients(ops._summed_loss_backward(x, w, upstream, *made, ctx.w_dtype, wanted), bias)

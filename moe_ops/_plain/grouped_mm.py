@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from .._formats.operands import Rows, Weight
 from . import widened
 from .permute import gathered, row_probs
 
@@ -17,33 +18,27 @@ def groups(offsets: Tensor) -> Iterator[tuple[int, slice]]:
             yield expert, slice(start, end)
 
 
-def product(
-    x: Tensor,
-    w: Tensor,
-    offsets: Tensor,
-    bias: Tensor | None,
-    out_dtype: torch.dtype,
-    slot_of_row: Tensor | None = None,
-    top_k: int = 1,
-) -> Tensor:
-    x = gathered(x, slot_of_row, top_k)
-    out = x.new_zeros(x.shape[0], w.shape[2], dtype=out_dtype)
-    for expert, rows in groups(offsets):
-        total = widened(x[rows]) @ widened(w[expert])
-        out[rows] = total if bias is None else total + bias[expert].to(x.dtype)
+def in_order(rows: Rows) -> Tensor:
+    return gathered(rows.data, rows.slot_of_row, rows.top_k)
+
+
+def product(rows: Rows, weight: Weight, offsets: Tensor, out_dtype: torch.dtype) -> Tensor:
+    x = in_order(rows)
+    out = x.new_zeros(x.shape[0], weight.data.shape[2], dtype=out_dtype)
+    x_scales = None if rows.scales is None else rows.scales.expand(len(x), -1)
+    for expert, group in groups(offsets):
+        left = weight.format.decode_rows(x[group], None if x_scales is None else x_scales[group])
+        total = left @ weight.format.decode(
+            weight.data[expert], None if weight.scales is None else weight.scales[expert]
+        )
+        if weight.bias is not None:
+            total = total + (weight.bias[expert].to(x.dtype) if x_scales is None else weight.bias[expert])
+        out[group] = total
     return out
 
 
-def wgrad(
-    left: Tensor,
-    right: Tensor,
-    offsets: Tensor,
-    out_dtype: torch.dtype,
-    left_slots: Tensor | None,
-    right_slots: Tensor | None,
-    top_k: int,
-) -> Tensor:
-    left, right = gathered(left, left_slots, top_k), gathered(right, right_slots, top_k)
+def wgrad(sides: tuple[Rows, Rows], offsets: Tensor, out_dtype: torch.dtype) -> Tensor:
+    left, right = map(in_order, sides)
     out = left.new_zeros(offsets.shape[0], left.shape[1], right.shape[1], dtype=out_dtype)
     for expert, rows in groups(offsets):
         out[expert] = widened(left[rows]).T @ widened(right[rows])
@@ -55,13 +50,11 @@ def wgrad_add(out: Tensor, left: Tensor, right: Tensor, offsets: Tensor) -> None
         out[expert] += widened(left[rows]).T @ widened(right[rows])
 
 
-def group_sum(
-    x: Tensor, offsets: Tensor, out_dtype: torch.dtype, slot_of_row: Tensor | None, probs: Tensor | None, top_k: int
-) -> Tensor:
-    x = widened(gathered(x, slot_of_row, top_k))
-    if probs is not None and slot_of_row is not None:
-        x = x * row_probs(probs, slot_of_row)
+def group_sum(rows: Rows, offsets: Tensor, out_dtype: torch.dtype, probs: Tensor | None) -> Tensor:
+    x = widened(in_order(rows))
+    if probs is not None and rows.slot_of_row is not None:
+        x = x * row_probs(probs, rows.slot_of_row)
     out = x.new_zeros(offsets.shape[0], x.shape[1], dtype=out_dtype)
-    for expert, rows in groups(offsets):
-        out[expert] = x[rows].sum(0)
+    for expert, group in groups(offsets):
+        out[expert] = x[group].sum(0)
     return out

@@ -5,12 +5,14 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from .._formats.operands import Head, Upstream
 from . import widened
 
 _CHUNK_ELEMENTS = 1 << 24
 
 
-def _logits(x: Tensor, w: Tensor, bias: Tensor | None, softcap: float, scale: float) -> Iterator[tuple[slice, Tensor]]:
+def _logits(head: Head) -> Iterator[tuple[slice, Tensor]]:
+    x, w, bias, _, softcap, scale = head
     weight = widened(w)
     step = max(1, _CHUNK_ELEMENTS // w.shape[0])
     for start in range(0, x.shape[0], step):
@@ -39,21 +41,11 @@ def _finish(grad: Tensor, logits: Tensor, labels: Tensor, d_picked: Tensor, soft
     return grad * (1 - (logits / softcap).square()) if softcap else grad
 
 
-def logit_stats(
-    x: Tensor,
-    w: Tensor,
-    bias: Tensor | None,
-    labels: Tensor,
-    softcap: float,
-    scale: float,
-    class_weight: Tensor | None,
-    want_total: bool,
-    want_entropy: bool,
-    master: Tensor | None,
-) -> tuple[Tensor, ...]:
+def logit_stats(head: Head, class_weight: Tensor | None, want_total: bool, want_entropy: bool) -> tuple[Tensor, ...]:
+    x, labels = head.x, head.labels
     lse, picked, total, entropy = (widened(x.new_zeros(x.shape[0])) for _ in range(4))
     argmax = x.new_zeros(x.shape[0], dtype=torch.int64)
-    for rows, logits in _logits(x, w, bias, softcap, scale):
+    for rows, logits in _logits(head):
         lse[rows], picked[rows] = logits.logsumexp(1), _picked(logits, labels[rows])
         if want_total:
             total[rows] = logits.sum(1) if class_weight is None else logits @ class_weight
@@ -62,22 +54,11 @@ def logit_stats(
     return lse, picked, total, entropy, argmax
 
 
-def logit_grad(
-    x: Tensor,
-    w: Tensor,
-    bias: Tensor | None,
-    labels: Tensor,
-    softcap: float,
-    scale: float,
-    class_weight: Tensor | None,
-    lse: Tensor,
-    d_lse: Tensor,
-    d_picked: Tensor,
-    d_total: Tensor | None,
-    d_entropy: Tensor | None,
-) -> Tensor:
+def logit_grad(head: Head, class_weight: Tensor | None, upstream: Upstream) -> Tensor:
+    x, w, _, labels, softcap, _ = head
+    lse, d_lse, d_picked, d_total, d_entropy = upstream
     out = x.new_empty(x.shape[0], w.shape[0])
-    for rows, logits in _logits(x, w, bias, softcap, scale):
+    for rows, logits in _logits(head):
         probs = (logits - lse[rows, None]).exp()
         grad = probs * d_lse[rows, None]
         if d_entropy is not None:
@@ -88,19 +69,10 @@ def logit_grad(
     return out
 
 
-def logit_exps(
-    x: Tensor,
-    w: Tensor,
-    bias: Tensor | None,
-    labels: Tensor,
-    softcap: float,
-    scale: float,
-    token_weight: Tensor,
-    z_loss: float,
-    width: int,
-) -> tuple[Tensor, Tensor, Tensor]:
+def logit_exps(head: Head, token_weight: Tensor, z_loss: float, width: int) -> tuple[Tensor, Tensor, Tensor]:
+    x, w, _, labels, softcap, scale = head
     losses, out = torch.empty_like(token_weight), x.new_zeros(x.shape[0], width)
-    for rows, logits in _logits(x, w, bias, softcap, scale):
+    for rows, logits in _logits(head):
         weight = token_weight[rows]
         lse = torch.where(labels[rows] >= 0, logits.logsumexp(1), 0)
         losses[rows] = weight * (lse - _picked(logits, labels[rows])) + z_loss * lse.square()

@@ -1,23 +1,50 @@
-"""Which implementation a device gets: the Triton kernels, or plain PyTorch."""
+"""Which implementation a device gets, the Triton kernels or plain PyTorch, and what its card can do."""
 
 import functools
+import importlib
 import importlib.util
 import os
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
+
+# A wrong barrier corrupts silently, so a release is listed only once the kernels' values have been checked on a GPU.
+GLUON_RELEASES = ("3.6",)
+GLUON_SWITCH = "MOE_OPS_DISABLE_GLUON"
 
 
 class Path(NamedTuple):
     triton: bool
     reason: str
-    # Whether Triton can compile fp8 types for the device.
-    fp8: bool = False
+
+
+class Card(NamedTuple):
+    """The properties of a GPU, and of the Triton that drives it, that the choice of a kernel depends on."""
+
+    capability: int
+    sms: int
+    shared_memory: int
+    tma: bool
+    # Why the hand-scheduled kernels cannot run. Empty if they can.
+    no_gluon: str = ""
+
+    @property
+    def fp8(self) -> bool:
+        """Whether Triton has fp8 types for it. If not, kernels receive fp8 data as integers."""
+        return self.capability >= 89
+
+
+# The interpreter takes Hopper's paths, with so few programs that persistent loops go round more than once.
+INTERPRETER = Card(capability=90, sms=3, shared_memory=232448, tma=True, no_gluon="the interpreter cannot run Gluon")
 
 
 @functools.cache
 def has_triton() -> bool:
     return importlib.util.find_spec("triton") is not None
+
+
+def interpreting() -> bool:
+    return os.environ.get("TRITON_INTERPRET") == "1" and has_triton()
 
 
 @functools.cache
@@ -29,19 +56,40 @@ def _cuda_path(device: torch.device) -> Path:
     major, minor = torch.cuda.get_device_capability(device)
     if major < 8:
         return Path(False, f"the kernels need sm_80 or later, and this card is sm_{major}{minor}")
-    return Path(True, f"the card is sm_{major}{minor}", fp8=(major, minor) >= (8, 9))
-
-
-def interpreting() -> bool:
-    return os.environ.get("TRITON_INTERPRET") == "1" and has_triton()
+    return Path(True, f"the card is sm_{major}{minor}")
 
 
 def path_for(device: torch.device) -> Path:
-    if device.type == "cuda":
+    kind = device.type
+    if kind == "cuda":
         return _cuda_path(device)
-    if device.type == "cpu" and interpreting():
-        return Path(True, "TRITON_INTERPRET=1 runs the kernels in Triton's interpreter", fp8=True)
-    return Path(False, f"the kernels need a CUDA device, and this is {device.type}")
+    if kind == "cpu" and interpreting():
+        return Path(True, "TRITON_INTERPRET=1 runs the kernels in Triton's interpreter")
+    return Path(False, f"the kernels need a CUDA device, and this is {kind}")
+
+
+def why_no_gluon() -> str:
+    if os.environ.get(GLUON_SWITCH, "0") not in ("", "0"):
+        return f"{GLUON_SWITCH} is set"
+    if interpreting():
+        return INTERPRETER.no_gluon
+    release = ".".join(importlib.import_module("triton").__version__.split(".")[:2])
+    return "" if release in GLUON_RELEASES else f"the Gluon kernels have not been checked on Triton {release}"
+
+
+@functools.cache
+def card_of(device: torch.device) -> Card:
+    if device.type != "cuda":
+        return INTERPRETER
+    properties: Any = torch.cuda.get_device_properties(device)
+    capability = 10 * properties.major + properties.minor
+    return Card(
+        capability=capability,
+        sms=properties.multi_processor_count,
+        shared_memory=properties.shared_memory_per_block_optin,
+        tma=capability >= 90,
+        no_gluon=why_no_gluon(),
+    )
 
 
 def checks_values(device: torch.device) -> bool:

@@ -1,7 +1,9 @@
-"""Eager execution. A program is planned once for each set of shapes, and later calls only allocate and launch."""
+"""Plans. A program runs once on descriptions of its tensors, and leaves a function that only allocates and launches.
 
-import contextvars
-import functools
+That function is generated source, with the sizes that vary as variables. So one plan serves a whole class of token
+counts, at the cost of straight-line Python.
+"""
+
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, cast
@@ -10,20 +12,21 @@ import torch
 import triton
 from torch import Tensor
 
-from .runner import Card, Config, Runner, card_of
+from .devices import Card
+from .dtypes import FP8_BITS
+from .launch import Launch, Pointer, bind, scratch_allocator, signature_of
+from .runner import Config, Runner, map_parts
+from .sizes import Size, value_of
 
-# A plan's tensors, by slot. The op's arguments come first, and the current stream comes last.
-_Slots = list[Any]
 
+class Described:
+    """As much of a tensor as programs read, and the variable that holds its memory."""
 
-class _Spec(NamedTuple):
-    """As much of a tensor as programs read."""
-
-    slot: int
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-    dtype: torch.dtype
-    aligned: bool
+    def __init__(
+        self, variable: str, shape: Sequence[Any], strides: Sequence[Any], dtype: torch.dtype, aligned: bool
+    ) -> None:
+        self.variable, self.shape, self.strides = variable, tuple(shape), tuple(strides)
+        self.dtype, self.aligned = dtype, aligned
 
     def stride(self, dim: int | None = None) -> Any:
         return self.strides if dim is None else self.strides[dim]
@@ -32,142 +35,151 @@ class _Spec(NamedTuple):
         return self.dtype.itemsize
 
     @property
-    def mT(self) -> "_Spec":
+    def mT(self) -> "Described":
         shape, strides = ((*sizes[:-2], sizes[-1], sizes[-2]) for sizes in (self.shape, self.strides))
-        return self._replace(shape=shape, strides=strides)
-
-
-def _dense_strides(shape: Sequence[int]) -> tuple[int, ...]:
-    return tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
+        return Described(self.variable, shape, strides, self.dtype, self.aligned)
 
 
 def allocate(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
     return torch.empty(shape, dtype=dtype, device=device)
 
 
-class Launch:
-    """One kernel launch. Triton picks the binary on the first call, and the plan's key keeps that choice valid."""
-
-    def __init__(self, kernel: Any, arguments: Mapping[str, Any], config: Config) -> None:
-        self.kernel, self.config = kernel, config
-        named = {**arguments, **config.constants}
-        self.arguments = [named[name] for name in kernel.arg_names]
-        self.tensors = [(place, each.slot) for place, each in enumerate(self.arguments) if isinstance(each, _Spec)]
-        self._binary: Callable[..., None] | None = None
-
-    def __call__(self, slots: _Slots) -> None:
-        arguments = self.arguments.copy()
-        if self._binary is not None:
-            for place, slot in self.tensors:
-                arguments[place] = slots[slot].data_ptr()
-            self._binary(*arguments, stream=slots[-1])
-            return
-        for place, slot in self.tensors:
-            arguments[place] = slots[slot]
-        grid = (self.config.programs, 1, 1)
-        # Triton 3.9 warns unless told whether to fuse multiplications with additions, and 3.10 will not by default.
-        compiled = self.kernel[grid](
-            *arguments, num_warps=self.config.warps, num_stages=self.config.stages, enable_fp_fusion=True
-        )
-        if compiled is not None:  # the interpreter compiles nothing
-            self._binary = compiled[grid]
+def _dense_strides(shape: Sequence[int]) -> tuple[int, ...]:
+    return tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
 
 
-class _Planner(Runner):
-    def __init__(self, device: torch.device, card: Card, inputs: int) -> None:
+class _Step(NamedTuple):
+    # Makes the line of source. That of a launch is known only once the launch is bound.
+    line: Callable[[], str]
+    variables: set[str]
+
+
+class Plan(NamedTuple):
+    holds: Callable[..., bool]  # of the sizes
+    run: Callable[..., Any]  # of the stream, the arguments and the sizes
+    notes: list[str]
+
+
+class Planner(Runner):
+    def __init__(self, device: torch.device, card: Card) -> None:
         self.device, self.card = device, card
-        self.steps: list[Callable[[_Slots], None]] = []
-        # For each slot, the last step that needs it.
-        self.last_use = [-1] * inputs
+        self.launches: list[Launch] = []
+        self._sizes: list[str] = []
+        self._conditions: dict[str, None] = {}
+        self._steps: list[_Step] = []
+        self._temporaries: list[str] = []
+        self._notes: list[str] = []
+        self._globals: dict[str, Any] = {}
 
-    def _add(self, shape: Sequence[int], dtype: torch.dtype, make: Callable[[_Slots], Tensor]) -> Tensor:
-        slot = len(self.last_use)
-        self.last_use.append(len(self.steps))
-        self.steps.append(lambda slots: slots.__setitem__(slot, make(slots)))
-        return cast(Tensor, _Spec(slot, tuple(shape), _dense_strides(shape), dtype, True))
+    def varying(self, value: int) -> int:
+        """The next of the sizes that the plan is called with."""
+        self._sizes.append(f"size{len(self._sizes)}")
+        return cast(int, Size(value, self._sizes[-1], self._conditions))
+
+    def _named(self, value: Any) -> str:
+        self._globals[name := f"given{len(self._globals)}"] = value
+        return name
+
+    def _make(self, shape: Sequence[int], dtype: torch.dtype, source: str, *reads: str) -> Tensor:
+        self._temporaries.append(variable := f"made{len(self._temporaries)}")
+        self._steps.append(_Step(lambda: f"{variable} = {source}", {variable, *reads}))
+        return cast(Tensor, Described(variable, shape, _dense_strides(shape), dtype, True))
 
     def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-        return self._add(shape, dtype, lambda slots: allocate(shape, dtype, self.device))
+        make = self._named(lambda shape: allocate(shape, dtype, self.device))
+        return self._make(shape, dtype, f"{make}({tuple(shape)})")
+
+    def like(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        return cast(Tensor, Described("", shape, _dense_strides(shape), dtype, True))
 
     def full(self, shape: Sequence[int], value: float, dtype: torch.dtype) -> Tensor:
-        return self._add(shape, dtype, lambda slots: torch.full(shape, value, dtype=dtype, device=self.device))
+        make = self._named(lambda shape: torch.full(shape, value, dtype=dtype, device=self.device))
+        return self._make(shape, dtype, f"{make}({tuple(shape)})")
 
     def contiguous(self, tensor: Tensor) -> Tensor:
-        slot, shape, strides, dtype, _ = cast(_Spec, tensor)
-        if all(size <= 1 or a == b for size, a, b in zip(shape, strides, _dense_strides(shape), strict=True)):
+        source, shape, strides = cast(Described, tensor).variable, tensor.shape, tensor.stride()
+        if all(a == b or size <= 1 for size, a, b in zip(shape, strides, _dense_strides(shape), strict=True)):
             return tensor
-        self.last_use[slot] = len(self.steps)
-        return self._add(shape, dtype, lambda slots: slots[slot].as_strided(shape, strides).contiguous())
+        return self._make(shape, tensor.dtype, f"{source}.as_strided({shape}, {strides}).contiguous()", source)
 
     def hint(self, size: int) -> int:
-        return size
+        return size.size_class() if isinstance(size, Size) else size
 
     def known(self, condition: bool) -> bool:
         return condition
 
+    def larger(self, one: int, other: int) -> int:
+        return max(one, other)
+
+    def smaller(self, one: int, other: int) -> int:
+        return min(one, other)
+
     def aligned(self, tensor: Tensor) -> bool:
-        return cast(_Spec, tensor).aligned
+        return cast(Described, tensor).aligned
+
+    def note(self, choice: str) -> None:
+        self._notes.append(choice)
+
+    def _passed_dtype(self, tensor: Described) -> torch.dtype:
+        return tensor.dtype if self.card.fp8 else FP8_BITS.get(tensor.dtype, tensor.dtype)
+
+    def _source(self, argument: Any, launch: Launch) -> str:
+        if isinstance(argument, Described):
+            if launch.binary is not None:
+                return f"{argument.variable}.data_ptr()"
+            dtype = self._passed_dtype(argument)
+            return argument.variable + ("" if dtype == argument.dtype else f".view({self._named(dtype)})")
+        if not isinstance(argument, tuple):
+            return repr(argument) if isinstance(argument, (int, Size)) else self._named(argument)
+        parts = "".join(f"{self._source(part, launch)}, " for part in argument)
+        # A binary's launcher reads tuples by position.
+        named = hasattr(argument, "_fields") and launch.binary is None
+        return f"{self._named(type(argument)) if named else ''}({parts})"
 
     def launch(self, kernel: Any, arguments: Mapping[str, Any], configs: Sequence[Config], **for_inductor: Any) -> None:
-        step = Launch(kernel, arguments, configs[0])
-        for _, slot in step.tensors:
-            self.last_use[slot] = len(self.steps)
-        self.steps.append(step)
+        config, (parameters, _, unspecialised) = configs[0], signature_of(kernel)
+        given = {**arguments, **config.constants}
+        variables: set[str] = set()
+        varying: set[str] = set()
+
+        def example(parameter: str) -> Any:
+            def of_part(name: str, part: Any) -> Any:
+                if isinstance(part, Described):
+                    varying.add(parameter)
+                    variables.add(part.variable)
+                    return Pointer(self._passed_dtype(part), part.aligned)
+                if isinstance(part, Size):
+                    varying.add(parameter)
+                    _note_specialisation(part, by_value=name not in unspecialised)
+                return value_of(part)
+
+            return map_parts(of_part, parameter, given[parameter])
+
+        launch = Launch(kernel, {parameter: example(parameter) for parameter in parameters}, config)
+        self.launches.append(launch)
+
+        def line() -> str:
+            sources = (self._source(given[n], launch) if n in varying else self._named(given[n]) for n in parameters)
+            return f"{self._named(launch)}({config.programs!r}, stream, {', '.join(sources)})"
+
+        self._steps.append(_Step(line, variables))
+
+    def finish(self, parameters: Sequence[str], returned: Any) -> Plan:
+        """`parameters` are the variables of the arguments, and `returned` is what the program returned."""
+        bind(self.launches, self.device)
+        results = [each.variable for each in ([returned] if isinstance(returned, Described) else returned or ())]
+        last_use = {variable: step for step in self._steps for variable in step.variables}
+        lines = [f"{self._named(triton.set_allocator)}({self._named(scratch_allocator(self.device))})"]
+        for step in self._steps:
+            lines.append(step.line())
+            lines += [f"del {name}" for name in self._temporaries if last_use[name] is step and name not in results]
+        lines.append(f"return {', '.join(results)}")
+        source = f"def holds({', '.join(self._sizes)}): return {' and '.join(self._conditions) or True}\n"
+        source += "\n    ".join([f"def run({', '.join(['stream', *parameters, *self._sizes])}):", *lines])
+        exec(compile(source, "<moe_ops plan>", "exec"), self._globals)
+        return Plan(self._globals["holds"], self._globals["run"], self._notes)
 
 
-class _Plan:
-    def __init__(self, program: Callable[..., Any], device: torch.device, card: Card, described: Sequence[Any]) -> None:
-        planner = _Planner(device, card, len(described))
-        self.returned = program(planner, *described)
-        results = [self.returned] if isinstance(self.returned, _Spec) else self.returned or ()
-        self.results = [spec.slot for spec in results]
-        self.scratch = lambda size, alignment, stream: torch.empty(size, dtype=torch.int8, device=device)
-        self.temporaries = [None] * (len(planner.last_use) - len(described))
-        self.steps: list[tuple[Callable[[_Slots], None], list[int]]] = [(step, []) for step in planner.steps]
-        for slot, step in enumerate(planner.last_use):
-            if slot >= len(described) and slot not in self.results:
-                self.steps[step][1].append(slot)
-
-    def run(self, arguments: Sequence[Any], stream: int | None) -> Any:
-        triton.set_allocator(self.scratch)  # for tensor descriptors
-        slots = [*arguments, *self.temporaries, stream]
-        for step, finished in self.steps:
-            step(slots)
-            for slot in finished:
-                slots[slot] = None
-        if isinstance(self.returned, _Spec):
-            return slots[self.results[0]]
-        return tuple([slots[slot] for slot in self.results]) or None
-
-
-@functools.lru_cache(maxsize=1024)
-def plan_for(
-    program: Callable[..., Any], device: torch.device, card: Card, precision: str, key: tuple[Any, ...]
-) -> _Plan:
-    """`precision` is PyTorch's TF32 setting, which programs read for themselves."""
-    described = [
-        _Spec(slot, *each[1:]) if type(each) is tuple and each[0] is Tensor else each for slot, each in enumerate(key)
-    ]
-    return _Plan(program, device, card, described)
-
-
-def execute(program: Callable[..., Any], device: torch.device, arguments: Sequence[Any]) -> Any:
-    key: list[Any] = []
-    precision = ""
-    for each in arguments:
-        if isinstance(each, Tensor):
-            key.append((Tensor, each.shape, each.stride(), each.dtype, each.data_ptr() % 16 == 0))
-        else:
-            key.append(tuple(each) if type(each) is list else each)
-    if any(each.dtype is torch.float32 for each in arguments[:2] if isinstance(each, Tensor)):
-        precision = torch.backends.cuda.matmul.fp32_precision
-    plan = plan_for(program, device, card_of(device), precision, tuple(key))
-    # Triton keeps its allocator in a context variable. A copied context leaves the caller's in place.
-    context = contextvars.copy_context()
-    if device.type != "cuda":
-        return context.run(plan.run, arguments, None)
-    stream = triton.runtime.driver.active.get_current_stream(device.index)
-    if device.index == torch.cuda.current_device():
-        return context.run(plan.run, arguments, stream)
-    with torch.cuda.device(device):
-        return context.run(plan.run, arguments, stream)
+def _note_specialisation(size: Any, *, by_value: bool) -> tuple[bool, ...]:
+    """Triton gives an integer its type by its range, and compiles in whether it is 1 or a multiple of 16."""
+    return (size < 2**31, size == 1, size % 16 == 0) if by_value else (size < 2**31,)

@@ -1,27 +1,17 @@
 """What a program needs from whoever runs it.
 
-A program is a function `(run, *arguments)` that allocates and launches through `run`. It reads only the shapes,
-strides and dtypes of its tensors, so eager code can keep its plan, and Inductor can turn the same launches into
-templates.
+A program is a function `(run, ...)` that allocates and launches through `run`. It reads only the shapes, strides and
+dtypes of its tensors, so eager code can keep its plan, and Inductor can turn the same launches into templates.
 """
 
-import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
-import triton.language as tl
 from torch import Tensor
 
-
-class Card(NamedTuple):
-    """The properties of a GPU that tile choices depend on."""
-
-    capability: int
-    sms: int
-    shared_memory: int
-    tma: bool
+from .devices import Card
 
 
 class Config(NamedTuple):
@@ -32,20 +22,9 @@ class Config(NamedTuple):
     warps: int = 4
     stages: int = 1
 
-
-# The interpreter takes Hopper's paths, with so few programs that persistent loops go round more than once.
-INTERPRETER = Card(capability=90, sms=3, shared_memory=232448, tma=True)
-
-
-@functools.cache
-def card_of(device: torch.device) -> Card:
-    if device.type != "cuda":
-        return INTERPRETER
-    properties: Any = torch.cuda.get_device_properties(device)
-    capability = 10 * properties.major + properties.minor
-    return Card(
-        capability, properties.multi_processor_count, properties.shared_memory_per_block_optin, capability >= 90
-    )
+    def options(self) -> dict[str, Any]:
+        # Triton 3.9 warns unless told whether to fuse multiplications with additions, and 3.10 will not by default.
+        return dict(num_warps=self.warps, num_stages=self.stages, enable_fp_fusion=True)
 
 
 class Runner(ABC):
@@ -79,6 +58,10 @@ class Runner(ABC):
         """Whether the first element lies on a 16-byte boundary."""
 
     @abstractmethod
+    def note(self, choice: str) -> None:
+        """Tell `explain` of a choice of kernel."""
+
+    @abstractmethod
     def launch(
         self,
         kernel: Any,
@@ -89,15 +72,22 @@ class Runner(ABC):
         updates: Sequence[str] = (),
         samples: Mapping[str, Callable[[], Tensor]] | None = None,
     ) -> None:
-        """Run `kernel`.
+        """Run `kernel`. An argument may be a named tuple of tensors and sizes, whose parts are named `argument_field`.
 
         `result` names a fresh 2-D argument whose every element goes through `store_tile` in the kernel's own body.
         `updates` names the arguments that hold data and are written. `samples` makes realistic index tensors for
         timing; kernels must be safe on zeros too.
         """
 
-    def forgo_templates(self) -> None:  # noqa: B027
-        """Makes compiled code call the whole op. A program whose kernel no template can hold starts with this."""
+    def like(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        """What `empty` would return, to describe a problem with. No launch may receive it."""
+        return self.empty(shape, dtype)
+
+    def larger(self, one: int, other: int) -> int:
+        return torch.sym_max(one, other)
+
+    def smaller(self, one: int, other: int) -> int:
+        return torch.sym_min(one, other)
 
     def zeros(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         return self.full(shape, 0, dtype)
@@ -120,6 +110,15 @@ class Runner(ABC):
         )
 
 
+def map_parts(function: Callable[[str, Any], Any], name: str, argument: Any) -> Any:
+    """`argument` with `function(name, part)` in the place of each part that is no tuple."""
+    if not isinstance(argument, tuple):
+        return function(name, argument)
+    fields = getattr(argument, "_fields", range(len(argument)))
+    parts = [map_parts(function, f"{name}_{field}", part) for field, part in zip(fields, argument, strict=True)]
+    return type(argument)(*parts) if hasattr(argument, "_fields") else tuple(parts)
+
+
 def cdiv(a: int, b: int) -> int:
     return (a + (b - 1)) // b
 
@@ -127,8 +126,3 @@ def cdiv(a: int, b: int) -> int:
 def block_for(size: int, largest: int, smallest: int = 1) -> int:
     """The least power of two that covers `size`, kept between two bounds."""
     return max(smallest, min(largest, 1 << max(size - 1, 0).bit_length()))
-
-
-def sum_type(dtype: torch.dtype) -> Any:
-    """The Triton type in which values of `dtype` are summed."""
-    return tl.float64 if dtype == torch.float64 else tl.float32

@@ -6,13 +6,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._formats import FP8_OPTIONS
 from .._functions import experts
 from .._ops.dtensor import whole
-from .._ops.fp8 import RECIPES
 from .._plain.activations import ACTIVATIONS
+from .._runtime.compat import guarded
 from ._common import Device, as_tokens, checked_sizes, described, parameter, reset_linear
 
 Activation = str | Callable[[Tensor], Tensor]
+
+
+@guarded(lambda tensor, shape: tensor.view(shape).clone())
+def _reshaped(tensor: Tensor, shape: torch.Size) -> Tensor:
+    return torch.ops.aten._unsafe_view(tensor, shape)
 
 
 class _MLPs(torch.nn.Module):
@@ -35,7 +41,7 @@ class _MLPs(torch.nn.Module):
     ) -> None:
         super().__init__()
         check = checked_sizes("Experts", hidden_size=hidden_size, intermediate_size=intermediate_size)
-        check.option("fp8", fp8, RECIPES)
+        check.option("fp8", fp8, FP8_OPTIONS)
         if isinstance(activation, str) or not callable(activation):
             check.option("activation", activation, ACTIVATIONS)
             named = ACTIVATIONS[activation].inputs == 2
@@ -117,7 +123,7 @@ class Experts(_MLPs):
         else:
             y = self._sharded(tokens, expert_ids, probs, self._weights(), options)
         # Nothing else refers to `y`. Were the result a view, changing it in place would lose FSDP's hook on it.
-        return torch.ops.aten._unsafe_view(y, x.shape)
+        return _reshaped(y, x.shape)
 
     def extra_repr(self) -> str:
         sharding = "" if self._sharded is None else f", {self._sharded}"

@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._formats import FP8_OPTIONS
 from .._functions import grouped_mm
 from .._ops.dtensor import is_dtensor, whole
-from .._ops.fp8 import RECIPES
 from ._common import Device, checked_sizes, described, parameter, reset_linear
 
 
@@ -39,7 +39,7 @@ class GroupedLinear(torch.nn.Module):
         check = checked_sizes(
             "GroupedLinear", num_experts=num_experts, in_features=in_features, out_features=out_features
         )
-        check.option("fp8", fp8, RECIPES)
+        check.option("fp8", fp8, FP8_OPTIONS)
         self.num_experts, self.in_features, self.out_features, self.fp8 = num_experts, in_features, out_features, fp8
         self.weight = parameter(num_experts, out_features, in_features, device=device, dtype=dtype)
         self.bias = parameter(num_experts, out_features, device=device, dtype=dtype) if bias else None

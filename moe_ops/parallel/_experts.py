@@ -5,10 +5,13 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from .._ops.arguments import activated, refuse_tensors
+from .._formats.operands import Maps
+from .._ops.arguments import refuse_tensors
+from .._ops.collectives import Peers, all_to_all
+from .._ops.dispatch import OP
+from .._ops.layer import Options, Parameters, run_layer
 from .._ops.library import ops
-from ._collectives import Group, Peers, all_to_all, peers_of
-from ._dispatch import OP
+from ._groups import Group, peers_of
 
 
 def _exchange_sizes(sizes: Tensor, peers: Peers) -> tuple[list[int], list[int], int]:
@@ -73,14 +76,7 @@ def experts(
     # by all that came, spares up to `W` times the memory.
     share = num_experts // peers.size
     ids, weights = choices[:, 0::2].int() - (1 + peers.rank * share), choices[:, 1::2]
-    *maps, offsets, _ = ops._route(ids, share, num_slots, 1, num_slots)
-    if callable(activation):
-        hidden = ops.grouped_mm(ops.permute(tokens, *maps), w_up.mT, offsets, up_bias, None, fp8)
-        hidden = activated(OP, activation, hidden, w_down.shape[2])
-        rows = ops.grouped_mm(hidden, w_down.mT, offsets, down_bias, None, fp8)
-        results = ops.unpermute(rows, *maps, weights)
-    else:
-        results = ops._routed_experts(
-            tokens, *maps, offsets, weights, w_up, w_down, up_bias, down_bias, activation, alpha, limit, False, fp8
-        )
+    *maps, _ = ops._route(ids, share, num_slots, 1, num_slots)
+    parameters = Parameters(w_up, w_down, up_bias, down_bias)
+    results = run_layer(OP, tokens, Maps(*maps), weights, parameters, Options(activation, alpha, limit, fp8))
     return ops.unpermute(all_to_all(results, received, sent, peers), row_of_slot, slot_of_row)

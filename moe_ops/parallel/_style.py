@@ -10,9 +10,9 @@ from torch.distributed.tensor import Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ParallelStyle
 
 from .._ops.checks import Checks
+from .._ops.dispatch import check_division
 from .._ops.dtensor import divide_gradient, is_dtensor
 from ..nn import Experts, MoE
-from ._dispatch import check_division
 from ._experts import experts
 
 _OP = "parallel.ExpertParallel"

@@ -220,7 +220,7 @@ def test_compiled_inference(kernels):
 
     with generated_code() as codes:
         result = torch.compile(infer, fullgraph=True)(x)
-    assert templates_in(codes[0]) == ["quantize", "row_tiles", "grouped_mm"] and codes[0].count(".run(") == 3
+    assert templates_in(codes[0]) == ["quantize", "schedule", "grouped_mm"] and codes[0].count(".run(") == 3
     assert_near(
         result, reference.grouped_mm(x.double(), dequantized(wq, w_scale, (128, 128)), offsets) + 7, ONE_PRODUCT
     )

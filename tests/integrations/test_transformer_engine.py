@@ -102,6 +102,7 @@ def round_trip(x, probs, routing_map, count, map_type):
 
 @pytest.mark.parametrize(("tokens", "map_type"), [(0, "mask"), (0, "index"), (3, "mask")])
 def test_no_rows(path, tokens, map_type):
+    path.allow_no_kernel()
     x, probs = leaves(path.device, (tokens, H), (tokens, E))
     y = round_trip(x, probs, torch.zeros(tokens, E, dtype=torch.int32, device=path.device), 0, map_type)
     assert torch.equal(y, torch.zeros_like(x))

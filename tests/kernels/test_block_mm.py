@@ -89,7 +89,7 @@ def test_a_compiled_layer_calls_the_op_for_any_token_count(kernels):
             kernels.launched.clear()
             args = (make.data(tokens, 512), make.ids(tokens, 2, 4), make.probs(tokens, 2), *weights)
             assert_matches(compiled, reference.experts, args, dict(fp8="block"), tolerance=LAYER)
-            assert kernels.launched == ["row_tiles", kernel] * 4
+            assert kernels.launched == ["schedule", kernel] * 4
     assert [op_calls_in(code) for code in codes] == [["_fp8_mm"] * 2, ["_scaled_mm"] * 2]
     assert "quantize" in templates_in(codes[0])
 

@@ -27,10 +27,10 @@ def launches(function, inputs):
 def test_handwritten_layer_runs_the_kernels_of_experts(kernels):
     inputs = layer_inputs(kernels.device)
     forward, backward = launches(handwritten, inputs)
-    assert_expected_inline(forward, """count scan place row_tiles up_projection row_tiles grouped_mm unpermute""")
+    assert_expected_inline(forward, """count place schedule up_projection grouped_mm unpermute""")
     assert_expected_inline(
         " ".join(sorted(backward.split())),
-        """activation_backward grouped_mm grouped_mm queue queue row_tiles row_tiles unpermute unpermute wgrad wgrad""",
+        """down_backward grouped_mm schedule unpermute wgrad wgrad""",
     )
     assert launches(moe_ops.experts, inputs) == [forward, backward]
     assert not kernels.launched
@@ -69,7 +69,7 @@ def test_epilogue_joins_the_product(kernels, epilogue, rows, depth, cols):
     expected = epilogue(reference.grouped_mm(x.double(), w.double(), offsets), residual.double())
     assert_near(out, expected, 1e-2)
     assert_near(out[rows // 2 + 1 :], expected[rows // 2 + 1 :], 0, "rows past the last group")
-    assert templates_in(codes[0]) == ["row_tiles", "grouped_mm"]
+    assert templates_in(codes[0]) == ["schedule", "grouped_mm"]
     assert codes[0].count(".run(") == 2
 
 

@@ -33,7 +33,7 @@ def features(kernel):
 
 def describe_all():
     from ..support import fake_cuda
-    from ..support.ahead_of_time import CARDS, CompilingRunner, compiling
+    from ..support.ahead_of_time import CARDS, compile_for, name_of, planning
 
     fake_cuda.pretend()
 
@@ -65,9 +65,11 @@ def describe_all():
         operands += [tensor(*shape, dtype=torch.float32) for shape in ((T, H // 128), (8, H // 128, cols // 128))]
         operands.append(tensor(8, dtype=torch.int32))
         found[name] = describe(scaled, *operands)
-    with compiling(CompilingRunner(CARDS[90], only=["block_mm"])) as called:
+    with planning(CARDS[90]) as launches:
         scaled(*operands)
-    found["wide blocks"]["compiled"] += [features(kernel) for *_, kernel in called]
+    found["wide blocks"]["compiled"] += [
+        features(compile_for(CARDS[90], each)) for each in launches if name_of(each) == "block_mm"
+    ]
     return found
 
 
@@ -86,15 +88,15 @@ def described():
 
 def test_generated_code(described):
     """One test, so that parallel test processes do not each compile it all."""
-    from moe_ops._kernels import select
+    from moe_ops._runtime.devices import GLUON_RELEASES
 
-    others = {"count", "scan", "place", "row_tiles", "queue", "permute", "unpermute", "sum_partials"}
+    others = {"count", "place", "schedule", "permute", "unpermute"}
     assert set(described["layer"]["ours"]) == {*PRODUCTS, *others}
     assert {name: described[name]["all"] for name in EPILOGUES} == {"none": 2, "residual": 2, "fp32": 2, "fp64": 3}
-    # No template holds the Gluon kernel, so its op is called.
-    calls = {"wide blocks": ["_scaled_mm"]} if select.knows_gluon() else {}
-    assert described["wide blocks"]["ours"] == ([] if calls else described["narrow blocks"]["ours"])
-    assert described["narrow blocks"]["ours"] == ["row_tiles", "grouped_mm"]
+    # No template holds the Gluon kernel, so that one launch is a call.
+    calls = {"wide blocks": ["_launch"]} if pytest.importorskip("triton").__version__.startswith(GLUON_RELEASES) else {}
+    assert described["wide blocks"]["ours"] == (["schedule"] if calls else described["narrow blocks"]["ours"])
+    assert described["narrow blocks"]["ours"] == ["schedule", "grouped_mm"]
     for name, graph in described.items():
         assert graph["ops"] == calls.get(name, []), name
         assert graph["compiled"], name

@@ -40,7 +40,7 @@ def test_fused_down_backward_with_some_gradients(kernels):
     for trains in ((0, 4), (2, 4)):
         some = [arg.detach().requires_grad_(index in trains) for index, arg in enumerate(args)]
         assert_matches(sample.function, sample.reference, some, kwargs, tolerance=TOLERANCE[torch.bfloat16])
-    kernels.assert_ran("down_backward", "sum_partials")
+    kernels.assert_ran("down_backward")
     assert "activation_backward" not in kernels.launched
 
 

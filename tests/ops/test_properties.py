@@ -110,7 +110,7 @@ def test_grouped_mm(draws):
     draws.check(moe_ops.grouped_mm, reference.grouped_mm, x, w, offsets, bias)
 
 
-@drawn("up_projection", "activation_backward", "wgrad")
+@drawn("up_projection", "activation_gradient", "wgrad")
 def test_experts(draws):
     tokens, top_k, experts = draws.number(0, 80), draws.choice(2, 1, 3), draws.choice(3, 1, 4)
     width, inner, activation = draws.width(), draws.width(), draws.choice(*ACTIVATIONS)

@@ -11,24 +11,25 @@ from triton.experimental.gluon._runtime import GluonASTSource
 from triton.runtime.jit import create_function_from_signature
 
 from moe_ops._ops import library
-from moe_ops._runtime.runner import Card, Runner
+from moe_ops._runtime import devices
+from moe_ops._runtime.devices import Card
+from moe_ops._runtime.plan import Described, Planner
 
 CARDS = {
     80: Card(80, 108, 166912, False),
     86: Card(86, 84, 101376, False),
     89: Card(89, 128, 101376, False),
-    90: Card(90, 132, 232448, True),
+    90: Card(90, 132, 232448, True, devices.why_no_gluon()),
     100: Card(100, 148, 232448, True),
     120: Card(120, 170, 101376, True),
 }
 
 
-def compile_for(card, kernel, arguments, config):
-    """Specialises the arguments just as a launch would."""
-    target = GPUTarget("cuda", card.capability, 32)
+def compile_for(card, launch):
+    """Specialises the arguments just as the launch would."""
+    kernel, target = launch.kernel, GPUTarget("cuda", card.capability, 32)
     backend = make_backend(target)
-    keywords = dict(**arguments, **config.constants, num_warps=config.warps, num_stages=config.stages)
-    keywords["enable_fp_fusion"] = True
+    keywords = launch.keywords(launch.examples.values())
     bound, specialization, options = create_function_from_signature(kernel.signature, kernel.params, backend)(
         **keywords
     )
@@ -37,47 +38,41 @@ def compile_for(card, kernel, arguments, config):
     return triton.compile(source, target=target, options=options.__dict__)
 
 
-class CompilingRunner(Runner):
-    """Takes meta tensors. `compiled` collects (kernel name, config, compiled kernel)."""
+def name_of(launch):
+    return launch.kernel.fn.__name__.removesuffix("_kernel")
 
-    def __init__(self, card, *, tunes=False, only=None):
-        self.device, self.card, self.tunes, self.only = torch.device("meta"), card, tunes, only
-        self.compiled = []
 
-    def empty(self, shape, dtype):
-        return torch.empty(shape, dtype=dtype, device="meta")
+class _TuningPlanner(Planner):
+    """Plans a launch for each configuration that autotuning would time."""
 
-    def full(self, shape, value, dtype):
-        return self.empty(shape, dtype)
-
-    def contiguous(self, tensor):
-        return tensor.contiguous()
-
-    def hint(self, size):
-        return size
-
-    def known(self, condition):
-        return condition
-
-    def aligned(self, tensor):
-        return True
+    tunes = True
 
     def launch(self, kernel, arguments, configs, **unused):
-        name = kernel.fn.__name__.removesuffix("_kernel")
-        if self.only is None or name in self.only:
-            self.compiled += [(name, config, compile_for(self.card, kernel, arguments, config)) for config in configs]
+        for config in configs:
+            super().launch(kernel, arguments, [config])
 
 
 @contextlib.contextmanager
-def compiling(runner):
-    """Ops on meta tensors send their programs to `runner`, forward and backward."""
+def planning(card, *, tunes=False):
+    """Yields a list that collects what ops on meta tensors would launch on `card`, forward and backward."""
+    launches = []
+
+    def described(each):
+        is_tensor = isinstance(each, torch.Tensor)
+        return Described("", each.shape, each.stride(), each.dtype, True) if is_tensor else each
 
     class Mode(TorchDispatchMode):
         def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-            name = op.overloadpacket.__name__
-            if op.namespace == "moe" and name in library.PROGRAMS:
-                return library.load_program(name)(runner, *args)
+            inner = library.INNER_OPS.get(op.overloadpacket.__name__) if op.namespace == "moe" else None
+            if inner is not None and inner.has_program:
+                planner = (_TuningPlanner if tunes else Planner)(torch.device("meta"), card)
+                inner.program(planner, [*map(described, args)])
+                launches.extend(planner.launches)
+            elif inner is not None:
+                # Its loop calls other ops, which may have programs.
+                with self:
+                    return inner.in_pytorch(args)
             return op(*args, **(kwargs or {}))
 
     with Mode():
-        yield runner.compiled
+        yield launches

@@ -114,8 +114,8 @@ def _chunks(m):
 
 
 _MOVES = ("permute", "unpermute")
-_GEMM = ("schedule", "grouped_mm", "wgrad_schedule", "wgrad")
-_LAYER = ("route", "up_projection", "unpermute", "activation_backward", *_GEMM)
+_GEMM = ("schedule", "grouped_mm", "wgrad")
+_LAYER = ("route", "up_projection", "unpermute", "activation_gradient", *_GEMM)
 _PERMUTED_LAYER = ("permute", "up_projection", *_GEMM)
 _THREE_PRODUCTS = ("logit_stats", "finish_exps", "scale_rows")
 _FOUR_PRODUCTS = ("logit_stats", "merge_stats", "logit_grad")

@@ -3,11 +3,10 @@
 # `Path.assert_ran(job)` needs one of the job's kernels to have run. A name that is not here is a kernel's own.
 JOBS = {
     "route": {"place"},
-    "schedule": {"row_tiles"},
-    "wgrad_schedule": {"queue"},
+    "activation_gradient": {"activation_backward", "down_backward"},
 }
 # What one compiled call of `route` or `route_mask` launches.
-ROUTE_TEMPLATES = ["count", "scan", "place"]
+ROUTE_TEMPLATES = ["count", "place"]
 # The loss's chunk loops launch these themselves, in compiled code too.
 LOOP_KERNELS = {"logit_stats", "finish_exps", "logit_grad", "scale_rows"}
 

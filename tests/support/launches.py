@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import sys
 from typing import NamedTuple
 from unittest import mock
 
@@ -10,31 +9,36 @@ import torch
 
 from moe_ops._ops import library
 from moe_ops._runtime import devices
+from moe_ops._runtime.runner import map_parts
 
 
 class Launch(NamedTuple):
     # The kernel's name, without its `_kernel`.
     name: str
-    # Every argument and constant that is not a tensor, by name.
+    # Every constant and size, as the plan was made with it. The parts of a tuple are named `argument_field`.
     arguments: dict
+    # Only the interpreter receives tensors.
     tensors: dict
 
 
 @contextlib.contextmanager
 def watching_launches(notice):
     """Calls `notice(Launch)` before each launch outside generated code."""
-    from moe_ops._runtime import plan
+    from moe_ops._runtime import launch
 
-    launch = plan.Launch.__call__
+    call = launch.Launch.__call__
 
-    def watched(self, slots):
-        names = self.kernel.arg_names
-        tensors = {names[place]: slots[slot] for place, slot in self.tensors}
-        others = {name: value for name, value in zip(names, self.arguments, strict=True) if name not in tensors}
+    def watched(self, programs, stream, *arguments):
+        planned, given = {}, {}
+        for (name, example), argument in zip(self.examples.items(), arguments, strict=True):
+            map_parts(planned.setdefault, name, example)
+            map_parts(given.setdefault, name, argument)
+        others = {name: value for name, value in planned.items() if not isinstance(value, launch.Pointer)}
+        tensors = {name: value for name, value in given.items() if isinstance(value, torch.Tensor)}
         notice(Launch(self.kernel.fn.__name__.removesuffix("_kernel"), others, tensors))
-        launch(self, slots)
+        call(self, programs, stream, *arguments)
 
-    with mock.patch.object(plan.Launch, "__call__", watched):
+    with mock.patch.object(launch.Launch, "__call__", watched):
         yield
 
 
@@ -43,10 +47,10 @@ def watching_plain_versions(notice):
     """Calls `notice(op name, device)` whenever an inner op that has a program runs its plain version."""
     takes_kernels = library.takes_kernels
 
-    def watched(device, arguments):
-        taken = takes_kernels(device, arguments)
+    def watched(name, device):
+        taken = takes_kernels(name, device)
         if not taken:
-            notice(sys._getframe(1).f_locals["name"], device)
+            notice(name, device)
         return taken
 
     with mock.patch.object(library, "takes_kernels", watched):
@@ -80,10 +84,8 @@ def poisoning_allocations():
 
 def pretending_card(device, **properties):
     """Eager launches choose as they would if `device` had these properties of a `Card`."""
-    from moe_ops._runtime import plan
-
-    card = plan.card_of(torch.device(device))._replace(**properties)
-    return mock.patch.object(plan, "card_of", lambda device: card)
+    card = devices.card_of(torch.device(device))._replace(**properties)
+    return mock.patch.object(devices, "card_of", lambda device: card)
 
 
 def forcing_plain():

@@ -1,7 +1,30 @@
 """Small device functions that move and split tiles."""
 
+from typing import Any, NamedTuple
+
+import torch
 import triton
 import triton.language as tl
+
+
+class Slots(NamedTuple):
+    """What weights the rows: the probabilities `[T, k]`, or `None`, and each row's slot among them."""
+
+    probs: Any
+    slot_of_row: Any
+
+
+class Output(NamedTuple):
+    """Some columns of a matrix, for `store_rows`."""
+
+    target: Any  # a descriptor from `open_groups`, or a pointer
+    stride: Any
+    width: Any
+
+
+def sum_type(dtype: torch.dtype) -> Any:
+    """The Triton type in which values of `dtype` are summed."""
+    return tl.float64 if dtype == torch.float64 else tl.float32
 
 
 @triton.jit
@@ -48,15 +71,13 @@ def slots_of(slot_of_row: tl.tensor, rows: tl.tensor, mask: tl.tensor, num_slots
 
 
 @triton.jit
-def row_probs(
-    probs: tl.tensor, slot_of_row: tl.tensor, rows: tl.tensor, end: tl.tensor, num_slots: tl.tensor, SUM: tl.constexpr
-) -> tl.tensor:
+def row_probs(weights: Slots, rows: tl.tensor, end: tl.tensor, num_slots: tl.tensor, SUM: tl.constexpr) -> tl.tensor:
     """The rows' probabilities as a column: 0 for a row without a slot, and 1 if there are no `probs`."""
-    if probs is None:
+    if weights.probs is None:
         return 1.0
     else:
-        slots, routed = slots_of(slot_of_row, rows, rows < end, num_slots)
-        return tl.load(probs + slots, routed, other=0.0).to(SUM)[:, None]
+        slots, routed = slots_of(weights.slot_of_row, rows, rows < end, num_slots)
+        return tl.load(weights.probs + slots, routed, other=0.0).to(SUM)[:, None]
 
 
 @triton.jit
@@ -100,37 +121,23 @@ def group_corner(first: tl.tensor, end: tl.tensor, col: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def open_output(
-    out: tl.tensor,
-    STRIDE: tl.constexpr,
-    WIDTH: tl.constexpr,
-    BM: tl.constexpr,
-    BN: tl.constexpr,
-    TMA: tl.constexpr,
-) -> tl.tensor:
-    """The target for `store_rows`, from `WIDTH` columns of a matrix."""
-    if TMA:
-        return open_groups(out, STRIDE, WIDTH, BM, BN)
+def open_output(out: tl.tensor, STRIDE: tl.constexpr, WIDTH: tl.constexpr, P: tl.constexpr) -> Output:
+    """`WIDTH` columns of a matrix, to be stored half a tile of the product `P` at a time."""
+    if P.TMA_STORE:
+        return Output(open_groups(out, STRIDE, WIDTH, P.BM, P.BN // 2), STRIDE, WIDTH)
     else:
-        return out
+        return Output(out, STRIDE, WIDTH)
 
 
 @triton.jit
-def store_rows(
-    target: tl.tensor,
-    value: tl.tensor,
-    first: tl.tensor,
-    end: tl.tensor,
-    col: tl.tensor,
-    STRIDE: tl.constexpr,
-    WIDTH: tl.constexpr,
-    TMA: tl.constexpr,
-) -> None:
+def store_rows(output: Output, value: tl.tensor, first: tl.tensor, end: tl.tensor, col: tl.tensor) -> None:
     """Write a tile at (`first`, `col`), without its rows from `end` on."""
-    if TMA:
-        block = tl.reshape(value.to(target.dtype), (1, 1, value.shape[0], value.shape[1]))
-        target.store(group_corner(first, end, col), block)
-    else:
+    target = output.target
+    if isinstance(target, tl.tensor):
         rows = (first + tl.arange(0, value.shape[0]))[:, None]
         cols = (col + tl.arange(0, value.shape[1]))[None, :]
-        store_tile(target, rows.to(tl.int64), cols, value, (rows < end) & (cols < WIDTH), STRIDE)
+        pointers = target + rows.to(tl.int64) * output.stride + cols
+        tl.store(pointers, value.to(target.dtype.element_ty), (rows < end) & (cols < output.width))
+    else:
+        block = tl.reshape(value.to(target.dtype), (1, 1, value.shape[0], value.shape[1]))
+        target.store(group_corner(first, end, col), block)

@@ -1,271 +1,227 @@
-"""Weight and bias gradients: sums over each group's rows."""
+"""Weight gradients: `left.T @ right` over each group's rows. `G` is a `Gradient`."""
+
+from typing import Any, NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..._runtime.runner import Config, Runner, block_for, cdiv, sum_type
-from .. import select
-from ..common.tiles import banded, below, group_bounds, group_corner, halves, open_groups, quarters, slots_of
-from ..routing import schedule
-from ..routing.schedule import dealt_tiles, draw_tile
-from .product import precision, source_rows
+from ..._formats.operands import Rows
+from ..._runtime.runner import Config, Runner
+from ..common.tiles import banded, below, group_corner, halves, open_groups, quarters, sum_type
+from ..problem import Problem, Tiles
+from ..routing.schedule import Groups, dealt_tiles, draw_tile
+from ..select import choose
+from .loading import Left, source_rows
+from .product import left_of, precision
+
+
+class Gradient(NamedTuple):
+    """All that is constant about a weight gradient of `[E, M, N]`."""
+
+    E: int
+    M: int
+    N: int
+    TOP_K: int
+    LEFT_TMA: bool
+    RIGHT_TMA: bool
+    STORE: str  # "tma", "pointers" or "add"
+    SUM: Any
+    PRECISION: str
+    BM: int
+    BN: int
+    BK: int
+    FLATTEN: bool
+
+
+class Side(NamedTuple):
+    operand: Left
+    num_rows: Any
+    source: Any  # a descriptor from `open_groups`, or a pointer
+
+
+class Result(NamedTuple):
+    target: Any  # a pointer, or a descriptor from `open_gradient`
+    strides: Any
+
+
+class Corner(NamedTuple):
+    """A tile of the result, and the rows that are summed in it."""
+
+    expert: Any
+    start: Any
+    end: Any
+    row: Any
+    col: Any
 
 
 @triton.jit
-def _load(
-    matrix: tl.tensor,
-    slot_of_row: tl.tensor,
-    num_rows: tl.tensor,
-    strides: tl.tuple,
-    first: tl.tensor,
-    end: tl.tensor,
-    col: tl.tensor,
-    WIDTH: tl.constexpr,
-    TOP_K: tl.constexpr,
-    BK: tl.constexpr,
-    BLOCK: tl.constexpr,
-    TMA: tl.constexpr,
+def load_side(
+    side: Side, rows: tl.tuple, col: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr, G: tl.constexpr
 ) -> tl.tensor:
-    """`BK` rows from `first` on. Those past `end` read as zeros, so another group's NaN cannot leak in."""
-    if TMA:
-        return tl.reshape(matrix.load(group_corner(first, end, col)), (BK, BLOCK))
-    else:
-        rows, live = source_rows(slot_of_row, first, end, num_rows, TOP_K, BK)
+    """`BK` rows from `rows[0]` on. Those from `rows[1]` on read as zeros, so another group's NaN cannot leak in."""
+    first, end = rows
+    if isinstance(side.source, tl.tensor):
+        strides = side.operand.strides
+        sources, live = source_rows(side.operand, side.num_rows, first + tl.arange(0, G.BK), end, G.TOP_K)
         cols = (col + tl.arange(0, BLOCK))[None, :]
-        pointers = matrix + rows.to(tl.int64)[:, None] * strides[0] + cols.to(tl.int64) * strides[1]
+        pointers = side.source + sources.to(tl.int64)[:, None] * strides[0] + cols.to(tl.int64) * strides[1]
         return tl.load(pointers, live[:, None] & below(cols, WIDTH, BLOCK), other=0.0)
+    else:
+        return tl.reshape(side.source.load(group_corner(first, end, col)), (G.BK, BLOCK))
 
 
 @triton.jit
-def open_gradient(
-    out: tl.tensor,
-    E: tl.constexpr,
-    M: tl.constexpr,
-    N: tl.constexpr,
-    BM: tl.constexpr,
-    BN: tl.constexpr,
-    STORE: tl.constexpr,
-) -> tl.tensor:
-    if STORE == "tma":
-        return tl.make_tensor_descriptor(
-            out, [E, M, N], [M * N, N, 1], [1, BM, BN // (2 if out.dtype.element_ty.primitive_bitwidth == 16 else 4)]
-        )
+def open_gradient(out: tl.tensor, G: tl.constexpr) -> tl.tensor:
+    if G.STORE == "tma":
+        PARTS: tl.constexpr = 2 if out.dtype.element_ty.primitive_bitwidth == 16 else 4
+        return tl.make_tensor_descriptor(out, [G.E, G.M, G.N], [G.M * G.N, G.N, 1], [1, G.BM, G.BN // PARTS])
     else:
         return out
 
 
 @triton.jit
-def store_gradient(
-    target: tl.tensor,
-    strides: tl.tuple,
-    total: tl.tensor,
-    expert: tl.tensor,
-    row: tl.tensor,
-    col: tl.tensor,
-    M: tl.constexpr,
-    N: tl.constexpr,
-    STORE: tl.constexpr,
-) -> None:
-    COUNT: tl.constexpr = total.shape[1] // target.block_shape[2] if STORE == "tma" else 4
+def store_gradient(result: Result, total: tl.tensor, corner: Corner, G: tl.constexpr) -> None:
+    target, strides = result
+    COUNT: tl.constexpr = G.BN // target.block_shape[2] if G.STORE == "tma" else 4
     parts = halves(total) if COUNT == 2 else quarters(total)
     for side in tl.static_range(COUNT):
-        part = parts[side]
-        if STORE == "tma":
-            block = tl.reshape(part.to(target.dtype), (1, part.shape[0], part.shape[1]))
-            target.store([expert, row, col + side * part.shape[1]], block)
+        part, col = parts[side], corner.col + side * (G.BN // COUNT)
+        if G.STORE == "tma":
+            target.store([corner.expert, corner.row, col], tl.reshape(part.to(target.dtype), (1, G.BM, G.BN // COUNT)))
         else:
-            rows = (row + tl.arange(0, part.shape[0]))[:, None]
-            cols = (col + side * part.shape[1] + tl.arange(0, part.shape[1]))[None, :]
-            base = target + expert.to(tl.int64) * strides[0]
+            rows = (corner.row + tl.arange(0, G.BM))[:, None]
+            cols = (col + tl.arange(0, G.BN // COUNT))[None, :]
+            base = target + corner.expert.to(tl.int64) * strides[0]
             pointers = base + rows.to(tl.int64) * strides[1] + cols.to(tl.int64) * strides[2]
-            mask = (rows < M) & (cols < N)
-            if STORE == "add":
+            mask = (rows < G.M) & (cols < G.N)
+            if G.STORE == "add":
                 part += tl.load(pointers, mask)
             tl.store(pointers, part.to(target.dtype.element_ty), mask)
 
 
 @triton.jit
-def queued_tile(
-    queue: tl.tensor, tile: tl.tensor, M: tl.constexpr, N: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr
-) -> tl.tuple:
-    """The expert, its bounds, and the corner of the `tile`-th output tile."""
-    ROW_TILES: tl.constexpr = (M + BM - 1) // BM
-    COL_TILES: tl.constexpr = (N + BN - 1) // BN
+def queued_tile(queue: tl.tensor, tile: tl.tensor, G: tl.constexpr) -> Corner:
+    ROW_TILES: tl.constexpr = (G.M + G.BM - 1) // G.BM
+    COL_TILES: tl.constexpr = (G.N + G.BN - 1) // G.BN
     entry = queue + 4 * (1 + tile // (ROW_TILES * COL_TILES))
     row_tile, col_tile = banded(tile % (ROW_TILES * COL_TILES), ROW_TILES, COL_TILES, 16)
-    return tl.load(entry), tl.load(entry + 1), tl.load(entry + 2), row_tile * BM, col_tile * BN
+    return Corner(tl.load(entry), tl.load(entry + 1), tl.load(entry + 2), row_tile * G.BM, col_tile * G.BN)
 
 
 @triton.jit
-def _wgrad_tile(
-    queue: tl.tensor,
-    tile: tl.tensor,
-    left: tl.tensor,
-    left_slots: tl.tensor,
-    left_rows: tl.tensor,
-    left_strides: tl.tuple,
-    right: tl.tensor,
-    right_slots: tl.tensor,
-    right_rows: tl.tensor,
-    right_strides: tl.tuple,
-    target: tl.tensor,
-    out_strides: tl.tuple,
-    M: tl.constexpr,
-    N: tl.constexpr,
-    TOP_K: tl.constexpr,
-    LEFT_TMA: tl.constexpr,
-    RIGHT_TMA: tl.constexpr,
-    STORE: tl.constexpr,
-    SUM: tl.constexpr,
-    PRECISION: tl.constexpr,
-    BM: tl.constexpr,
-    BN: tl.constexpr,
-    BK: tl.constexpr,
-    DEALT: tl.constexpr,
-) -> None:
-    expert, start, end, row, col = queued_tile(queue, tile, M, N, BM, BN)
-    total = tl.zeros((BM, BN), SUM)
-    steps = tl.cdiv(end - start, BK)
+def _sum_tile(left: Side, right: Side, corner: Corner, DEALT: tl.constexpr, G: tl.constexpr) -> tl.tensor:
+    total = tl.zeros((G.BM, G.BN), G.SUM)
+    steps = tl.cdiv(corner.end - corner.start, G.BK)
     if DEALT:  # no empty group is dealt, and a loop that may not run flattens badly
         tl.assume(steps > 0)
     for step in range(steps):
-        first = start + step * BK
-        a = _load(left, left_slots, left_rows, left_strides, first, end, row, M, TOP_K, BK, BM, LEFT_TMA)
-        b = _load(right, right_slots, right_rows, right_strides, first, end, col, N, TOP_K, BK, BN, RIGHT_TMA)
-        total = tl.dot(a.T, b, total, input_precision=PRECISION, out_dtype=SUM)
-    store_gradient(target, out_strides, total, expert, row, col, M, N, STORE)
+        rows = (corner.start + step * G.BK, corner.end)
+        a = load_side(left, rows, corner.row, G.M, G.BM, G)
+        b = load_side(right, rows, corner.col, G.N, G.BN, G)
+        total = tl.dot(a.T, b, total, input_precision=G.PRECISION, out_dtype=G.SUM)
+    return total
 
 
 @triton.jit(do_not_specialize=["left_rows", "right_rows"])
 def wgrad_kernel(
-    left: tl.tensor,
-    right: tl.tensor,
+    left: Left,
+    right: Left,
     queue: tl.tensor,
-    left_slots: tl.tensor,
-    right_slots: tl.tensor,
-    out: tl.tensor,
+    out: Result,
     left_rows: tl.tensor,
     right_rows: tl.tensor,
-    left_strides: tl.tuple,
-    right_strides: tl.tuple,
-    out_strides: tl.tuple,
-    E: tl.constexpr,
-    M: tl.constexpr,
-    N: tl.constexpr,
-    TOP_K: tl.constexpr,
-    LEFT_TMA: tl.constexpr,
-    RIGHT_TMA: tl.constexpr,
-    STORE: tl.constexpr,
-    SUM: tl.constexpr,
-    PRECISION: tl.constexpr,
-    BM: tl.constexpr,
-    BN: tl.constexpr,
-    BK: tl.constexpr,
-    FLATTEN: tl.constexpr,
+    G: tl.constexpr,
 ) -> None:
     """Most tiles are dealt out in a loop that Triton flattens. The rest are drawn, to even out unequal groups."""
-    TILES_EACH: tl.constexpr = ((M + BM - 1) // BM) * ((N + BN - 1) // BN)
-    lefts = open_groups(left, left_strides[0], M, BK, BM) if LEFT_TMA else left
-    rights = open_groups(right, right_strides[0], N, BK, BN) if RIGHT_TMA else right
-    target = open_gradient(out, E, M, N, BM, BN, STORE)
+    TILES_EACH: tl.constexpr = ((G.M + G.BM - 1) // G.BM) * ((G.N + G.BN - 1) // G.BN)
+    lefts = Side(left, left_rows, open_groups(left.data, left.strides[0], G.M, G.BK, G.BM) if G.LEFT_TMA else left.data)
+    rights = Side(
+        right, right_rows, open_groups(right.data, right.strides[0], G.N, G.BK, G.BN) if G.RIGHT_TMA else right.data
+    )
+    result = Result(open_gradient(out.target, G), out.strides)
 
     dealt = 0
-    if FLATTEN:
-        dealt = dealt_tiles(queue, E, TILES_EACH)
+    if G.FLATTEN:
+        dealt = dealt_tiles(queue, G.E, TILES_EACH)
         for turn in tl.range(tl.program_id(0), dealt, tl.num_programs(0), flatten=True):
-            _wgrad_tile(
-                queue, turn, lefts, left_slots, left_rows, left_strides, rights, right_slots, right_rows, right_strides,
-                target, out_strides, M, N, TOP_K, LEFT_TMA, RIGHT_TMA, STORE, SUM, PRECISION, BM, BN, BK, True,
-            )  # fmt: skip
+            own = queued_tile(queue, turn, G)
+            store_gradient(result, _sum_tile(lefts, rights, own, True, G), own, G)
     tile = dealt + tl.program_id(0)
-    while tile < E * TILES_EACH:
-        _wgrad_tile(
-            queue, tile, lefts, left_slots, left_rows, left_strides, rights, right_slots, right_rows, right_strides,
-            target, out_strides, M, N, TOP_K, LEFT_TMA, RIGHT_TMA, STORE, SUM, PRECISION, BM, BN, BK, False,
-        )  # fmt: skip
-        tile = draw_tile(queue, dealt, E * TILES_EACH)
+    while tile < G.E * TILES_EACH:
+        drawn = queued_tile(queue, tile, G)
+        store_gradient(result, _sum_tile(lefts, rights, drawn, False, G), drawn, G)
+        tile = draw_tile(queue, dealt, G.E * TILES_EACH)
 
 
-def _launch(
-    run: Runner,
-    out: Tensor,
-    left: Tensor,
-    right: Tensor,
-    offsets: Tensor,
-    left_slots: Tensor | None,
-    right_slots: Tensor | None,
-    top_k: int,
-    store: str,
-) -> None:
-    experts, rows, cols = out.shape
-    num_rows = (left if left_slots is None else right).shape[0]
-    gathered = "left" if left_slots is not None else "right" if right_slots is not None else None
+def wgrad_problem(groups: Groups, sides: tuple[Rows, Rows], out_dtype: torch.dtype) -> Problem:
+    run, (left, right) = groups.run, sides
+    return Problem(
+        kind="wgrad",
+        groups=groups.experts,
+        rows=run.hint(groups.num_rows),
+        depth=left.data.shape[1],
+        cols=right.data.shape[1],
+        width=left.data.element_size(),
+        out_width=out_dtype.itemsize,
+        aligned_rows=run.tma_reads(left.data),
+        other_order="kn" if run.tma_reads(right.data) else None,
+        gathered="left" if left.slot_of_row is not None else "right" if right.slot_of_row is not None else None,
+    )
+
+
+def _launch(groups: Groups, sides: tuple[Rows, Rows], out: Tensor, store: str) -> None:
+    run, (left, right) = groups.run, sides
+    choice = choose(run, wgrad_problem(groups, sides, out.dtype)._replace(fused=store == "add"))
     arguments = dict(
-        left=left,
-        right=right,
-        queue=schedule.group_queue(run, offsets, num_rows),
-        left_slots=run.dense(left_slots),
-        right_slots=run.dense(right_slots),
-        out=out,
-        left_rows=left.shape[0],
-        right_rows=right.shape[0],
-        left_strides=left.stride(),
-        right_strides=right.stride(),
-        out_strides=out.stride(),
-        E=experts,
-        M=rows,
-        N=cols,
-        TOP_K=top_k,
-        LEFT_TMA=left_slots is None and run.tma_reads(left),
-        RIGHT_TMA=right_slots is None and run.tma_reads(right),
-        STORE=store,
-        SUM=sum_type(left.dtype),
-        PRECISION=precision(left.dtype),
-    )
-    choices = select.wgrad_tiles(run, rows, cols, left.element_size(), gathered=gathered)
-    samples = {
-        "queue": lambda: schedule.sample_queue(run, num_rows, experts),
-        f"{gathered}_slots": lambda: schedule.sample_slots(run, num_rows),
-    }
-    updates = ("queue", "out") if store == "add" else ("queue",)
-    run.launch(
-        wgrad_kernel,
-        arguments,
-        [tiles.config(run.card, FLATTEN=tiles.flatten) for tiles in choices],
-        updates=updates,
-        samples=samples,
+        left=left_of(run, left),
+        right=left_of(run, right),
+        queue=groups.queue(),
+        out=Result(out, out.stride()),
+        left_rows=left.data.shape[0],
+        right_rows=right.data.shape[0],
     )
 
+    def config(tiles: Tiles) -> Config:
+        constants = Gradient(
+            E=groups.experts,
+            M=out.shape[1],
+            N=out.shape[2],
+            TOP_K=max(left.top_k, right.top_k),
+            LEFT_TMA=left.slot_of_row is None and run.tma_reads(left.data),
+            RIGHT_TMA=right.slot_of_row is None and run.tma_reads(right.data),
+            STORE=store,
+            SUM=sum_type(left.data.dtype),
+            PRECISION=precision(left.data.dtype),
+            BM=tiles.rows,
+            BN=tiles.cols,
+            BK=tiles.depth,
+            FLATTEN=tiles.flatten,
+        )
+        return Config(run.card.sms * tiles.residents, dict(G=constants), tiles.warps, tiles.stages)
 
-def wgrad(
-    run: Runner,
-    left: Tensor,
-    right: Tensor,
-    offsets: Tensor,
-    out_dtype: torch.dtype,
-    left_slots: Tensor | None = None,
-    right_slots: Tensor | None = None,
-    top_k: int = 1,
-) -> Tensor:
-    """`left.T @ right` for each group. An operand with a row map holds tokens, and the loads gather them."""
-    shape = (offsets.shape[0], left.shape[1], right.shape[1])
+    configs = [config(tiles) for tiles in (choice.tiles, *choice.variants)]
+    if choice.hand_scheduled:
+        from ..hopper.launching import launch_wgrad
+
+        return launch_wgrad(run, choice, arguments, configs[0].constants["G"])
+    updates = ("queue", "out_target") if store == "add" else ("queue",)
+    run.launch(wgrad_kernel, arguments, configs, updates=updates, samples=groups.samples())
+
+
+def sum_groups(groups: Groups, sides: tuple[Rows, Rows], out_dtype: torch.dtype) -> Tensor:
+    run, (left, right) = groups.run, (side.data for side in sides)
+    shape = (groups.experts, left.shape[1], right.shape[1])
     if run.is_empty(left, right):
         return run.zeros(shape, out_dtype)
     out = run.empty(shape, out_dtype)
-    _launch(
-        run,
-        out,
-        left,
-        right,
-        offsets,
-        left_slots,
-        right_slots,
-        top_k,
-        "tma" if run.tma_reads(out, widest=4) else "pointers",
-    )
+    _launch(groups, sides, out, "tma" if run.tma_reads(out, widest=4) else "pointers")
     return out
+
+
+def wgrad(run: Runner, sides: tuple[Rows, Rows], offsets: Tensor, out_dtype: torch.dtype) -> Tensor:
+    return sum_groups(Groups(run, offsets, sides[0].num_rows), sides, out_dtype)
 
 
 def wgrad_add(run: Runner, out: Tensor, left: Tensor, right: Tensor, offsets: Tensor) -> None:
@@ -273,68 +229,4 @@ def wgrad_add(run: Runner, out: Tensor, left: Tensor, right: Tensor, offsets: Te
         return
     if run.known(out.stride(1) == 1) and not run.known(out.stride(2) == 1):
         out, left, right = out.mT, right, left
-    _launch(run, out, left, right, offsets, None, None, 1, "add")
-
-
-@triton.jit(do_not_specialize=["num_rows", "x_rows"])
-def group_sum_kernel(
-    x: tl.tensor,
-    offsets: tl.tensor,
-    slot_of_row: tl.tensor,
-    probs: tl.tensor,
-    out: tl.tensor,
-    num_rows: tl.tensor,
-    x_rows: tl.tensor,
-    strides: tl.tuple,
-    N: tl.constexpr,
-    TOP_K: tl.constexpr,
-    SUM: tl.constexpr,
-    BM: tl.constexpr,
-    BN: tl.constexpr,
-) -> None:
-    COL_TILES: tl.constexpr = (N + BN - 1) // BN
-    expert = tl.program_id(0) // COL_TILES
-    col = tl.program_id(0) % COL_TILES * BN
-    start, end = group_bounds(offsets, expert, expert >= 0, num_rows)
-    total = tl.zeros((BM, BN), SUM)
-    for first in range(start, end, BM):
-        values = _load(x, slot_of_row, x_rows, strides, first, end, col, N, TOP_K, BM, BN, False).to(SUM)
-        if probs is not None:
-            rows = first + tl.arange(0, BM)
-            slots, live = slots_of(slot_of_row, rows, rows < end, x_rows * TOP_K)
-            values *= tl.load(probs + slots, live, other=0.0).to(SUM)[:, None]
-        total += values
-    cols = col + tl.arange(0, BN)
-    tl.store(out + expert.to(tl.int64) * N + cols, tl.sum(total, 0).to(out.dtype.element_ty), cols < N)
-
-
-def group_sum(
-    run: Runner,
-    x: Tensor,
-    offsets: Tensor,
-    out_dtype: torch.dtype,
-    slot_of_row: Tensor | None = None,
-    probs: Tensor | None = None,
-    top_k: int = 1,
-) -> Tensor:
-    """Each group's column sums. With a row map, `x` holds tokens, which `probs` may weight."""
-    experts, width = offsets.shape[0], x.shape[1]
-    if run.is_empty(x):
-        return run.zeros((experts, width), out_dtype)
-    out = run.empty((experts, width), out_dtype)
-    arguments = dict(
-        x=x,
-        offsets=run.contiguous(offsets),
-        slot_of_row=run.dense(slot_of_row),
-        probs=run.dense(probs),
-        out=out,
-        num_rows=(x if slot_of_row is None else slot_of_row).shape[0],
-        x_rows=x.shape[0],
-        strides=x.stride(),
-        N=width,
-        TOP_K=top_k,
-        SUM=sum_type(x.dtype),
-    )
-    cols = block_for(width, 64)
-    run.launch(group_sum_kernel, arguments, [Config(experts * cdiv(width, cols), dict(BM=128, BN=cols), warps=8)])
-    return out
+    _launch(Groups(run, offsets, left.shape[0]), (Rows(left), Rows(right)), out, "add")

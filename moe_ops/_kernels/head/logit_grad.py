@@ -5,93 +5,66 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ..._formats.operands import Head, Upstream
 from ..._runtime.runner import Config, Runner, block_for, cdiv
 from ..common.tiles import banded, halves, open_output, store_rows, store_tile
-from ..gemm.product import multiply, open_rows, open_weights
-from .operands import load_labels, plan_head, through_softcap, to_logits
+from ..gemm.loading import Left, Operands, Right, open_rows, open_weights
+from ..gemm.product import multiply
+from .operands import dense_tile, load_labels, plan_head, through_softcap, to_logits
 
 
 @triton.jit(do_not_specialize=["x_rows"])
 def logit_grad_kernel(
-    x: tl.tensor,
-    w: tl.tensor,
-    bias: tl.tensor,
+    x: Left,
+    w: Right,
     labels: tl.tensor,
     class_weight: tl.tensor,
-    lse: tl.tensor,
-    d_lse: tl.tensor,
-    d_picked: tl.tensor,
-    d_total: tl.tensor,
-    d_entropy: tl.tensor,
+    upstream: Upstream,
     out: tl.tensor,
     x_rows: tl.tensor,
-    x_strides: tl.tuple,
-    w_strides: tl.tuple,
-    K: tl.constexpr,
-    N: tl.constexpr,
     SOFTCAP: tl.constexpr,
     SCALE: tl.constexpr,
-    X_LOAD: tl.constexpr,
-    W_LOAD: tl.constexpr,
-    TMA_STORE: tl.constexpr,
-    SUM: tl.constexpr,
-    PRECISION: tl.constexpr,
-    BM: tl.constexpr,
-    BN: tl.constexpr,
-    BK: tl.constexpr,
-    FLATTEN: tl.constexpr,
+    P: tl.constexpr,
 ) -> None:
-    COL_TILES: tl.constexpr = (N + BN - 1) // BN
-    left = open_rows(x, x_rows, x_strides, K, BM, BK, X_LOAD)
-    right = open_weights(w, w_strides, 1, K, N, BK, BN, W_LOAD, False)
-    target = open_output(out, N, N, BM, BN // 2, TMA_STORE)
+    COL_TILES: tl.constexpr = (P.N + P.BN - 1) // P.BN
+    operands = Operands(x, w, x_rows, open_rows(x, x_rows, P), open_weights(w, P))
+    output = open_output(out, P.N, P.N, P)
     end = tl.cast(x_rows, tl.int32)
-    row_tiles = tl.cdiv(end, BM)
+    row_tiles = tl.cdiv(end, P.BM)
 
-    for tile in tl.range(tl.program_id(0), row_tiles * COL_TILES, tl.num_programs(0), flatten=FLATTEN):
-        row_tile, col_tile = banded(tile, row_tiles, COL_TILES, 16)
-        first = row_tile * BM
-        rows = first + tl.arange(0, BM)
-        live = rows < end
-        total = multiply(
-            left, x_strides, first, rows, live, right, w_strides, 0, col_tile,
-            K, N, BK, BN, X_LOAD, W_LOAD, False, SUM, PRECISION,
-        )  # fmt: skip
-        lanes = tl.arange(0, BN)[None, :]
-        cols = col_tile * BN + lanes
-        logits = to_logits(total, bias, cols, N, SOFTCAP, SCALE, x.dtype.element_ty)
-        log_probs = logits - tl.load(lse + rows, live, other=0.0)[:, None]
+    for index in tl.range(tl.program_id(0), row_tiles * COL_TILES, tl.num_programs(0), flatten=P.FLATTEN):
+        row_tile, col_tile = banded(index, row_tiles, COL_TILES, 16)
+        tile = dense_tile(row_tile, col_tile, end, P)
+        rows, live = tile.sources, tile.live
+        total = multiply(operands, tile, P)
+        lanes = tl.arange(0, P.BN)[None, :]
+        cols = col_tile * P.BN + lanes
+        logits = to_logits(total, SOFTCAP, SCALE)
+        log_probs = logits - tl.load(upstream.lse + rows, live, other=0.0)[:, None]
         probs = tl.exp2(log_probs * 1.4426950408889634)
-        grad = probs * tl.load(d_lse + rows, live, other=0.0)[:, None]
-        if d_entropy is not None:
-            grad -= tl.where(probs == 0, 0.0, probs * log_probs) * tl.load(d_entropy + rows, live, other=0.0)[:, None]
-        if d_total is not None:
-            spread = tl.load(d_total + rows, live, other=0.0)[:, None]
-            grad += spread if class_weight is None else spread * tl.load(class_weight + cols, cols < N, other=0.0)
-        place = load_labels(labels, rows, live, N) - col_tile * BN
-        grad = tl.where(lanes == place[:, None], grad + tl.load(d_picked + rows, live, other=0.0)[:, None], grad)
+        grad = probs * tl.load(upstream.d_lse + rows, live, other=0.0)[:, None]
+        if upstream.d_entropy is not None:
+            grad -= (
+                tl.where(probs == 0, 0.0, probs * log_probs)
+                * tl.load(upstream.d_entropy + rows, live, other=0.0)[:, None]
+            )
+        if upstream.d_total is not None:
+            spread = tl.load(upstream.d_total + rows, live, other=0.0)[:, None]
+            grad += spread if class_weight is None else spread * tl.load(class_weight + cols, cols < P.N, other=0.0)
+        place = load_labels(labels, rows, live, P.N) - col_tile * P.BN
+        grad = tl.where(
+            lanes == place[:, None], grad + tl.load(upstream.d_picked + rows, live, other=0.0)[:, None], grad
+        )
         low, high = halves(through_softcap(grad, logits, SOFTCAP))
-        store_rows(target, low, first, end, col_tile * BN, N, N, TMA_STORE)
-        store_rows(target, high, first, end, col_tile * BN + BN // 2, N, N, TMA_STORE)
+        store_rows(output, low, tile.first, end, col_tile * P.BN)
+        store_rows(output, high, tile.first, end, col_tile * P.BN + P.BN // 2)
 
 
-def logit_grad(
-    run: Runner,
-    x: Tensor,
-    w: Tensor,
-    bias: Tensor | None,
-    labels: Tensor,
-    softcap: float,
-    scale: float,
-    class_weight: Tensor | None,
-    *vectors: Tensor | None,
-) -> Tensor:
-    out = run.empty((x.shape[0], w.shape[0]), x.dtype)
-    arguments, tiles = plan_head(run, x, w, bias, labels, softcap, scale, class_weight)
-    for name, vector in zip(("lse", "d_lse", "d_picked", "d_total", "d_entropy"), vectors, strict=True):
-        arguments[name] = run.dense(vector)
-    arguments.update(out=out, TMA_STORE=run.tma_reads(out))
-    run.launch(logit_grad_kernel, arguments, [tiles.config(run.card, FLATTEN=tiles.flatten)])
+def logit_grad(run: Runner, head: Head, class_weight: Tensor | None, upstream: Upstream) -> Tensor:
+    out = run.empty((head.x.shape[0], head.w.shape[0]), head.x.dtype)
+    product, choice, arguments = plan_head(run, "logit_grad", head, class_weight)
+    arguments.update(upstream=Upstream._make(map(run.dense, upstream)), out=out)
+    run.launch(logit_grad_kernel, arguments, product.configs(choice, tma_store=run.tma_reads(out)))
     return out
 
 

@@ -5,11 +5,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ..._formats.operands import Head
 from ..._runtime.dtypes import sum_dtype
 from ..._runtime.runner import Config, Runner, block_for, cdiv
 from ..common.tiles import banded, halves, open_output, store_rows
-from ..gemm.product import multiply, open_rows, open_weights
-from .operands import load_labels, plan_head, through_softcap, to_logits
+from ..gemm.loading import Left, Operands, Right, open_rows, open_weights
+from ..gemm.product import multiply
+from .operands import dense_tile, load_labels, plan_head, through_softcap, to_logits
 
 # The fields of a partial result: shift, sum of exponentials, label's logit, total, sum of e * (logit - shift), argmax.
 _FIELDS = 6
@@ -34,18 +36,13 @@ def _pick(tile: tl.tensor, place: tl.tensor) -> tl.tensor:
 
 @triton.jit(do_not_specialize=["x_rows"])
 def logit_stats_kernel(
-    x: tl.tensor,
-    w: tl.tensor,
-    bias: tl.tensor,
+    x: Left,
+    w: Right,
     labels: tl.tensor,
     class_weight: tl.tensor,
     partials: tl.tensor,
     exps: tl.tensor,
     x_rows: tl.tensor,
-    x_strides: tl.tuple,
-    w_strides: tl.tuple,
-    K: tl.constexpr,
-    N: tl.constexpr,
     WIDTH: tl.constexpr,
     FIELDS: tl.constexpr,
     SPAN: tl.constexpr,
@@ -54,53 +51,43 @@ def logit_stats_kernel(
     ENTROPY: tl.constexpr,
     SOFTCAP: tl.constexpr,
     SCALE: tl.constexpr,
-    X_LOAD: tl.constexpr,
-    W_LOAD: tl.constexpr,
-    TMA_STORE: tl.constexpr,
-    SUM: tl.constexpr,
-    PRECISION: tl.constexpr,
-    BM: tl.constexpr,
-    BN: tl.constexpr,
-    BK: tl.constexpr,
-    FLATTEN: tl.constexpr,
+    P: tl.constexpr,
 ) -> None:
     """A program folds `SPAN` neighbouring tiles into one of a row's `SPLITS` partial results, as an online softmax."""
-    left = open_rows(x, x_rows, x_strides, K, BM, BK, X_LOAD)
-    right = open_weights(w, w_strides, 1, K, N, BK, BN, W_LOAD, False)
+    operands = Operands(x, w, x_rows, open_rows(x, x_rows, P), open_weights(w, P))
     if exps is not None:
         tl.static_assert(SPAN == 1)
-        target = open_output(exps, WIDTH, WIDTH, BM, BN // 2, TMA_STORE)
+        output = open_output(exps, WIDTH, WIDTH, P)
     end = tl.cast(x_rows, tl.int32)
-    row_tiles = tl.cdiv(end, BM)
+    row_tiles = tl.cdiv(end, P.BM)
     spans = tl.cdiv(tl.maximum(row_tiles * SPLITS - tl.program_id(0), 0), tl.num_programs(0))
 
-    peak = tl.zeros((BM,), SUM)
-    mass = tl.zeros((BM,), SUM)
-    picked = tl.zeros((BM,), SUM)
-    summed = tl.zeros((BM,), SUM)
-    moment = tl.zeros((BM,), SUM)
-    best = tl.zeros((BM,), tl.int32)
-    for step in tl.range(0, spans * SPAN, flatten=FLATTEN):
+    peak = tl.zeros((P.BM,), P.SUM)
+    mass = tl.zeros((P.BM,), P.SUM)
+    picked = tl.zeros((P.BM,), P.SUM)
+    summed = tl.zeros((P.BM,), P.SUM)
+    moment = tl.zeros((P.BM,), P.SUM)
+    best = tl.zeros((P.BM,), tl.int32)
+    for step in tl.range(0, spans * SPAN, flatten=P.FLATTEN):
         row_tile, split = banded(tl.program_id(0) + step // SPAN * tl.num_programs(0), row_tiles, SPLITS, 16)
-        first = row_tile * BM
         col_tile = split * SPAN + step % SPAN
-        rows = first + tl.arange(0, BM)
-        total = multiply(
-            left, x_strides, first, rows, rows < end, right, w_strides, 0, col_tile,
-            K, N, BK, BN, X_LOAD, W_LOAD, False, SUM, PRECISION,
-        )  # fmt: skip
-        lanes = tl.arange(0, BN)[None, :]
-        cols = col_tile * BN + lanes
-        logits = to_logits(total, bias, cols, N, SOFTCAP, SCALE, x.dtype.element_ty)
+        tile = dense_tile(row_tile, col_tile, end, P)
+        rows = tile.sources
+        total = multiply(operands, tile, P)
+        lanes = tl.arange(0, P.BN)[None, :]
+        cols = col_tile * P.BN + lanes
+        logits = to_logits(total, SOFTCAP, SCALE)
         fresh = True if SPAN == 1 else step % SPAN == 0
 
-        place = load_labels(labels, rows, rows < end, N) - col_tile * BN
+        place = load_labels(labels, rows, rows < end, P.N) - col_tile * P.BN
         # No branch may read the product first: Triton would wait for it only there, and ptxas would serialise the loop.
         picked = tl.where(fresh, 0.0, picked) + _pick(logits, place[:, None])
         if TOTAL:
-            counted = logits if class_weight is None else logits * tl.load(class_weight + cols, cols < N, other=0.0)
-            summed = tl.where(fresh, 0.0, summed) + tl.sum(tl.where(cols < N, counted, 0.0), 1)
-        masked = logits if SPLITS * SPAN * BN == N else tl.where(lanes < N - col_tile * BN, logits, float("-inf"))
+            counted = logits if class_weight is None else logits * tl.load(class_weight + cols, cols < P.N, other=0.0)
+            summed = tl.where(fresh, 0.0, summed) + tl.sum(tl.where(cols < P.N, counted, 0.0), 1)
+        masked = (
+            logits if SPLITS * SPAN * P.BN == P.N else tl.where(lanes < P.N - col_tile * P.BN, logits, float("-inf"))
+        )
 
         # A finite floor keeps a tile of -inf logits from giving NaN.
         old_peak = tl.where(fresh, -1e30, peak)
@@ -118,7 +105,7 @@ def logit_stats_kernel(
         if ENTROPY:
             carried = tl.exp(old_peak - peak) * (tl.where(fresh, 0.0, moment) + (old_peak - peak) * old_mass)
             moment = carried + tl.sum(tl.where(powers == 0, 0.0, powers * (masked - peak[:, None])), 1)
-            lowest = col_tile * BN + tl.min(tl.where(masked == tile_peak[:, None], lanes, BN - 1), 1)
+            lowest = col_tile * P.BN + tl.min(tl.where(masked == tile_peak[:, None], lanes, P.BN - 1), 1)
             best = tl.where(fresh | (tile_peak > old_peak), lowest, best)
 
         fields = partials + rows.to(tl.int64) * (FIELDS * SPLITS) + split
@@ -130,11 +117,11 @@ def logit_stats_kernel(
             tl.store(fields + 3 * SPLITS, summed, done)
         if ENTROPY:
             tl.store(fields + 4 * SPLITS, moment, done)
-            tl.store(fields + 5 * SPLITS, best - split * (SPAN * BN), done)
+            tl.store(fields + 5 * SPLITS, best - split * (SPAN * P.BN), done)
         if exps is not None:
             low, high = halves(through_softcap(powers, logits, SOFTCAP))
-            store_rows(target, low, first, end, col_tile * BN, WIDTH, WIDTH, TMA_STORE)
-            store_rows(target, high, first, end, col_tile * BN + BN // 2, WIDTH, WIDTH, TMA_STORE)
+            store_rows(output, low, tile.first, end, col_tile * P.BN)
+            store_rows(output, high, tile.first, end, col_tile * P.BN + P.BN // 2)
 
 
 @triton.jit
@@ -233,7 +220,7 @@ def _span(col_tiles: int, row_tiles: int, programs: int) -> int:
 
 def _partials(
     run: Runner,
-    head: tuple[Tensor, Tensor, Tensor | None, Tensor, float, float],
+    head: Head,
     *,
     class_weight: Tensor | None = None,
     total: bool = False,
@@ -241,45 +228,37 @@ def _partials(
     exps: Tensor | None = None,
 ) -> tuple[Tensor, dict[str, int]]:
     """Launch the GEMM. Returns its partial results, and the constants with which to read them."""
-    tokens, vocabulary = head[0].shape[0], head[1].shape[0]
-    arguments, tiles = plan_head(run, *head, class_weight)
+    tokens, vocabulary = head.x.shape[0], head.w.shape[0]
+    product, choice, arguments = plan_head(run, "logit_stats", head, class_weight)
+    tiles = choice.tiles
     col_tiles = cdiv(vocabulary if exps is None else exps.shape[1], tiles.cols)
     span = _span(col_tiles, cdiv(run.hint(tokens), tiles.rows), run.card.sms) if exps is None else 1
     layout = dict(FIELDS=_FIELDS if entropy else 4 if total else 3, SPLITS=cdiv(col_tiles, span))
-    partials = run.empty((tokens, layout["FIELDS"], layout["SPLITS"]), sum_dtype(head[0].dtype))
+    partials = run.empty((tokens, layout["FIELDS"], layout["SPLITS"]), sum_dtype(head.x.dtype))
     arguments.update(
         partials=partials,
         exps=exps,
         WIDTH=0 if exps is None else exps.shape[1],
-        TMA_STORE=exps is not None and run.tma_reads(exps),
         SPAN=span,
         TOTAL=total,
         ENTROPY=entropy,
         **layout,
     )
-    run.launch(logit_stats_kernel, arguments, [tiles.config(run.card, FLATTEN=tiles.flatten)])
+    run.launch(
+        logit_stats_kernel, arguments, product.configs(choice, tma_store=exps is not None and run.tma_reads(exps))
+    )
     block = triton.next_power_of_2(layout["SPLITS"])
     return partials, dict(N=vocabulary, SPLIT_WIDTH=span * tiles.cols, BLOCK=block, **layout)
 
 
 def logit_stats(
-    run: Runner,
-    x: Tensor,
-    w: Tensor,
-    bias: Tensor | None,
-    labels: Tensor,
-    softcap: float,
-    scale: float,
-    class_weight: Tensor | None,
-    want_total: bool,
-    want_entropy: bool,
-    master: Tensor | None,
+    run: Runner, head: Head, class_weight: Tensor | None, want_total: bool, want_entropy: bool
 ) -> tuple[Tensor, ...]:
+    x = head.x
     tokens = x.shape[0]
     stats = {name: run.empty((tokens,), sum_dtype(x.dtype)) for name in ("lse", "picked", "total", "entropy")}
     stats["argmax"] = run.empty((tokens,), torch.int64)
     if not run.is_empty(x):
-        head = (x, w, bias, labels, softcap, scale)
         partials, constants = _partials(run, head, class_weight=class_weight, total=want_total, entropy=want_entropy)
         arguments = dict(partials=partials, TOTAL=want_total, ENTROPY=want_entropy, **stats)
         run.launch(merge_stats_kernel, arguments, [Config(tokens, constants, warps=1)])
@@ -287,31 +266,23 @@ def logit_stats(
 
 
 def logit_exps(
-    run: Runner,
-    x: Tensor,
-    w: Tensor,
-    bias: Tensor | None,
-    labels: Tensor,
-    softcap: float,
-    scale: float,
-    token_weight: Tensor,
-    z_loss: float,
-    width: int,
+    run: Runner, head: Head, token_weight: Tensor, z_loss: float, width: int
 ) -> tuple[Tensor, Tensor, Tensor]:
+    x = head.x
     tokens = x.shape[0]
     exps = run.empty((tokens, width), x.dtype)
     losses, factors = (run.empty((tokens,), sum_dtype(x.dtype)) for _ in range(2))
-    partials, constants = _partials(run, (x, w, bias, labels, softcap, scale), exps=exps)
+    partials, constants = _partials(run, head, exps=exps)
     arguments = dict(
         partials=partials,
-        labels=run.contiguous(labels),
+        labels=run.contiguous(head.labels),
         token_weight=run.contiguous(token_weight),
         exps=exps,
         losses=losses,
         factors=factors,
         WIDTH=width,
-        SOFTCAP=softcap,
-        SCALE=scale,
+        SOFTCAP=head.softcap,
+        SCALE=head.scale,
         Z_LOSS=z_loss,
     )
     run.launch(finish_exps_kernel, arguments, [Config(tokens, constants)], updates=("exps",))

@@ -6,24 +6,24 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ..._formats.operands import Head, Rows, Weight
 from ..._runtime.runner import Runner
-from .. import select
 from ..common.activation import sigmoid
-from ..gemm.product import load_bias, operands
+from ..gemm.loading import Tile
+from ..gemm.product import Multiplication
+from ..problem import Choice
+from ..select import choose
 
 
 @triton.jit
-def to_logits(
-    total: tl.tensor,
-    bias: tl.tensor,
-    cols: tl.tensor,
-    N: tl.constexpr,
-    SOFTCAP: tl.constexpr,
-    SCALE: tl.constexpr,
-    ROUND: tl.constexpr,
-) -> tl.tensor:
-    if bias is not None:
-        total += load_bias(bias, 0, cols, cols < N, N, ROUND).to(total.dtype)
+def dense_tile(row_tile: tl.tensor, col_tile: tl.tensor, end: tl.tensor, P: tl.constexpr) -> Tile:
+    first = row_tile * P.BM
+    rows = first + tl.arange(0, P.BM)
+    return Tile(0, first, end, col_tile, rows, rows < end)
+
+
+@triton.jit
+def to_logits(total: tl.tensor, SOFTCAP: tl.constexpr, SCALE: tl.constexpr) -> tl.tensor:
     if SOFTCAP > 0:
         ratio = total * (SCALE / SOFTCAP)
         total = (2 * SOFTCAP) * sigmoid(2 * ratio) - SOFTCAP
@@ -51,28 +51,16 @@ def load_labels(labels: tl.tensor, rows: tl.tensor, live: tl.tensor, N: tl.const
 
 
 def plan_head(
-    run: Runner,
-    x: Tensor,
-    w: Tensor,
-    bias: Tensor | None,
-    labels: Tensor,
-    softcap: float,
-    scale: float,
-    class_weight: Tensor | None,
-) -> tuple[dict[str, Any], select.Tiles]:
-    """The arguments that every head kernel takes, and its tiles. `w` is `[V, H]`."""
-    arguments = operands(run, x, w.mT)
-    del arguments["E"]
-    arguments.update(
-        bias=run.dense(bias),
-        labels=run.contiguous(labels),
-        SOFTCAP=softcap,
-        SCALE=scale,
+    run: Runner, kind: str, head: Head, class_weight: Tensor | None
+) -> tuple[Multiplication, Choice, dict[str, Any]]:
+    """The product, the choice of tiles, and the arguments that every head kernel takes."""
+    product = Multiplication(run, Rows(head.x), Weight(head.w.mT, head.bias))
+    choice = choose(run, product.problem(kind)._replace(vectors=head.bias is not None or class_weight is not None))
+    arguments = dict(
+        product.arguments(),
+        labels=run.contiguous(head.labels),
         class_weight=run.dense(class_weight),
+        SOFTCAP=head.softcap,
+        SCALE=head.scale,
     )
-    tma = arguments["X_LOAD"] == "tma" and arguments["W_LOAD"] != "pointers"
-    tiles = select.product_tiles(run, run.hint(x.shape[0]), w.shape[1], w.shape[0], x.element_size(), tma=tma)[0]
-    if bias is not None or class_weight is not None:
-        # A vector with an element per thread keeps its own layout, and Triton then moves the whole tile into it.
-        tiles = tiles._replace(cols=min(tiles.cols, 128))
-    return arguments, tiles
+    return product, choice, arguments

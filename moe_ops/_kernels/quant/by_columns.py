@@ -9,25 +9,24 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..._runtime.dtypes import FP8_BLOCK, column_tiles
+from ..._formats.fp8 import FP8_BLOCK, WHOLE, Fp8, column_tiles
+from ..._formats.operands import Rows
 from ..._runtime.runner import Config, Runner, block_for, cdiv
-from ..gemm.product import source_rows
-from ..routing import schedule
-from ..routing.schedule import locate
+from ..gemm.loading import Left, source_rows
+from ..gemm.product import left_of
+from ..routing.schedule import Groups, locate
 from .quantize import magnitudes, raise_peak, scale_for, to_fp8
 
 
 @triton.jit(do_not_specialize=["x_rows", "num_tiles"])
 def by_columns_kernel(
-    x: tl.tensor,
+    x: Left,
     table: tl.tensor,
-    slot_of_row: tl.tensor,
     peaks: tl.tensor,
     q: tl.tensor,
     scales: tl.tensor,
     x_rows: tl.tensor,
     num_tiles: tl.tensor,
-    strides: tl.tuple,
     N: tl.constexpr,
     E: tl.constexpr,
     TOP_K: tl.constexpr,
@@ -45,8 +44,8 @@ def by_columns_kernel(
     expert, first, end = tl.zeros((), tl.int32), tl.zeros((), tl.int32), tl.zeros((), tl.int32)
     if tile < tl.load(table):
         expert, first, end, _ = locate(table, tile, 1, BM)
-    rows, live = source_rows(slot_of_row, first, end, x_rows, TOP_K, BM)
-    pointers = x + rows.to(tl.int64)[:, None] * strides[0] + cols.to(tl.int64)[None, :] * strides[1]
+    rows, live = source_rows(x, x_rows, first + tl.arange(0, BM), end, TOP_K)
+    pointers = x.data + rows.to(tl.int64)[:, None] * x.strides[0] + cols.to(tl.int64)[None, :] * x.strides[1]
     values = tl.load(pointers, live[:, None] & (cols < N)[None, :], other=0.0)
 
     if q is None:
@@ -71,33 +70,30 @@ def by_columns_kernel(
         tl.store(q + places, moved, (cols < N)[None, :])
 
 
-def by_columns(
-    run: Runner, x: Tensor, offsets: Tensor, slot_of_row: Tensor | None, top_k: int, recipe: str
-) -> tuple[Tensor, Tensor]:
+def by_columns(run: Runner, rows: Rows, offsets: Tensor, format: Fp8) -> tuple[Tensor, Tensor]:
+    x, by_groups = rows.data, format.gradient_rows == WHOLE
     experts, width = offsets.shape[0], x.shape[1]
-    num_rows = (x if slot_of_row is None else slot_of_row).shape[0]
-    tiles = column_tiles(num_rows, experts)
-    dtype = x.dtype if recipe == "tensor" else torch.float8_e4m3fn
+    tiles, dtype = column_tiles(rows.num_rows, experts), format.gradient_dtype(x.dtype)
     q = run.empty((width, tiles * FP8_BLOCK), dtype)
-    scales = run.empty(({"tensor": 0, "row": experts, "block": tiles}[recipe], width), torch.float32)
+    scales = run.empty((format.gradient_scale_rows(experts, tiles), width), torch.float32)
     if run.is_empty(q):
         return q, scales
     arguments = dict(
-        x=x,
-        table=schedule.row_tiles(run, offsets, num_rows, FP8_BLOCK),
-        slot_of_row=run.dense(slot_of_row),
-        peaks=run.zeros((experts, width), torch.int32) if recipe == "row" else None,
+        x=left_of(run, rows),
+        table=Groups(run, offsets, rows.num_rows).table(FP8_BLOCK),
+        peaks=run.zeros((experts, width), torch.int32) if by_groups else None,
         x_rows=x.shape[0],
         num_tiles=tiles,
-        strides=x.stride(),
         N=width,
         E=experts,
-        TOP_K=top_k,
+        TOP_K=rows.top_k,
         LARGEST=torch.finfo(dtype).max,
     )
     cols = block_for(width, 128 // x.element_size(), 16)
     configs = [Config(tiles * cdiv(width, cols), dict(BM=FP8_BLOCK, BN=cols))]
-    if recipe == "row":
+    if by_groups:
         run.launch(by_columns_kernel, dict(arguments, q=None, scales=None), configs, updates=("peaks",))
-    run.launch(by_columns_kernel, dict(arguments, q=q, scales=None if recipe == "tensor" else scales), configs)
+    run.launch(
+        by_columns_kernel, dict(arguments, q=q, scales=None if format.gradient_rows is None else scales), configs
+    )
     return q, scales

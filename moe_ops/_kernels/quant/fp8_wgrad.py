@@ -1,100 +1,101 @@
-"""The fp8 weight gradient, from operands laid out by `by_columns`."""
+"""The fp8 weight gradient, from operands laid out by `by_columns`. `G` is a `ScaledGradient`."""
+
+from typing import Any, NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..._runtime.dtypes import FP8_BLOCK, column_tiles
-from ..._runtime.runner import Runner
-from .. import select
+from ..._formats.fp8 import FP8_BLOCK, column_tiles
+from ..._runtime.runner import Config, Runner
+from ..common.fp8 import widen
 from ..common.tiles import quarters
-from ..gemm.wgrad import open_gradient, queued_tile, store_gradient
-from ..routing import schedule
-from ..routing.schedule import dealt_tiles, draw_tile, largest_group
+from ..gemm.wgrad import Corner, Result, open_gradient, queued_tile, store_gradient
+from ..problem import Problem
+from ..routing.schedule import Groups, dealt_tiles, draw_tile, largest_group
+from ..select import choose, widens_fp8
 
 # The most rows in a run.
 _RUN_ROWS = 2560
 
 
+class ScaledGradient(NamedTuple):
+    E: int
+    M: int
+    N: int
+    BLOCKWISE: bool
+    TMA: bool
+    STORE: str
+    WIDEN: bool
+    RUN: int
+    BM: int
+    BN: int
+    BK: int
+    FLATTEN: bool
+
+
+class Columns(NamedTuple):
+    """An operand: its data as a pointer or a descriptor, and its scales."""
+
+    source: Any
+    scales: Any
+    scale_strides: Any
+
+
+class Pair(NamedTuple):
+    left: Columns
+    right: Columns
+    num_tiles: Any
+
+
 @triton.jit
 def _open_columns(
-    q: tl.tensor, num_tiles: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr, BK: tl.constexpr, TMA: tl.constexpr
-) -> tl.tensor:
-    if TMA:
-        length = tl.cast(num_tiles, tl.int32) * BK
-        return tl.make_tensor_descriptor(q, [WIDTH, length], [length, 1], [BLOCK, BK])
+    side: Columns, num_tiles: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr, G: tl.constexpr
+) -> Columns:
+    if G.TMA:
+        length = tl.cast(num_tiles, tl.int32) * G.BK
+        source = tl.make_tensor_descriptor(side.source, [WIDTH, length], [length, 1], [BLOCK, G.BK])
+        return Columns(source, side.scales, side.scale_strides)
     else:
-        return q
+        return side
 
 
 @triton.jit
-def _load_columns(
-    q: tl.tensor,
-    num_tiles: tl.tensor,
-    col: tl.tensor,
-    tile: tl.tensor,
-    WIDTH: tl.constexpr,
-    BLOCK: tl.constexpr,
-    BK: tl.constexpr,
-    TMA: tl.constexpr,
-) -> tl.tensor:
-    if TMA:
-        return q.load([col, tile * BK])
+def _load_step(pair: Pair, corner: Corner, step: tl.tensor, G: tl.constexpr) -> tl.tuple:
+    if G.TMA:
+        a, b = pair.left.source.load([corner.row, step * G.BK]), pair.right.source.load([corner.col, step * G.BK])
     else:
-        cols = (col + tl.arange(0, BLOCK))[:, None]
-        return tl.load(
-            q + (cols.to(tl.int64) * num_tiles + tile) * BK + tl.arange(0, BK)[None, :], cols < WIDTH, other=0.0
-        )
+        rows, cols = (corner.row + tl.arange(0, G.BM))[:, None], (corner.col + tl.arange(0, G.BN))[:, None]
+        ks = tl.arange(0, G.BK)[None, :]
+        a = tl.load(pair.left.source + (rows.to(tl.int64) * pair.num_tiles + step) * G.BK + ks, rows < G.M, other=0.0)
+        b = tl.load(pair.right.source + (cols.to(tl.int64) * pair.num_tiles + step) * G.BK + ks, cols < G.N, other=0.0)
+    return widen(a, G.WIDEN), widen(b, G.WIDEN).T
 
 
 @triton.jit
-def _load_scales(
-    scales: tl.tensor, strides: tl.tuple, key: tl.tensor, col: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr
-) -> tl.tensor:
-    cols = col + tl.arange(0, BLOCK)
-    return tl.load(scales + tl.cast(key, tl.int64) * strides[0] + cols * strides[1], cols < WIDTH, other=0.0)
+def _load_scales(side: Columns, key: tl.tensor, col: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> tl.tensor:
+    cols, strides = col + tl.arange(0, BLOCK), side.scale_strides
+    return tl.load(side.scales + tl.cast(key, tl.int64) * strides[0] + cols * strides[1], cols < WIDTH, other=0.0)
 
 
 @triton.jit
-def _scaled(
-    total: tl.tensor,
-    left_scales: tl.tensor,
-    left_strides: tl.tuple,
-    right_scales: tl.tensor,
-    right_strides: tl.tuple,
-    expert: tl.tensor,
-    row: tl.tensor,
-    col: tl.tensor,
-    M: tl.constexpr,
-    N: tl.constexpr,
-) -> tl.tensor:
-    down = _load_scales(left_scales, left_strides, expert, row, M, total.shape[0])
-    across = _load_scales(right_scales, right_strides, expert, col, N, total.shape[1])
-    return total * down[:, None] * across[None, :]
+def _both_scales(pair: Pair, corner: Corner, key: tl.tensor, G: tl.constexpr) -> tl.tuple:
+    """Those of a tile's rows and of its columns. `key` is an expert, or a step if the scales are by blocks."""
+    return _load_scales(pair.left, key, corner.row, G.M, G.BM), _load_scales(pair.right, key, corner.col, G.N, G.BN)
 
 
 @triton.jit
-def _sum_run(
-    left: tl.tensor,
-    right: tl.tensor,
-    num_tiles: tl.tensor,
-    row: tl.tensor,
-    col: tl.tensor,
-    start: tl.tensor,
-    steps: tl.tensor,
-    M: tl.constexpr,
-    N: tl.constexpr,
-    TMA: tl.constexpr,
-    BM: tl.constexpr,
-    BN: tl.constexpr,
-    BK: tl.constexpr,
-) -> tl.tensor:
-    total = tl.zeros((BM, BN), tl.float32)
+def _scaled(total: tl.tensor, scales: tl.tuple) -> tl.tensor:
+    return total * scales[0][:, None] * scales[1][None, :]
+
+
+@triton.jit
+def _sum_run(pair: Pair, corner: Corner, start: tl.tensor, steps: tl.tensor, G: tl.constexpr) -> tl.tensor:
+    total = tl.zeros((G.BM, G.BN), tl.float32)
     for step in range(steps):
-        a = _load_columns(left, num_tiles, row, start + step, M, BM, BK, TMA)
-        b = _load_columns(right, num_tiles, col, start + step, N, BN, BK, TMA)
-        total = tl.dot(a, b.T, total)
+        a, b = _load_step(pair, corner, start + step, G)
+        total = tl.dot(a, b, total)
     return total
 
 
@@ -114,78 +115,67 @@ def _with_carry(total: tl.tensor, carry: tl.tensor) -> tl.tensor:
     return _side_by_side(low, high)
 
 
+@triton.jit
+def _store_carry(total: tl.tensor, carry: tl.tensor) -> None:
+    WIDTH: tl.constexpr = total.shape[1] // 4
+    pointers = carry + tl.arange(0, total.shape[0])[:, None] * total.shape[1] + tl.arange(0, WIDTH)[None, :]
+    parts = quarters(total)
+    for part in tl.static_range(4):
+        tl.store(pointers + part * WIDTH, parts[part])
+    tl.debug_barrier()
+
+
 @triton.jit(do_not_specialize=["num_tiles"])
 def scaled_wgrad_kernel(
-    left: tl.tensor,
-    right: tl.tensor,
-    left_scales: tl.tensor,
-    right_scales: tl.tensor,
+    left: Columns,
+    right: Columns,
     queue: tl.tensor,
     carries: tl.tensor,
-    out: tl.tensor,
+    out: Result,
     num_tiles: tl.tensor,
-    left_strides: tl.tuple,
-    right_strides: tl.tuple,
-    out_strides: tl.tuple,
-    carry_strides: tl.tuple,
-    E: tl.constexpr,
-    M: tl.constexpr,
-    N: tl.constexpr,
-    BLOCKWISE: tl.constexpr,
-    TMA: tl.constexpr,
-    STORE: tl.constexpr,
-    RUN: tl.constexpr,
-    BM: tl.constexpr,
-    BN: tl.constexpr,
-    BK: tl.constexpr,
-    FLATTEN: tl.constexpr,
+    G: tl.constexpr,
 ) -> None:
     """Hopper's fp8 accumulator keeps about 14 bits. A long group is summed in runs, which add up in `carries`."""
-    TILES: tl.constexpr = E * ((M + BM - 1) // BM) * ((N + BN - 1) // BN)
-    lefts = _open_columns(left, num_tiles, M, BM, BK, TMA)
-    rights = _open_columns(right, num_tiles, N, BN, BK, TMA)
-    target = open_gradient(out, E, M, N, BM, BN, STORE)
+    TILES: tl.constexpr = G.E * ((G.M + G.BM - 1) // G.BM) * ((G.N + G.BN - 1) // G.BN)
+    pair = Pair(_open_columns(left, num_tiles, G.M, G.BM, G), _open_columns(right, num_tiles, G.N, G.BN, G), num_tiles)
+    result = Result(open_gradient(out.target, G), out.strides)
 
     dealt = 0
-    if FLATTEN:
-        dealt = tl.where(largest_group(queue) <= RUN, dealt_tiles(queue, E, TILES // E), 0)
+    if G.FLATTEN:
+        dealt = tl.where(largest_group(queue) <= G.RUN, dealt_tiles(queue, G.E, TILES // G.E), 0)
         for turn in tl.range(tl.program_id(0), dealt, tl.num_programs(0), flatten=True):
-            owner, first, last, top, side = queued_tile(queue, turn, M, N, BM, BN)
-            steps = last - first
+            own = queued_tile(queue, turn, G)
+            steps = own.end - own.start
             tl.assume(steps > 0)
-            whole = _sum_run(lefts, rights, num_tiles, top, side, first, steps, M, N, TMA, BM, BN, BK)
-            whole = _scaled(whole, left_scales, left_strides, right_scales, right_strides, owner, top, side, M, N)
-            store_gradient(target, out_strides, whole, owner, top, side, M, N, STORE)
+            whole = _sum_run(pair, own, own.start, steps, G)
+            store_gradient(result, _scaled(whole, _both_scales(pair, own, own.expert, G)), own, G)
 
     tile = dealt + tl.program_id(0)
     zero = tl.zeros((), tl.int32)
     done = zero
     while tile < TILES:
-        expert, start, end, row, col = queued_tile(queue, tile, M, N, BM, BN)
-        begin = start + done
-        stop = end if BLOCKWISE else tl.minimum(begin + RUN, end)
-        if BLOCKWISE:
-            total = tl.zeros((BM, BN), tl.float32)
-            for step in range(start, end):
-                a_scale = _load_scales(left_scales, left_strides, step, row, M, BM)
-                b_scale = _load_scales(right_scales, right_strides, step, col, N, BN)
-                a = _load_columns(lefts, num_tiles, row, step, M, BM, BK, TMA)
-                b = _load_columns(rights, num_tiles, col, step, N, BN, BK, TMA)
-                total += tl.dot(a, b.T) * a_scale[:, None] * b_scale[None, :]
+        corner = queued_tile(queue, tile, G)
+        begin = corner.start + done
+        stop = corner.end if G.BLOCKWISE else tl.minimum(begin + G.RUN, corner.end)
+        if G.BLOCKWISE:
+            total = tl.zeros((G.BM, G.BN), tl.float32)
+            for step in range(corner.start, corner.end):
+                scales = _both_scales(pair, corner, step, G)
+                a, b = _load_step(pair, corner, step, G)
+                total += _scaled(tl.dot(a, b), scales)
         else:
-            total = _sum_run(lefts, rights, num_tiles, row, col, begin, stop - begin, M, N, TMA, BM, BN, BK)
-            own = carries + tl.program_id(0) * (BM * BN)
+            total = _sum_run(pair, corner, begin, stop - begin, G)
+            carry = carries + tl.program_id(0) * (G.BM * G.BN)
             if done > 0:
-                total = _with_carry(total, own)
-            if stop < end:
-                store_gradient(own, carry_strides, total, zero, zero, zero, BM, BN, "pointers")
-                tl.debug_barrier()
-        if stop < end:
-            done += RUN
+                total = _with_carry(total, carry)
+            if stop < corner.end:
+                _store_carry(total, carry)
+        if stop < corner.end:
+            done += G.RUN
         else:
-            if not BLOCKWISE:
-                total = _scaled(total, left_scales, left_strides, right_scales, right_strides, expert, row, col, M, N)
-            store_gradient(target, out_strides, total, expert, row, col, M, N, STORE)
+            if not G.BLOCKWISE:
+                total = _scaled(total, _both_scales(pair, corner, corner.expert, G))
+            store_gradient(result, total, corner, G)
             done = zero
             tile = draw_tile(queue, dealt, TILES)
 
@@ -205,35 +195,34 @@ def scaled_wgrad(
     if run.is_empty(left, right) or run.known(num_rows == 0):
         return run.zeros(shape, out_dtype)
     out, tile_ends = run.empty(shape, out_dtype), run.empty((experts,), torch.int32)
-    tiles = column_tiles(num_rows, experts)
-    schedule.row_tiles(run, offsets, num_rows, FP8_BLOCK, tile_ends)
+    num_tiles, summing = column_tiles(num_rows, experts), "blockwise" if blockwise else "fast"
+    Groups(run, offsets, num_rows).table(FP8_BLOCK, tile_ends)
     left, right = run.contiguous(left), run.contiguous(right)
+    problem = Problem(
+        "scaled_wgrad", experts, run.hint(num_rows), rows, cols, width=1, out_width=out_dtype.itemsize, summing=summing
+    )
+    tiles = choose(run, problem).tiles
+    programs = run.card.sms * tiles.residents
     arguments = dict(
-        left=left,
-        right=right,
-        left_scales=left_scales,
-        right_scales=right_scales,
-        queue=schedule.group_queue(run, tile_ends, tiles),
-        out=out,
-        num_tiles=tiles,
-        left_strides=left_scales.stride(),
-        right_strides=right_scales.stride(),
-        out_strides=out.stride(),
-        E=experts,
-        M=rows,
-        N=cols,
+        left=Columns(left, left_scales, left_scales.stride()),
+        right=Columns(right, right_scales, right_scales.stride()),
+        queue=Groups(run, tile_ends, num_tiles).queue(),
+        carries=None if blockwise else run.empty((programs, tiles.rows, tiles.cols), torch.float32),
+        out=Result(out, out.stride()),
+        num_tiles=num_tiles,
+    )
+    constants = ScaledGradient(
+        *shape,
         BLOCKWISE=blockwise,
         TMA=run.card.tma and run.aligned(left) and run.aligned(right),
         STORE="tma" if run.tma_reads(out, widest=4) else "pointers",
+        WIDEN=widens_fp8(run.card, summing),
+        RUN=_RUN_ROWS // FP8_BLOCK,
+        BM=tiles.rows,
+        BN=tiles.cols,
+        BK=tiles.depth,
+        FLATTEN=tiles.flatten,
     )
-    choice = select.scaled_wgrad_tiles(run, rows, cols, blockwise=blockwise)
-    carries = (run.card.sms * choice.residents, choice.rows, choice.cols)
-    arguments["carries"] = None if blockwise else run.empty(carries, torch.float32)
-    arguments["carry_strides"] = (0, choice.cols, 1)
-    run.launch(
-        scaled_wgrad_kernel,
-        arguments,
-        [choice.config(run.card, RUN=_RUN_ROWS // FP8_BLOCK, FLATTEN=choice.flatten)],
-        updates=("queue",),
-    )
+    config = Config(programs, dict(G=constants), tiles.warps, tiles.stages)
+    run.launch(scaled_wgrad_kernel, arguments, [config], updates=("queue",))
     return out

@@ -7,9 +7,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..._plain.activations import ACTIVATIONS
+from ..._formats.fp8 import WHOLE, count_blocks
+from ..._plain.activations import Activation
 from ..._runtime.runner import Config, Runner, block_for, cdiv
-from ..common.activation import activate, activation_constants, load_gate_and_up
+from ..common.activation import Patch, activate, load_gate_and_up
+from ..common.fp8 import narrow
 
 
 @triton.jit
@@ -33,31 +35,22 @@ def scale_for(peak: tl.tensor, LARGEST: tl.constexpr) -> tl.tensor:
 @triton.jit
 def to_fp8(values: tl.tensor, scale: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     """The conversion saturates."""
-    return (values * tl.div_rn(tl.full(scale.shape, 1.0, tl.float32), scale)).to(DTYPE)
+    return narrow(values * tl.div_rn(tl.full(scale.shape, 1.0, tl.float32), scale), DTYPE)
 
 
 @triton.jit
 def _load_values(
-    x: tl.tensor,
-    strides: tl.tuple,
-    rows: tl.tensor,
-    live: tl.tensor,
-    col: tl.tensor,
-    N: tl.constexpr,
-    BN: tl.constexpr,
-    CURVE: tl.constexpr,
-    LAYOUT: tl.constexpr,
-    ALPHA: tl.constexpr,
-    LIMIT: tl.constexpr,
+    x: tl.tensor, strides: tl.tuple, patch: Patch, N: tl.constexpr, BN: tl.constexpr, A: tl.constexpr
 ) -> tl.tensor:
     """A tile in fp32, with zeros outside the matrix: every activation maps zeros to zero."""
-    if CURVE is None:
+    if A is None:
+        rows, live, col = patch
         cols = (col + tl.arange(0, BN))[None, :]
         pointers = x + rows * strides[1] + cols.to(tl.int64) * strides[2]
         return tl.load(pointers, live & (cols < N), other=0.0).to(tl.float32)
     else:
-        gate, up = load_gate_and_up(x, rows, live, col, N, BN, LAYOUT, tl.float32)
-        return activate(gate, up, CURVE, LAYOUT, ALPHA, LIMIT)[0]
+        gate, up = load_gate_and_up(x, patch, N, BN, A)
+        return activate(gate.to(tl.float32), up.to(tl.float32), A)[0]
 
 
 @triton.jit(do_not_specialize=["num_rows", "block_rows", "scale_rows"])
@@ -77,10 +70,7 @@ def quantize_kernel(
     BLOCK_COLS: tl.constexpr,
     TRANSPOSED: tl.constexpr,
     LARGEST: tl.constexpr,
-    CURVE: tl.constexpr,
-    LAYOUT: tl.constexpr,
-    ALPHA: tl.constexpr,
-    LIMIT: tl.constexpr,
+    A: tl.constexpr,
     SHARED_ROWS: tl.constexpr,
     SHARED_COLS: tl.constexpr,
     SPAN: tl.constexpr,
@@ -107,7 +97,7 @@ def quantize_kernel(
     keys = (matrix * scale_rows + key_rows // block_rows) * SCALE_COLS + key_cols // BLOCK_COLS
     keyed = (key_rows < num_rows) & (key_cols < N)
     if SPAN <= BN:
-        values = _load_values(source, strides, rows, live, start, N, BN, CURVE, LAYOUT, ALPHA, LIMIT)
+        values = _load_values(source, strides, Patch(rows, live, start), N, BN, A)
 
     if peaks is not None and q is not None:
         peak = tl.load(peaks + keys, keyed, other=0).to(tl.float32, bitcast=True)
@@ -117,7 +107,7 @@ def quantize_kernel(
         else:
             peak = tl.zeros((BM, BN), tl.float32)
             for step in range(0, SPAN, BN):
-                part = _load_values(source, strides, rows, live, start + step, N, BN, CURVE, LAYOUT, ALPHA, LIMIT)
+                part = _load_values(source, strides, Patch(rows, live, start + step), N, BN, A)
                 peak = tl.maximum(peak, magnitudes(part))
         if SHARED_COLS:
             peak = tl.max(peak, 1, keep_dims=True)
@@ -133,7 +123,7 @@ def quantize_kernel(
         tl.store(scales + keys, scale, keyed & (key_rows % block_rows == 0) & (key_cols % BLOCK_COLS == 0))
         for step in range(0, SPAN, BN):
             if SPAN > BN:
-                part = _load_values(source, strides, rows, live, start + step, N, BN, CURVE, LAYOUT, ALPHA, LIMIT)
+                part = _load_values(source, strides, Patch(rows, live, start + step), N, BN, A)
             else:
                 part = values
             cols = (start + step + tl.arange(0, BN))[None, :]
@@ -169,19 +159,13 @@ def quantize(
     dtype: torch.dtype,
     transposed: bool,
     offsets: Tensor | None,
-    activation: str | None,
-    alpha: float,
-    limit: float,
+    curve: Activation | None,
 ) -> tuple[Tensor, Tensor]:
     count, num_rows, width = x.shape
-    if activation is not None:
-        x, width = run.contiguous(x), width // ACTIVATIONS[activation].inputs
-    block_rows, block_cols = (None if size == -1 else size for size in block)
-    scale_shape = (
-        count,
-        1 if block_rows is None else cdiv(num_rows, block_rows),
-        1 if block_cols is None else cdiv(width, block_cols),
-    )
+    if curve is not None:
+        x, width = run.contiguous(x), width // curve.inputs
+    block_rows, block_cols = (None if size == WHOLE else size for size in block)
+    scale_shape = (count, *count_blocks(block, num_rows, width))
     q = run.empty((count, width, num_rows) if transposed else (count, num_rows, width), dtype)
     if run.is_empty(q):
         return q, run.full(scale_shape, 1.0, torch.float32)
@@ -204,7 +188,7 @@ def quantize(
         BLOCK_COLS=block_cols or width,
         TRANSPOSED=transposed,
         LARGEST=torch.finfo(dtype).max,
-        **activation_constants(activation, alpha, limit),
+        A=curve,
     )
 
     def configs(tiles: dict[str, Any]) -> list[Config]:
@@ -213,7 +197,7 @@ def quantize(
 
     if not whole:
         # Atomics on one address queue up, so under a single scale each program covers several tiles.
-        wide = dict(tiles, BM=32, SPAN=min(cdiv(width, 128), 32) * 128, BN=128) if max(block) == -1 else tiles
+        wide = dict(tiles, BM=32, SPAN=min(cdiv(width, 128), 32) * 128, BN=128) if max(block) == WHOLE else tiles
         run.launch(quantize_kernel, dict(arguments, q=None, scales=None), configs(wide), updates=("peaks",))
     run.launch(quantize_kernel, dict(arguments, q=q, scales=scales), configs(tiles), updates=("scales",))
     return q, scales

@@ -1,12 +1,11 @@
-"""Moving rows between token order and expert order."""
+"""Moving tokens to their rows, and the gradient of the way back."""
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..._runtime.runner import Config, Runner, block_for, cdiv, sum_type
-from ..common.tiles import slots_of, store_tile
+from ..._runtime.runner import Config, Runner, block_for, cdiv
+from ..common.tiles import slots_of, store_tile, sum_type
 
 
 @triton.jit(do_not_specialize=["num_slots", "num_rows"])
@@ -67,6 +66,7 @@ def _scatter(
     row_of_slot: Tensor,
     slot_of_row: Tensor,
     out: Tensor | None,
+    *,
     probs: Tensor | None = None,
     partner: Tensor | None = None,
     dots: Tensor | None = None,
@@ -92,7 +92,7 @@ def _scatter(
     )
     cols = block_for(width, 512)
     rows = min(4096 // cols, 256)
-    config = Config(cdiv(torch.sym_max(tokens * top_k, num_rows), rows), dict(BM=rows, BN=cols))
+    config = Config(cdiv(run.larger(tokens * top_k, num_rows), rows), dict(BM=rows, BN=cols))
     fusable = out is not None and x.dtype.is_floating_point and x.element_size() > 1
     run.launch(permute_kernel, arguments, [config], result="out" if fusable else None)
 
@@ -121,63 +121,7 @@ def unpermute_backward(
     d_probs = make((0 if rows is None else probs.shape[0], probs.shape[1]), probs.dtype)
     if not run.is_empty(grad, row_of_slot, slot_of_row):
         dots = None if rows is None else d_probs
-        _scatter(run, grad, row_of_slot, slot_of_row, d_rows if want_rows else None, probs, rows, dots)
+        _scatter(
+            run, grad, row_of_slot, slot_of_row, d_rows if want_rows else None, probs=probs, partner=rows, dots=dots
+        )
     return d_rows, d_probs
-
-
-@triton.jit(do_not_specialize=["num_tokens", "num_rows"])
-def unpermute_kernel(
-    source: tl.tensor,
-    row_of_slot: tl.tensor,
-    probs: tl.tensor,
-    out: tl.tensor,
-    num_tokens: tl.tensor,
-    num_rows: tl.tensor,
-    strides: tl.tuple,
-    H: tl.constexpr,
-    TOP_K: tl.constexpr,
-    SUM: tl.constexpr,
-    BM: tl.constexpr,
-    BN: tl.constexpr,
-) -> None:
-    """Each token gathers its rows, in the order of its choices: no atomics, and the same sum on every run."""
-    COL_TILES: tl.constexpr = (H + BN - 1) // BN
-    UNROLL: tl.constexpr = TOP_K if TOP_K < 8 else 8
-    tokens = ((tl.program_id(0) // COL_TILES).to(tl.int64) * BM + tl.arange(0, BM))[:, None]
-    cols = (tl.program_id(0) % COL_TILES * BN + tl.arange(0, BN))[None, :]
-    total = tl.zeros((BM, BN), SUM)
-    for base in range(0, TOP_K, UNROLL):
-        for choice in tl.static_range(UNROLL):
-            slots = tokens * TOP_K + base + choice
-            rows, routed = slots_of(row_of_slot, slots, (tokens < num_tokens) & (base + choice < TOP_K), num_rows)
-            pointers = source + rows.to(tl.int64) * strides[0] + cols.to(tl.int64) * strides[1]
-            values = tl.load(pointers, routed & (cols < H), other=0.0).to(SUM)
-            if probs is not None:
-                values *= tl.load(probs + slots, routed, other=0.0).to(SUM)
-            total += values
-    store_tile(out, tokens, cols, total, (tokens < num_tokens) & (cols < H), H)
-
-
-def unpermute(run: Runner, rows: Tensor, row_of_slot: Tensor, slot_of_row: Tensor, probs: Tensor | None) -> Tensor:
-    tokens, top_k = row_of_slot.shape
-    width = rows.shape[1]
-    if run.is_empty(rows, row_of_slot):
-        return run.zeros((tokens, width), rows.dtype)
-    out = run.empty((tokens, width), rows.dtype)
-    arguments = dict(
-        source=rows,
-        row_of_slot=run.contiguous(row_of_slot),
-        probs=run.dense(probs),
-        out=out,
-        num_tokens=tokens,
-        num_rows=rows.shape[0],
-        strides=rows.stride(),
-        H=width,
-        TOP_K=top_k,
-        SUM=sum_type(rows.dtype),
-    )
-    cols = block_for(width, 512 if width % 1024 else 1024)
-    height = min(1024 // cols, 256)
-    config = Config(cdiv(tokens, height) * cdiv(width, cols), dict(BM=height, BN=cols))
-    run.launch(unpermute_kernel, arguments, [config], result="out")
-    return out

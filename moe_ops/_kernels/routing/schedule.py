@@ -1,58 +1,67 @@
 """Work lists for the persistent GEMMs, made on the device from the offsets."""
 
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..._runtime.plan import execute
-from ..._runtime.runner import Config, Runner, block_for, cdiv
+from ..._runtime.eager import Executor
+from ..._runtime.runner import Config, Runner, block_for
 from ..common.tiles import group_bounds
 
 # The most row tiles that walk across a weight together.
 _BAND = 12
 
 
-@triton.jit(do_not_specialize=["num_rows", "capacity"])
-def row_tiles_kernel(
-    offsets: tl.tensor,
-    table: tl.tensor,
-    tile_ends: tl.tensor,
-    num_rows: tl.tensor,
-    capacity: tl.tensor,
-    E: tl.constexpr,
-    BM: tl.constexpr,
-    BAND: tl.constexpr,
-    BLOCK: tl.constexpr,
-) -> None:
-    """One program per expert lists its row tiles.
+class Lists(NamedTuple):
+    """What a launch writes. Each may be `None`."""
+
+    table: Any
+    tile_ends: Any
+    queue: Any
+
+
+class Listing(NamedTuple):
+    E: int
+    BM: int
+    BAND: int
+    BLOCK: int
+
+
+@triton.jit
+def _list_row_tiles(offsets: tl.tensor, lists: Lists, num_rows: tl.tensor, L: tl.constexpr) -> None:
+    """Lists one expert's row tiles.
 
     Row 0 of `table` holds the number of tiles and the end of the last group. Each later row describes a tile:
     its expert, the first row of its band, the end of its group, and 256 * (tiles in the band) + (its place there).
     """
+    table, capacity = lists.table, num_rows // L.BM + L.E
     expert = tl.program_id(0)
-    lanes = tl.arange(0, BLOCK)
-    earlier = tl.zeros((BLOCK,), tl.int64)
-    for base in range(0, expert, BLOCK):
+    lanes = tl.arange(0, L.BLOCK)
+    earlier = tl.zeros((L.BLOCK,), tl.int64)
+    for base in range(0, expert, L.BLOCK):
         starts, ends = group_bounds(offsets, base + lanes, base + lanes < expert, num_rows)
-        earlier += tl.cdiv(ends - starts, BM)
+        earlier += tl.cdiv(ends - starts, L.BM)
     # Only offsets that fall can ask for more tiles than the table holds.
     first_tile = tl.minimum(tl.sum(earlier), capacity).to(tl.int32)
-    start, end = group_bounds(offsets, expert, expert < E, num_rows)
-    count = tl.minimum(tl.cdiv(end - start, BM), capacity - first_tile).to(tl.int32)
+    start, end = group_bounds(offsets, expert, expert < L.E, num_rows)
+    count = tl.minimum(tl.cdiv(end - start, L.BM), capacity - first_tile).to(tl.int32)
 
-    height = tl.maximum(tl.cdiv(count, tl.maximum(tl.cdiv(count, BAND), 1)), 1)
-    for base in range(0, count, BLOCK):
+    height = tl.maximum(tl.cdiv(count, tl.maximum(tl.cdiv(count, L.BAND), 1)), 1)
+    for base in range(0, count, L.BLOCK):
         tile = base + lanes
         band = tile // height * height
         entry = table + 4 * (1 + first_tile + tile)
         tl.store(entry, expert, tile < count)
-        tl.store(entry + 1, start + band * BM, tile < count)
+        tl.store(entry + 1, start + band * L.BM, tile < count)
         tl.store(entry + 2, end, tile < count)
         tl.store(entry + 3, 256 * tl.minimum(count - band, height) + tile - band, tile < count)
-    if tile_ends is not None:
-        tl.store(tile_ends + expert, first_tile + count)
-    if expert == E - 1:
+    if lists.tile_ends is not None:
+        tl.store(lists.tile_ends + expert, first_tile + count)
+    if expert == L.E - 1:
         tl.store(table, first_tile + count)
         tl.store(table + 1, end)
 
@@ -67,25 +76,8 @@ def locate(table: tl.tensor, tile: tl.tensor, COL_TILES: tl.constexpr, BM: tl.co
     return tl.load(entry), tl.load(entry + 1) + within % height * BM, tl.load(entry + 2), within // height
 
 
-def max_row_tiles(num_rows: int, num_experts: int, block: int) -> int:
-    return num_rows // block + num_experts
-
-
-def row_tiles(run: Runner, offsets: Tensor, num_rows: int, block: int, tile_ends: Tensor | None = None) -> Tensor:
-    """The table that `locate` reads. `tile_ends`, if given, receives each expert's end in it."""
-    experts = offsets.shape[0]
-    capacity = max_row_tiles(num_rows, experts, block)
-    table = run.empty((1 + capacity, 4), torch.int32)
-    arguments = dict(
-        offsets=run.contiguous(offsets), table=table, tile_ends=tile_ends, num_rows=num_rows, capacity=capacity
-    )
-    constants = dict(E=experts, BM=block, BAND=_BAND, BLOCK=block_for(experts, 512, 32))
-    run.launch(row_tiles_kernel, arguments, [Config(experts, constants, warps=1)])
-    return table
-
-
-@triton.jit(do_not_specialize=["num_rows"])
-def queue_kernel(
+@triton.jit
+def _list_group(
     offsets: tl.tensor, queue: tl.tensor, num_rows: tl.tensor, E: tl.constexpr, BLOCK: tl.constexpr
 ) -> None:
     """Lists the groups, largest first, as (expert, start, end, rows of later groups), below a row with a counter."""
@@ -141,32 +133,64 @@ def draw_tile(queue: tl.tensor, dealt: tl.tensor, TILES: tl.constexpr) -> tl.ten
     return ticket + tl.num_programs(0)
 
 
-def group_queue(run: Runner, offsets: Tensor, num_rows: int) -> Tensor:
-    """The work list of a weight gradient, whose tiles cost in proportion to their group's rows."""
-    experts = offsets.shape[0]
-    queue = run.empty((1 + experts, 4), torch.int32)
-    arguments = dict(offsets=run.contiguous(offsets), queue=queue, num_rows=num_rows)
-    run.launch(queue_kernel, arguments, [Config(experts, dict(E=experts, BLOCK=block_for(experts, 512, 32)), warps=1)])
-    return queue
+@triton.jit(do_not_specialize=["num_rows"])
+def schedule_kernel(offsets: tl.tensor, lists: Lists, num_rows: tl.tensor, L: tl.constexpr) -> None:
+    """One program for each expert."""
+    if lists.table is not None:
+        _list_row_tiles(offsets, lists, num_rows, L)
+    if lists.queue is not None:
+        _list_group(offsets, lists.queue, num_rows, L.E, L.BLOCK)
 
 
-def _even_offsets(run: Runner, num_rows: int, experts: int) -> Tensor:
-    return torch.arange(1, experts + 1, device=run.device) * num_rows // experts
+class Groups:
+    """The work lists of some groups of rows. Each is made when a product first needs it, and later ones share it."""
 
+    def __init__(self, run: Runner, offsets: Tensor, num_rows: int, *, with_queue: bool = False) -> None:
+        """`with_queue` has the launch that makes the first table make the queue too."""
+        self.run, self.offsets, self.num_rows = run, run.contiguous(offsets), num_rows
+        self.experts = offsets.shape[0]
+        self._with_queue = with_queue
+        self._tables: dict[int, Tensor] = {}
+        self._queue: Tensor | None = None
 
-def sample_row_tiles(run: Runner, num_rows: int, experts: int, block: int) -> Tensor:
-    rows = run.hint(num_rows)
-    return execute(row_tiles, run.device, (_even_offsets(run, rows, experts), rows, block))
+    def _launch(self, lists: Lists, height: int) -> None:
+        listing = Listing(E=self.experts, BM=height, BAND=_BAND, BLOCK=block_for(self.experts, 512, 32))
+        arguments = dict(offsets=self.offsets, lists=lists, num_rows=self.num_rows)
+        self.run.launch(schedule_kernel, arguments, [Config(self.experts, dict(L=listing), warps=1)])
 
+    def _new_queue(self) -> Tensor:
+        self._queue = self.run.empty((1 + self.experts, 4), torch.int32)
+        return self._queue
 
-def sample_queue(run: Runner, num_rows: int, experts: int) -> Tensor:
-    rows = run.hint(num_rows)
-    return execute(group_queue, run.device, (_even_offsets(run, rows, experts), rows))
+    def table(self, height: int, tile_ends: Tensor | None = None) -> Tensor:
+        """What `locate` reads, for tiles of this height. `tile_ends`, if given, receives each expert's end in it."""
+        if height not in self._tables or tile_ends is not None:
+            table = self._tables[height] = self.run.empty((1 + self.num_rows // height + self.experts, 4), torch.int32)
+            queue = self._new_queue() if self._with_queue and self._queue is None else None
+            self._launch(Lists(table, tile_ends, queue), height)
+        return self._tables[height]
 
+    def queue(self) -> Tensor:
+        """The work list of a weight gradient, whose tiles cost in proportion to their group's rows."""
+        if self._queue is None:
+            self._launch(Lists(None, None, self._new_queue()), 0)
+        return self._queue  # type: ignore[return-value]
 
-def sample_slots(run: Runner, num_rows: int) -> Tensor:
-    return torch.randperm(run.hint(num_rows), dtype=torch.int32, device=run.device)
+    def samples(self, height: int = 0) -> dict[str, Callable[[], Tensor]]:
+        """For autotuning: the lists of evenly filled groups, and a shuffled row map under each name that one has."""
+        device = self.run.device
 
+        def listed(make: Callable[[Groups], Tensor]) -> Tensor:
+            rows = self.run.hint(self.num_rows)
+            offsets = torch.arange(1, self.experts + 1, device=device) * rows // self.experts
+            return Executor(lambda run, given: make(Groups(run, given[0], rows)), {})(device, [offsets])
 
-def rows_per_group(run: Runner, num_rows: int, experts: int) -> int:
-    return cdiv(run.hint(num_rows), experts)
+        def shuffled() -> Tensor:
+            return torch.randperm(self.run.hint(self.num_rows), dtype=torch.int32, device=device)
+
+        maps = dict.fromkeys(("x_slot_of_row", "left_slot_of_row", "right_slot_of_row"), shuffled)
+        return {
+            "table": lambda: listed(lambda groups: groups.table(height)),
+            "queue": lambda: listed(Groups.queue),
+            **maps,
+        }

@@ -11,8 +11,10 @@ from transformers.integrations import moe
 from transformers.models.gpt_oss.modeling_gpt_oss import GptOssExperts
 
 from ... import _functions as functions
+from ..._formats import FP8_OPTIONS
+from ..._formats.operands import Maps
 from ..._ops.checks import Checks
-from ..._ops.fp8 import RECIPES
+from ..._ops.layer import Options, Parameters, run_layer
 from ..._plain.activations import ACTIVATIONS
 
 # Exact types, and exact methods below: a subclass or an override may compute anything.
@@ -36,7 +38,7 @@ def register(name: str = "moe_ops", *, fp8: str | None = None) -> None:
 
     With `fp8` set to `"tensor"`, `"row"` or `"block"`, that name runs the experts' products in fp8.
     """
-    Checks("integrations.transformers.register").option("fp8", fp8, RECIPES)
+    Checks("integrations.transformers.register").option("fp8", fp8, FP8_OPTIONS)
     moe.ExpertsInterface.register(name, functools.partial(_forward, fp8=fp8))
 
 
@@ -74,14 +76,15 @@ def _forward(
         y = functions.experts(*layer, activation=name, up_bias=up_bias, down_bias=down_bias, fp8=fp8, **clamp)
         return y.to(hidden_states.dtype)
 
-    num_experts = w_up.shape[0]
-    routing = functions.route(top_k_index, num_experts)
-    rows = functions.grouped_mm(functions.permute(hidden_states, routing), w_up.mT, routing.offsets, up_bias, fp8=fp8)
-    rows = module._apply_gate(rows) if module.has_gate else module.act_fn(rows)
-    rows = functions.grouped_mm(rows, w_down.mT, routing.offsets, down_bias, fp8=fp8)
-    if normalises:
-        places = torch.arange(rows.shape[0], dtype=torch.int32, device=rows.device)
-        # Unused rows lie past the last group. They need some valid expert, and `unpermute` ignores them.
-        expert_of_row = torch.searchsorted(routing.offsets, places, right=True).clamp(max=num_experts - 1)
-        rows = module._apply_post_expert_norm(rows, expert_of_row)
-    return functions.unpermute(rows, routing, top_k_weights).to(hidden_states.dtype)
+    *maps, _ = functions.route(top_k_index, w_up.shape[0])
+    activation = module._apply_gate if module.has_gate else module.act_fn
+    options = Options(activation, 0.0, 0.0, fp8, finish=functools.partial(_normalise, module) if normalises else None)
+    parameters = Parameters(w_up, w_down, up_bias, down_bias)
+    return run_layer("experts", hidden_states, Maps(*maps), top_k_weights, parameters, options).to(hidden_states.dtype)
+
+
+def _normalise(module: Any, rows: Tensor, offsets: Tensor) -> Tensor:
+    places = torch.arange(rows.shape[0], dtype=torch.int32, device=rows.device)
+    # Unused rows lie past the last group. They need some valid expert, and `unpermute` ignores them.
+    expert_of_row = torch.searchsorted(offsets, places, right=True).clamp(max=offsets.shape[0] - 1)
+    return module._apply_post_expert_norm(rows, expert_of_row)

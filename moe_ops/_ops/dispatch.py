@@ -3,12 +3,13 @@
 import torch
 from torch import Tensor
 
-from .._ops.checks import Checks
-from .._ops.dtypes import operand_dtype
-from .._ops.experts import check_gate, check_layer
-from .._ops.library import composite, ops
-from .._ops.route import checked_route
 from .._runtime.dtypes import sum_dtype
+from .checks import Checks
+from .dtypes import operand_dtype
+from .experts import check_gate, check_layer
+from .layer import Parameters
+from .library import composite, ops
+from .route import checked_route
 
 OP = "parallel.experts"
 # Expert ids travel beside the probabilities, as floats, which hold whole numbers exactly up to here.
@@ -73,7 +74,9 @@ def _plan_dispatch(
     """
     check = Checks(OP)
     check_division(check, num_experts, ranks)
-    check_layer(x, expert_ids, probs, w_up, w_down, up_bias, down_bias, fp8, activation, OP)
+    check_layer(
+        check, x, expert_ids, probs, Parameters(w_up, w_down, up_bias, down_bias), fp8=fp8, activation=activation
+    )
     check_gate(check, alpha, limit)
     share = num_experts // ranks
     check.that(

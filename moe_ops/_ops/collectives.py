@@ -1,16 +1,23 @@
-"""Groups, and functional collectives with the gradients that this package needs."""
+"""Functional collectives with the gradients that this package needs."""
 
+import importlib
 from typing import Any, NamedTuple
 
 import torch
-import torch.distributed as dist
-import torch.distributed._functional_collectives
 from torch import Tensor
-from torch.distributed.device_mesh import DeviceMesh
 
+from .._runtime.compat import guarded
 from .._runtime.dtypes import sum_dtype
 
-Group = dist.ProcessGroup | DeviceMesh | None
+
+@guarded(lambda: None)
+def _register_gradients() -> None:
+    """PyTorch gives the collectives their gradients in this module, and an exported program may hold them."""
+    if torch.distributed.is_available():
+        importlib.import_module("torch.distributed._functional_collectives")
+
+
+_register_gradients()
 # The ops themselves return plain tensors, where their Python wrappers return a subclass in eager code.
 _functional = torch.ops._c10d_functional
 
@@ -21,25 +28,6 @@ class Peers(NamedTuple):
     name: str
     rank: int
     size: int
-
-
-def peers_of(op: str, group: Group) -> Peers:
-    if isinstance(group, DeviceMesh):
-        if group.ndim != 1:
-            raise ValueError(
-                f"moe_ops.{op}: group must be a one-dimensional mesh, got {group.ndim} dimensions; "
-                'pick one, as in mesh["ep"]'
-            )
-        group = group.get_group()
-    elif group is None:
-        if not dist.is_initialized():
-            raise RuntimeError(f"moe_ops.{op}: there is no process group; call torch.distributed.init_process_group")
-        group = dist.group.WORLD
-    if not isinstance(group, dist.ProcessGroup):
-        raise TypeError(
-            f"moe_ops.{op}: group must be a ProcessGroup that this rank is in, a DeviceMesh or None, got {group!r}"
-        )
-    return Peers(group.group_name, group.rank(), group.size())
 
 
 def all_to_all(rows: Tensor, sent: list[int], received: list[int], peers: Peers) -> Tensor:

@@ -1,0 +1,92 @@
+"""The grouped products and the expert layer."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from .._formats.operands import Maps
+from .._ops.arguments import refuse_tensors
+from .._ops.layer import Options, Parameters, run_layer
+
+__all__ = ["experts", "grouped_mm", "grouped_mm_wgrad_", "quantize", "scaled_grouped_mm"]
+
+
+def grouped_mm(
+    x: Tensor,
+    w: Tensor,
+    offsets: Tensor,
+    bias: Tensor | None = None,
+    *,
+    out_dtype: torch.dtype | None = None,
+    fp8: str | None = None,
+) -> Tensor:
+    """Multiply each group of rows of `x` `[R, K]` by its matrix in `w` `[E, K, N]`, and add its `bias` `[E, N]`.
+
+    `offsets` `[E]` holds each group's end. Rows past the last come out as zeros. With `fp8` set to `"tensor"`, `"row"`
+    or `"block"`, the product and both gradient products run in fp8 under that scaling recipe.
+    """
+    return torch.ops.moe.grouped_mm(x, w, offsets, bias, out_dtype, fp8)
+
+
+def grouped_mm_wgrad_(out: Tensor, x: Tensor, dy: Tensor, offsets: Tensor) -> None:
+    """Add the weight gradient of `grouped_mm`, `x.T @ dy` for each group, into the fp32 buffer `out` `[E, K, N]`."""
+    torch.ops.moe.grouped_mm_wgrad_(out, x, dy, offsets)
+
+
+def experts(
+    x: Tensor,
+    expert_ids: Tensor,
+    probs: Tensor,
+    w_up: Tensor,
+    w_down: Tensor,
+    *,
+    activation: str | Callable[[Tensor], Tensor] = "swiglu",
+    up_bias: Tensor | None = None,
+    down_bias: Tensor | None = None,
+    fp8: str | None = None,
+    capacity: int | None = None,
+    alpha: float = 1.702,
+    limit: float = 7.0,
+) -> Tensor:
+    """The expert layer: each token `[T, H]` goes through the MLPs in `expert_ids` `[T, k]`, summed by `probs`.
+
+    `w_up` is `[E, 2I, H]` with the gate half first, or `[E, I, H]` for an ungated activation; `w_down` is `[E, H, I]`.
+    `activation` is `"swiglu"`, `"geglu"`, `"geglu_tanh"`, `"reglu"`, `"swiglu_oss"` (interleaved, with `alpha` and
+    `limit`), the ungated `"relu2"`, `"gelu"`, `"silu"`, `"relu"`, or a function from the up projection to `[R, I]`.
+    """
+    refuse_tensors("experts", alpha=alpha, limit=limit)
+    if not callable(activation):
+        return torch.ops.moe.experts(
+            x, expert_ids, probs, w_up, w_down, activation, up_bias, down_bias, fp8, capacity, alpha, limit
+        )
+    parameters = Parameters(w_up, w_down, up_bias, down_bias)
+    *maps, _ = torch.ops.moe._route_layer(x, expert_ids, probs, *parameters, fp8, capacity)
+    return run_layer("experts", x, Maps(*maps), probs, parameters, Options(activation, alpha, limit, fp8))
+
+
+def quantize(x: Tensor, block: Sequence[int], *, dtype: torch.dtype = torch.float8_e4m3fn) -> tuple[Tensor, Tensor]:
+    """fp8 data `q` and fp32 scales of the rank of `x`, with `x ~ q * scale`. Neither has a gradient.
+
+    One scale covers a `block` of the last two dimensions, where -1 means the whole of one. `q` keeps the layout of `x`.
+    """
+    return torch.ops.moe.quantize(x, block, dtype)
+
+
+def scaled_grouped_mm(
+    xq: Tensor,
+    wq: Tensor,
+    x_scale: Tensor,
+    w_scale: Tensor,
+    offsets: Tensor,
+    bias: Tensor | None = None,
+    *,
+    out_dtype: torch.dtype = torch.bfloat16,
+    use_fast_accum: bool = True,
+) -> Tensor:
+    """`grouped_mm` of fp8 operands, with scales per tensor, per row or per block. The result has no gradient.
+
+    With tensor or row scales, Hopper sums in about 14 bits unless `use_fast_accum` is false. That is slower, and is
+    needed where the terms of a sum mostly share their sign.
+    """
+    return torch.ops.moe.scaled_grouped_mm(xq, wq, x_scale, w_scale, offsets, bias, out_dtype, use_fast_accum)

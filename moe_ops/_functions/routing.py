@@ -1,0 +1,61 @@
+"""Choosing rows for slots, and moving them."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+__all__ = ["Routing", "permute", "permute_probs", "route", "route_mask", "sort_chunks", "unpermute"]
+
+
+class Routing(NamedTuple):
+    """Where each slot's row lies. All four are int32, and -1 means none."""
+
+    row_of_slot: Tensor  # [T, k]
+    slot_of_row: Tensor  # [R]
+    offsets: Tensor  # [E]: each group's end, padding included
+    counts: Tensor  # [E]: the slots that asked for each expert, before any drop
+
+
+def _maps(op: str, routing: Routing) -> tuple[Tensor, Tensor]:
+    if not isinstance(routing, (tuple, list)) or len(routing) < 2:
+        got = "a tensor" if isinstance(routing, Tensor) else type(routing).__name__
+        raise TypeError(f"moe_ops.{op}: routing must be the Routing that route() returns, got {got}")
+    return routing[0], routing[1]
+
+
+def route(expert_ids: Tensor, num_experts: int, *, align: int = 1, capacity: int | None = None) -> Routing:
+    """Order the slots of `expert_ids` `[T, k]` by expert, then by slot.
+
+    An id outside `[0, num_experts)` drops its slot, and so does an expert that already has `capacity` slots.
+    Each group is padded to a multiple of `align` rows.
+    """
+    return Routing(*torch.ops.moe.route(expert_ids, num_experts, align, capacity))
+
+
+def route_mask(mask: Tensor, num_rows: int, *, align: int = 1) -> Routing:
+    """Route by a mask `[T, E]` that has at most `num_rows` set entries; the last in sorted order lose if it has more.
+
+    Slots and probabilities are then `[T, E]`.
+    """
+    return Routing(*torch.ops.moe.route_mask(mask, num_rows, align))
+
+
+def permute(x: Tensor, routing: Routing) -> Tensor:
+    """Copy tokens `[T, H]` to their rows `[R, H]`. Rows without a slot are zeros."""
+    return torch.ops.moe.permute(x, *_maps("permute", routing))
+
+
+def permute_probs(probs: Tensor, routing: Routing) -> Tensor:
+    """Move probabilities `[T, k]` to their rows `[R]`. Rows without a slot get 0."""
+    return torch.ops.moe.permute_probs(probs, *_maps("permute_probs", routing))
+
+
+def unpermute(rows: Tensor, routing: Routing, probs: Tensor | None = None) -> Tensor:
+    """Sum each token's rows, `[R, H]` to `[T, H]`, weighted by `probs` `[T, k]` if given."""
+    return torch.ops.moe.unpermute(rows, *_maps("unpermute", routing), probs)
+
+
+def sort_chunks(rows: Tensor, sizes: Tensor, order: Tensor) -> Tensor:
+    """Cut the first dimension into chunks of `sizes` and put chunk `order[i]` i-th. Rows past the last are zeros."""
+    return torch.ops.moe.sort_chunks(rows, sizes, order)

@@ -1,0 +1,102 @@
+"""The expert layer's backward pass.
+
+With `G = grad @ w_down` and the activation `A` recomputed, a probability's gradient is `G . A`. The down projection's
+output is therefore never kept (SonicMoE, arXiv:2512.14080).
+"""
+
+from typing import Any
+
+from torch import Tensor
+
+from ..._formats.operands import LayerTargets, Maps, Mlps, Rows, Target, Weight
+from ..._runtime.runner import Runner
+from ..common.activation import Gradients
+from ..gemm.group_sum import group_sum
+from ..gemm.grouped_mm import multiply_groups
+from ..gemm.product import Multiplication
+from ..gemm.wgrad import sum_groups, wgrad_problem
+from ..routing.schedule import Groups
+from ..routing.unpermute import SlotSums, combine
+from ..select import permutes_first
+from .down_backward import down_backward
+from .forward import permuted, weights_of
+
+
+def _gradient_shape(weight: Weight, target: Target) -> tuple[int, ...]:
+    return weight.data.shape if target.transposed else weight.data.mT.shape
+
+
+def _of_no_rows(run: Runner, x: Tensor, maps: Maps, mlps: Mlps, targets: LayerTargets) -> dict[str, Any]:
+    experts, _, cols = mlps.up.data.shape
+    return dict(
+        x=targets.x and run.zeros(x.shape, targets.x),
+        probs=targets.probs and run.zeros(maps.row_of_slot.shape, targets.probs),
+        up=targets.up and run.zeros(_gradient_shape(mlps.up, targets.up), targets.up.dtype),
+        down=targets.down and run.zeros(_gradient_shape(mlps.down, targets.down), targets.down.dtype),
+        up_bias=targets.up_bias and run.zeros((experts, cols), targets.up_bias),
+    )
+
+
+def experts_backward(
+    run: Runner,
+    grad: Tensor,
+    hidden: Tensor,
+    x: Tensor,
+    maps: Maps,
+    probs: Tensor | None,
+    mlps: Mlps,
+    targets: LayerTargets,
+) -> tuple[Tensor, ...]:
+    """The gradients in the order of `targets`. The rows of `x`'s go before the weights' come, which lowers the peak."""
+
+    def in_order(found: dict[str, Tensor | None]) -> tuple[Tensor, ...]:
+        return tuple(
+            run.empty((0,), grad.dtype) if (each := found.get(name)) is None else each for name in targets._fields
+        )
+
+    if run.is_empty(maps.row_of_slot, hidden):
+        return in_order(_of_no_rows(run, x, maps, mlps, targets))
+    up, down, found = targets.up, targets.down, dict[str, Tensor | None]()
+    groups = Groups(run, maps.offsets, hidden.shape[0], with_queue=bool(up or down))
+
+    def through_down(d_rows: Rows) -> Multiplication:
+        return Multiplication(run, d_rows, mlps.down.transposed(), layout=mlps.activation.layout)
+
+    d_rows = maps.tokens(grad)
+    readers = [through_down(d_rows).problem("down_backward")]
+    if down:
+        like_weighted = Rows(run.like((hidden.shape[0], mlps.down.data.shape[1]), hidden.dtype))
+        readers.append(wgrad_problem(groups, down.ordered(d_rows, like_weighted), down.dtype))
+    if permutes_first(readers, run.card):
+        d_rows = permuted(run, grad, maps)
+    d_hidden, weighted, terms = down_backward(
+        through_down(d_rows),
+        groups,
+        hidden=hidden,
+        weights=weights_of(run, probs, maps),
+        num_slots=x.shape[0] * maps.row_of_slot.shape[1],
+        curve=mlps.activation,
+        wanted=Gradients(d_hidden=targets.x or up or targets.up_bias, weighted=down, terms=targets.probs),
+    )
+    if down:
+        found["down"] = sum_groups(groups, down.ordered(d_rows, Rows(weighted)), down.dtype)
+
+    rows, job = None, None
+    if targets.x and run.is_empty(x):
+        found["x"] = run.zeros(x.shape, targets.x)
+    elif targets.x:
+        rows = multiply_groups(Multiplication(run, Rows(d_hidden), mlps.up.transposed()), groups, targets.x)
+    if targets.probs:
+        found["probs"] = run.empty(maps.row_of_slot.shape, targets.probs)
+        job = SlotSums(terms, groups.offsets, found["probs"])
+    if rows is not None or job:
+        found.setdefault("x", combine(run, rows, maps.row_of_slot, job=job))
+
+    if targets.up_bias:
+        found["up_bias"] = group_sum(run, Rows(d_hidden), maps.offsets, targets.up_bias, None)
+    if up:
+        x_rows = maps.tokens(x)
+        if permutes_first([wgrad_problem(groups, up.ordered(Rows(d_hidden), x_rows), up.dtype)], run.card):
+            x_rows = permuted(run, x, maps)
+        found["up"] = sum_groups(groups, up.ordered(Rows(d_hidden), x_rows), up.dtype)
+    return in_order(found)

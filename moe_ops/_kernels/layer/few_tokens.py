@@ -1,0 +1,148 @@
+"""The layer's forward pass for a few tokens: two launches, and no sort.
+
+There is a program for each slot and slice of columns. It reads all the ids, and goes on only if its slot *leads*: if it
+is the first of a tile's worth that chose one expert. So an expert's weights are read once, however many slots chose it.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ..._formats.operands import Mlps, Rows
+from ..._runtime.runner import Config, Runner, block_for, cdiv
+from ..common.activation import activate
+from ..common.tiles import alternate_columns, halves
+from ..gemm.loading import Left, Operands, Right, Tile, tile_columns
+from ..gemm.product import Multiplication, multiply
+from ..problem import Choice
+from ..routing.route import load_ids
+from ..select import FEW_SLOTS, FEW_TOKENS, choose
+from .forward import up_product
+
+
+class Few(NamedTuple):
+    TOP_K: int
+    # Powers of two that cover the tokens and the slots of any call.
+    TOKENS: int
+    SLOTS: int
+    # The down projection's slices of columns.
+    SLICES: int
+
+
+class Combined(NamedTuple):
+    rows: Any  # [T * k, H]: each slot's down projection
+    arrivals: Any  # for each slice of columns, the programs that are done with it
+    probs: Any
+    out: Any
+
+
+@triton.jit
+def _led_slots(ids: tl.tensor, num_slots: tl.tensor, P: tl.constexpr, F: tl.constexpr) -> tl.tuple:
+    """This program's expert, or -1 if its slot does not lead, and the tile's slots, with -1 for none."""
+    own = tl.program_id(0) % num_slots
+    lanes = tl.arange(0, F.SLOTS)
+    expert = load_ids(ids, own, num_slots, P.E)
+    same = load_ids(ids, lanes, num_slots, P.E) == expert
+    earlier = tl.sum((same & (lanes < own)).to(tl.int32))
+    places = tl.where(same, tl.cumsum(same.to(tl.int32), 0) - 1 - earlier, -1)
+    slots = tl.max(tl.where(places[None, :] == tl.arange(0, P.BM)[:, None], lanes[None, :], -1), 1)
+    return tl.where(earlier % P.BM == 0, expert, -1), slots
+
+
+@triton.jit(do_not_specialize=["x_rows"])
+def few_up_kernel(
+    x: Left,
+    w: Right,
+    ids: tl.tensor,
+    out: tl.tensor,
+    arrivals: tl.tensor,
+    x_rows: tl.tensor,
+    P: tl.constexpr,
+    A: tl.constexpr,
+    F: tl.constexpr,
+) -> None:
+    """Writes each slot's activation, and clears `arrivals` for the next launch."""
+    num_slots = tl.cast(x_rows * F.TOP_K, tl.int32)
+    expert, slots = _led_slots(ids, num_slots, P, F)
+    if expert >= 0:
+        tile = Tile(expert, 0, 0, tl.program_id(0) // num_slots, slots // F.TOP_K, slots >= 0)
+        total = multiply(Operands(x, w, x_rows, x.data, w.data), tile, P)
+        if A.layout == "ungated":
+            gate, up = total, total
+        else:
+            gate, up = halves(total) if P.PAIRED else alternate_columns(total)
+        I: tl.constexpr = P.N if A.layout == "ungated" else P.N // 2
+        cols = (tile.col * gate.shape[1] + tl.arange(0, gate.shape[1]))[None, :]
+        tl.store(
+            out + slots.to(tl.int64)[:, None] * I + cols, activate(gate, up, A)[0], tile.live[:, None] & (cols < I)
+        )
+    for piece in range(tl.program_id(0), F.SLICES, tl.num_programs(0)):
+        tl.store(arrivals + piece, 0)
+
+
+@triton.jit
+def _sum_choices(
+    ids: tl.tensor, combined: Combined, num_slots: tl.tensor, tile: Tile, P: tl.constexpr, F: tl.constexpr
+) -> None:
+    """In the order of each token's choices, so the sum does not depend on which program makes it."""
+    UNROLL: tl.constexpr = F.TOP_K if F.TOP_K < 8 else 8
+    tokens = tl.arange(0, F.TOKENS)[:, None].to(tl.int64)
+    cols, inside = tile_columns(tile, P)
+    total = tl.zeros((F.TOKENS, P.BN), P.SUM)
+    for base in range(0, F.TOP_K, UNROLL):
+        for choice in tl.static_range(UNROLL):
+            slots = tokens * F.TOP_K + base + choice
+            present = (slots < num_slots) & (base + choice < F.TOP_K)
+            # The loads do not wait for the ids, so a dropped slot's unwritten row is discarded afterwards.
+            row = tl.load(combined.rows + slots * P.N + cols, present & inside, other=0.0, cache_modifier=".cg")
+            term = row.to(P.SUM) * tl.load(combined.probs + slots, present, other=0.0).to(P.SUM)
+            total += tl.where(present & (load_ids(ids, slots, num_slots, P.E) >= 0), term, 0.0)
+    tl.store(combined.out + tokens * P.N + cols, total, (tokens * F.TOP_K < num_slots) & inside)
+
+
+@triton.jit(do_not_specialize=["x_rows"])
+def few_down_kernel(
+    x: Left, w: Right, ids: tl.tensor, combined: Combined, x_rows: tl.tensor, P: tl.constexpr, F: tl.constexpr
+) -> None:
+    """The last program to finish a slice of columns sums it over each token's slots."""
+    num_slots = tl.cast(x_rows, tl.int32)
+    expert, slots = _led_slots(ids, num_slots, P, F)
+    tile = Tile(expert, 0, 0, tl.program_id(0) // num_slots, slots, slots >= 0)
+    if expert >= 0:
+        total = multiply(Operands(x, w, x_rows, x.data, w.data), tile, P)
+        cols, inside = tile_columns(tile, P)
+        tl.store(combined.rows + slots.to(tl.int64)[:, None] * P.N + cols, total, tile.live[:, None] & inside)
+    # One thread announces the stores of all.
+    tl.debug_barrier()
+    if tl.atomic_add(combined.arrivals + tile.col, 1, sem="acq_rel") == num_slots - 1:
+        _sum_choices(ids, combined, num_slots, tile, P, F)
+
+
+def _configs(product: Multiplication, choice: Choice, num_slots: int) -> list[Config]:
+    """Making a descriptor would take a program longer than its loads."""
+    tiles = choice.tiles
+    constants = dict(P=product.constants(tiles, tma_loads=False))
+    return [Config(num_slots * cdiv(product.cols, tiles.cols), constants, tiles.warps, tiles.stages)]
+
+
+def few_tokens(run: Runner, x: Tensor, expert_ids: Tensor, probs: Tensor, mlps: Mlps) -> Tensor:
+    """For at least one and at most `FEW_TOKENS` tokens and `FEW_SLOTS` slots, and no empty weight."""
+    (tokens, top_k), (_, inner, width) = expert_ids.shape, mlps.down.data.shape
+    num_slots, ids = tokens * top_k, run.contiguous(expert_ids)
+    activated = run.empty((num_slots, inner), x.dtype)
+    up, down = up_product(run, Rows(x), mlps), Multiplication(run, Rows(activated), mlps.down)
+    up_choice = choose(run, up.problem("few_up")._replace(rows=run.hint(num_slots)))
+    down_choice = choose(run, down.problem("few_down"))
+    few = Few(top_k, FEW_TOKENS, block_for(FEW_TOKENS * top_k, FEW_SLOTS), cdiv(width, down_choice.tiles.cols))
+
+    arrivals = run.empty((few.SLICES,), torch.int32)
+    arguments = dict(up.arguments(), ids=ids, out=activated, arrivals=arrivals, A=mlps.activation, F=few)
+    run.launch(few_up_kernel, arguments, _configs(up, up_choice, num_slots))
+    out = run.empty((tokens, width), x.dtype)
+    combined = Combined(run.empty((num_slots, width), x.dtype), arrivals, run.contiguous(probs), out)
+    arguments = dict(down.arguments(), ids=ids, combined=combined, F=few)
+    run.launch(few_down_kernel, arguments, _configs(down, down_choice, num_slots), updates=("combined_arrivals",))
+    return out

@@ -1,0 +1,110 @@
+"""The expert layer's forward pass, and its up projection with the activation in the epilogue."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ..._formats.operands import Maps, Mlps, Rows
+from ..._runtime.runner import Runner
+from ..common.activation import activate
+from ..common.tiles import Output, Slots, alternate_columns, halves, open_output, row_probs, store_rows
+from ..gemm.grouped_mm import multiply_groups
+from ..gemm.loading import Left, Operands, Right, open_rows, open_weights
+from ..gemm.product import Multiplication, listed_tile, multiply
+from ..routing.permute import permute
+from ..routing.schedule import Groups
+from ..routing.unpermute import unpermute
+from ..select import choose, permutes_first
+
+
+@triton.jit(do_not_specialize=["x_rows", "num_rows", "num_slots"])
+def up_projection_kernel(
+    x: Left,
+    w: Right,
+    table: tl.tensor,
+    weights: Slots,
+    hidden: tl.tensor,
+    out: tl.tensor,
+    x_rows: tl.tensor,
+    num_rows: tl.tensor,
+    num_slots: tl.tensor,
+    P: tl.constexpr,
+    A: tl.constexpr,
+) -> None:
+    """Writes the activation to `out`, whose rows past the last group nothing reads, and its input to `hidden`."""
+    I: tl.constexpr = P.N if A.layout == "ungated" else P.N // 2
+    HALF: tl.constexpr = P.BN // 2
+    COL_TILES: tl.constexpr = (P.N + P.BN - 1) // P.BN
+    operands = Operands(x, w, x_rows, open_rows(x, x_rows, P), open_weights(w, P))
+    output = open_output(out, I, I, P)
+    if hidden is not None:
+        lows = open_output(hidden, P.N, I if P.PAIRED else P.N, P)
+        highs = open_output(hidden + I, P.N, I, P) if P.PAIRED else lows
+
+    for index in tl.range(tl.program_id(0), tl.load(table) * COL_TILES, tl.num_programs(0), flatten=P.FLATTEN):
+        tile = listed_tile(operands, table, index, P)
+        first, end = tile.first, tile.end
+        total = multiply(operands, tile, P)
+        low, high = halves(total)
+        if hidden is not None:
+            store_rows(lows, low, first, end, tile.col * (HALF if P.PAIRED else P.BN))
+            store_rows(highs, high, first, end, tile.col * HALF if P.PAIRED else tile.col * P.BN + HALF)
+
+        weight = row_probs(weights, first + tl.arange(0, P.BM), end, num_slots, P.SUM)
+        if A.layout == "ungated":
+            store_rows(output, activate(low, low, A)[0] * weight, first, end, tile.col * P.BN)
+            store_rows(output, activate(high, high, A)[0] * weight, first, end, tile.col * P.BN + HALF)
+        else:
+            if not P.PAIRED:
+                low, high = alternate_columns(total)
+            store_rows(output, activate(low, high, A)[0] * weight, first, end, tile.col * HALF)
+
+    if hidden is not None:
+        for spare in range(tl.load(table + 1) + 16 * tl.program_id(0), num_rows, 16 * tl.num_programs(0)):
+            for col in range(0, P.N, P.BN):
+                store_rows(Output(hidden, P.N, P.N), tl.zeros((16, P.BN), P.SUM), spare, num_rows, col)
+
+
+def up_product(run: Runner, rows: Rows, mlps: Mlps) -> Multiplication:
+    layout = mlps.activation.layout
+    return Multiplication(run, rows, mlps.up, layout=layout, paired=layout == "halves")
+
+
+def permuted(run: Runner, tokens: Tensor, maps: Maps) -> Rows:
+    return Rows(permute(run, tokens, maps.row_of_slot, maps.slot_of_row))
+
+
+def weights_of(run: Runner, probs: Tensor | None, maps: Maps) -> Slots:
+    return Slots(None, None) if probs is None else Slots(run.contiguous(probs), run.contiguous(maps.slot_of_row))
+
+
+def experts(
+    run: Runner, x: Tensor, maps: Maps, probs: Tensor | None, mlps: Mlps, probs_first: bool, save: bool
+) -> tuple[Tensor | None, Tensor]:
+    """The layer's output, and the pre-activation if `save` asks for it."""
+    num_rows, (_, inner, width) = maps.slot_of_row.shape[0], mlps.down.data.shape
+    hidden_shape = (num_rows if save else 0, mlps.up.data.shape[2])
+    if run.is_empty(maps.row_of_slot, maps.slot_of_row):
+        return run.zeros((x.shape[0], width), x.dtype), run.zeros(hidden_shape, x.dtype)
+
+    up = up_product(run, maps.tokens(x), mlps)
+    if permutes_first([up.problem("up_projection")], run.card):
+        up = up_product(run, permuted(run, x, maps), mlps)
+    groups, choice = Groups(run, maps.offsets, num_rows), choose(run, up.problem("up_projection"))
+    table = groups.table(choice.tiles.rows)
+    hidden, activated = run.empty(hidden_shape, x.dtype), run.empty((num_rows, inner), x.dtype)
+    arguments = dict(
+        up.arguments(),
+        table=table,
+        weights=weights_of(run, probs if probs_first else None, maps),
+        hidden=hidden if save else None,
+        out=activated,
+        num_rows=num_rows,
+        num_slots=x.shape[0] * maps.row_of_slot.shape[1],
+        A=mlps.activation,
+    )
+    samples = groups.samples(choice.tiles.rows)
+    up.launch(up_projection_kernel, choice, arguments, tma_store=run.tma_reads(activated), samples=samples)
+
+    rows = multiply_groups(Multiplication(run, Rows(activated), mlps.down), groups, x.dtype)
+    return unpermute(run, rows, maps.row_of_slot, None if probs_first else probs), hidden

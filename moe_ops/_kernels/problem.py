@@ -1,0 +1,64 @@
+"""What `select` is asked, and what it answers."""
+
+from typing import NamedTuple
+
+from .._runtime.runner import cdiv
+
+
+class Problem(NamedTuple):
+    """`groups` products of `[rows of a group, depth] @ [depth, cols]`, or their weight gradients `[depth, cols]`."""
+
+    kind: str  # the job, such as "product", "up_projection" or "wgrad"
+    groups: int
+    rows: int  # in all groups together; a typical value if it varies
+    depth: int
+    cols: int
+    width: int  # the bytes of an operand's element
+    out_width: int
+    # Whether TMA could read the rows, and in which order it can read the other operand: "nk", "kn", or None.
+    aligned_rows: bool = False
+    other_order: str | None = None
+    # Which operand, "left" or "right", holds tokens that the loads gather.
+    gathered: str | None = None
+    # "fast", "promoted" (fp8 with fp32 sums) or "blockwise".
+    summing: str = "fast"
+    # The activation's layout, if the epilogue has one.
+    layout: str | None = None
+    # Whether the epilogue reads a vector along the columns.
+    vectors: bool = False
+    # Whether Inductor has pointwise work to add to the epilogue, or the result is added to what is there.
+    fused: bool = False
+    # The rank of an adapter whose product joins the reduction.
+    rank: int = 0
+
+    @property
+    def group_rows(self) -> int:
+        return cdiv(self.rows, self.groups)
+
+    @property
+    def tma(self) -> bool:
+        return self.aligned_rows and self.other_order is not None and not self.gathered
+
+
+class Tiles(NamedTuple):
+    rows: int
+    cols: int
+    depth: int
+    warps: int
+    stages: int
+    # Programs that share an SM, so that one's epilogue overlaps another's main loop.
+    residents: int = 1
+    # Whether Triton fuses the tile loop with the main loop, which starts the next tile's loads before the epilogue.
+    flatten: bool = False
+
+
+class Choice(NamedTuple):
+    kernel: str
+    tiles: Tiles
+    reason: str
+    # What autotuning may try instead. All have the height of `tiles`.
+    variants: tuple[Tiles, ...] = ()
+    # How much slower gathering in the loads is than reading permuted rows, in columns of a product.
+    gather_cost: int = 0
+    # Whether the kernel is one of those in `hopper`.
+    hand_scheduled: bool = False

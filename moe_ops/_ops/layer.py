@@ -1,0 +1,117 @@
+"""The expert layer on a given routing, written once for `experts`, expert parallelism, the adapters and the passes."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from torch import Tensor
+
+from .._formats import RECIPES
+from .._formats.operands import Maps
+from .arguments import activated
+from .dtypes import cast_weight, operand_dtype
+from .fp8 import Source, fp8_linear
+from .fused_layer import ACTIVATION, MAPS, WEIGHTS
+from .library import composite, needs_grad, ops
+
+
+class Parameters(NamedTuple):
+    """The experts' weights `[E, out, in]` and biases."""
+
+    w_up: Tensor
+    w_down: Tensor
+    up_bias: Tensor | None
+    down_bias: Tensor | None
+
+
+class Options(NamedTuple):
+    activation: str | Callable[[Tensor], Tensor]
+    alpha: float
+    limit: float
+    fp8: str | None
+    # Whether the probabilities multiply the activation, and so leave `down_bias` unweighted.
+    probs_first: bool = False
+    # What becomes of the down projection's rows before they are summed, given them and the groups' ends.
+    finish: Callable[[Tensor, Tensor], Tensor] | None = None
+
+
+def _stepwise(op: str, x: Tensor, maps: Maps, probs: Tensor | None, parameters: Parameters, options: Options) -> Tensor:
+    """The layer as separate ops: for a Python activation, and for fp8, which quantises between the products."""
+    w_up, w_down, up_bias, down_bias = parameters
+    row_of_slot, slot_of_row, offsets = maps
+    activation, fp8 = options.activation, options.fp8
+
+    def project(source: Source, w: Tensor, bias: Tensor | None) -> Tensor:
+        if fp8 is not None and not callable(activation):
+            return fp8_linear(source, w.mT, offsets, bias, source.data.dtype, RECIPES[fp8])
+        # Public ops, in which the graph passes can still find a named activation.
+        rows = source.data if source.slot_of_row is None else ops.permute(source.data, row_of_slot, slot_of_row)
+        return ops.grouped_mm(rows, w.mT, offsets, bias, None, fp8)
+
+    hidden = project(Source(x, row_of_slot, slot_of_row), w_up, up_bias)
+    if callable(activation):
+        source = Source(activated(op, activation, hidden, w_down.shape[2]))
+    else:
+        source = Source(hidden, activation=activation, alpha=options.alpha, limit=options.limit)
+    rows = project(source, w_down, None if options.probs_first else down_bias)
+    if options.finish is not None:
+        rows = options.finish(rows, offsets)
+    out = ops.unpermute(rows, row_of_slot, slot_of_row, probs)
+    if down_bias is None or not options.probs_first:
+        return out
+    # A product of depth 0 spreads the bias over the rows.
+    no_rows, no_weight = rows.new_empty(rows.shape[0], 0), rows.new_empty(w_down.shape[0], 0, w_down.shape[1])
+    bias_rows = ops._grouped_mm(no_rows, no_weight, offsets, down_bias, rows.dtype, None)
+    return out + ops._unpermute(bias_rows, row_of_slot, slot_of_row, None)
+
+
+@composite(
+    f"_routed_experts(Tensor x, {MAPS}, Tensor? probs, {WEIGHTS}, {ACTIVATION}, bool probs_first, str? fp8) -> Tensor"
+)
+def routed_experts(
+    x: Tensor,
+    row_of_slot: Tensor,
+    slot_of_row: Tensor,
+    offsets: Tensor,
+    probs: Tensor | None,
+    w_up: Tensor,
+    w_down: Tensor,
+    up_bias: Tensor | None,
+    down_bias: Tensor | None,
+    activation: str,
+    alpha: float,
+    limit: float,
+    probs_first: bool,
+    fp8: str | None,
+) -> Tensor:
+    """The layer with a named activation, on checked arguments."""
+    dtype, maps = operand_dtype(x), Maps(row_of_slot, slot_of_row, offsets)
+    x = x if x.dtype == dtype else x.to(dtype)
+    if fp8 is not None:
+        options = Options(activation, alpha, limit, fp8, probs_first)
+        return _stepwise("experts", x, maps, probs, Parameters(w_up, w_down, up_bias, down_bias), options)
+    save = needs_grad(x, probs, w_up, w_down, up_bias, down_bias)
+    (up, up_master), (down, down_master) = cast_weight(w_up, dtype), cast_weight(w_down, dtype)
+    return ops._experts.default(
+        x,
+        *maps,
+        probs,
+        up,
+        down,
+        up_bias,
+        down_bias,
+        up_master,
+        down_master,
+        activation,
+        alpha,
+        limit,
+        probs_first,
+        save,
+    )[0]
+
+
+def run_layer(op: str, x: Tensor, maps: Maps, probs: Tensor, parameters: Parameters, options: Options) -> Tensor:
+    """For Python code, which Dynamo may trace. `op` is the name under which errors are raised."""
+    activation, alpha, limit, fp8, probs_first, _ = options
+    if callable(activation):
+        return _stepwise(op, x, maps, probs, parameters, options)
+    return ops._routed_experts(x, *maps, probs, *parameters, activation, alpha, limit, probs_first, fp8)

@@ -1,0 +1,72 @@
+"""A launch as text, so that compiled code can call one that no template can hold, in any later process too."""
+
+import functools
+import importlib
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import triton.language as tl
+from torch import Tensor
+
+from .eager import Executor
+from .runner import Config, Runner
+
+
+class Operand(NamedTuple):
+    """Stands for the tensor or the symbolic size at this place among the call's reads, writes and sizes."""
+
+    place: int
+
+
+def _path(value: Any) -> str:
+    return f"{value.__module__}:{value.__name__}"
+
+
+def _find(path: str) -> Any:
+    module, name = path.split(":")
+    if not module.startswith("moe_ops."):
+        raise ValueError(f"moe_ops: an external launch names only its own kernels and types, got {path}")
+    return getattr(importlib.import_module(module), name)
+
+
+def _encode(value: Any) -> Any:
+    if isinstance(value, tl.dtype):
+        return {"dtype": value.name}
+    if hasattr(value, "_fields"):
+        return {"type": _path(type(value)), "parts": [_encode(part) for part in value]}
+    return [_encode(part) for part in value] if isinstance(value, tuple) else value
+
+
+def _decode(value: Any, operands: Sequence[Any]) -> Any:
+    if isinstance(value, list):
+        return tuple(_decode(part, operands) for part in value)
+    if not isinstance(value, dict):
+        return value
+    if "dtype" in value:
+        return tl.dtype(value["dtype"])
+    made = _find(value["type"])(*_decode(value["parts"], operands))
+    return operands[made.place] if isinstance(made, Operand) else made
+
+
+def describe(kernel: Any, arguments: Mapping[str, Any], config: Config) -> str:
+    """`arguments` and the number of programs hold an `Operand` for whatever is known only at run time."""
+    named = {name: _encode(value) for name, value in {**arguments, **config.constants}.items()}
+    shape = _encode((config.programs, config.warps, config.stages))
+    return json.dumps({"kernel": _path(kernel.fn), "arguments": named, "shape": shape}, separators=(",", ":"))
+
+
+@functools.cache
+def _executor(description: str, tensors: int, sizes: int) -> Executor:
+    launch = json.loads(description)
+
+    def program(run: Runner, operands: Sequence[Any]) -> None:
+        programs, warps, stages = _decode(launch["shape"], operands)
+        arguments = {name: _decode(value, operands) for name, value in launch["arguments"].items()}
+        run.launch(_find(launch["kernel"]), arguments, [Config(programs, {}, warps, stages)])
+
+    return Executor(program, dict.fromkeys(range(tensors + sizes), 0))
+
+
+def launch(description: str, tensors: Sequence[Tensor], sizes: Sequence[int]) -> None:
+    _executor(description, len(tensors), len(sizes))(tensors[0].device, (*tensors, *sizes))

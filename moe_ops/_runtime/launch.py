@@ -1,0 +1,104 @@
+"""Eager launches, each bound in advance to the binary that its plan needs."""
+
+import functools
+import inspect
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from .compat import guarded
+from .devices import interpreting
+from .runner import Config, map_parts
+
+
+class Pointer:
+    """All that Triton reads of a tensor to choose a binary."""
+
+    def __init__(self, dtype: torch.dtype, aligned: bool) -> None:
+        self.dtype, self._address = dtype, 16 if aligned else dtype.itemsize
+
+    def data_ptr(self) -> int:
+        return self._address
+
+
+class Signature(NamedTuple):
+    parameters: list[str]
+    constants: set[str]
+    # The integers whose value Triton does not compile into the kernel in any way.
+    unspecialised: Sequence[str]
+
+
+@guarded(lambda kernel: [])
+def _unspecialised(kernel: Any) -> list[str]:
+    options = kernel.kwargs if hasattr(kernel, "rewrite") else vars(kernel)  # the interpreter keeps them apart
+    return list(options.get("do_not_specialize") or ())
+
+
+@functools.cache
+def signature_of(kernel: Any) -> Signature:
+    parameters = inspect.signature(kernel.fn).parameters
+    constants = {name for name, each in parameters.items() if each.annotation in (tl.constexpr, "tl.constexpr")}
+    return Signature(list(parameters), constants, _unspecialised(kernel))
+
+
+@guarded(lambda index: torch.cuda.current_stream(index).cuda_stream)
+def current_stream(index: int) -> int:
+    return triton.runtime.driver.active.get_current_stream(index)
+
+
+def _marked(name: str, part: Any) -> Any:
+    return tl.constexpr(part) if isinstance(part, (int, float, str)) else part
+
+
+class Launch:
+    """One launch of a plan. `examples` are arguments that Triton treats as it would those of every call."""
+
+    def __init__(self, kernel: Any, examples: Mapping[str, Any], config: Config) -> None:
+        self.kernel, self.examples, self.config = kernel, examples, config
+        # Without a binary, calls go through Triton's own dispatch and must pass tensors. With one they pass addresses.
+        self.binary: Any = None
+
+    def keywords(self, arguments: Iterable[Any]) -> dict[str, Any]:
+        """For Triton's own dispatch. Its compiler needs each number in a constant tuple to be marked as constant."""
+        parameters, constants, _ = signature_of(self.kernel)
+        named = dict(zip(parameters, arguments, strict=True))
+        if not interpreting():
+            named.update(
+                {name: map_parts(_marked, name, named[name]) for name in constants if isinstance(named[name], tuple)}
+            )
+        return {**named, **self.config.options()}
+
+    def __call__(self, programs: int, stream: int | None, *arguments: Any) -> None:
+        if self.binary is None:
+            self.kernel[programs, 1, 1](**self.keywords(arguments))
+        else:
+            self.binary[programs, 1, 1](*arguments, stream=stream)
+
+
+@guarded(lambda launch: None)
+def _loaded_binary(launch: Launch) -> Any:
+    binary = launch.kernel.warmup(grid=(1, 1, 1), **launch.keywords(launch.examples.values()))
+    if binary is not None:  # the interpreter compiles nothing
+        inspect.signature(binary[1, 1, 1]).bind(stream=None)
+    return binary
+
+
+def bind(launches: Sequence[Launch], device: torch.device) -> None:
+    """Find or compile the binaries side by side. Most of a compilation runs in other processes."""
+
+    def load(launch: Launch) -> None:
+        with torch.cuda.device(device):
+            launch.binary = _loaded_binary(launch)
+
+    if device.type == "cuda" and launches:
+        with ThreadPoolExecutor(len(launches)) as pool:
+            list(pool.map(load, launches))
+
+
+def scratch_allocator(device: torch.device) -> Callable[[int, int, int | None], torch.Tensor]:
+    """For the tensor descriptors that kernels make."""
+    return lambda size, alignment, stream: torch.empty(size, dtype=torch.int8, device=device)
