@@ -14,11 +14,11 @@ from moe_ops._runtime.compat import guarded
 from moe_ops._runtime.compiler import install_lowerings
 
 
-@guarded(lambda graph: None)
-def _rewrite(graph: GraphModule) -> None:
+@guarded(lambda graph, inputs: None)
+def _rewrite(graph: GraphModule, inputs: Sequence[Any]) -> None:
     from .passes.stock import rewrite_stock_code
 
-    rewrite_stock_code(graph)
+    rewrite_stock_code(graph, inputs)
 
 
 @guarded(lambda mode, options, settings: None)
@@ -45,7 +45,7 @@ class Backend:
     ) -> Callable[..., Any]:
         # Dynamo has traced none of our ops if the code is all stock, so nothing has installed them yet.
         if install_lowerings():
-            _rewrite(graph)
+            _rewrite(graph, inputs)
         inductor = _inductor(mode, options, settings)
         if inductor is None:
             return graph.forward

@@ -11,7 +11,7 @@ from torch.fx import Node
 
 from moe_ops._runtime.compat import guarded
 
-from . import fp8, layer, repeats
+from . import fp8, layer, repeats, snapshot
 from .rewrite import attempt
 
 
@@ -26,6 +26,7 @@ def _register(patterns: Any, op: str, rewrite: Callable[[Node], None]) -> None:
 
 
 def install() -> None:
+    snapshot.install()
     _register(before_autograd, "unpermute", layer.fuse_layer)
     _register(before_autograd, "quantize", fp8.quantize_before_permute)
     _register(before_autograd, "quantize", fp8.fuse_activation)

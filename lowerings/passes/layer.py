@@ -1,16 +1,52 @@
 """Fuses a handwritten `permute -> grouped_mm -> activation -> grouped_mm -> unpermute` into the op behind `experts`."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Node
 
 from .. import report
 from .activation import match_activation
-from .nodes import cast_source, factors_of, holds, is_tensor, op_arguments, peel, reshape_source, static_int, value_of
+from .nodes import (
+    cast_source,
+    factors_of,
+    holds,
+    is_tensor,
+    needs_grad,
+    op_arguments,
+    peel,
+    reshape_source,
+    static_int,
+    value_of,
+)
 from .rewrite import Rewrite
 
 _WHAT = "expert layer"
+
+
+class Operands(NamedTuple):
+    """The differentiable arguments of the fused layer, under the op's names. Weights are `[E, out, in]`."""
+
+    x: Node
+    probs: Node | None
+    w_up: Node
+    w_down: Node
+    up_bias: Node | None
+    down_bias: Node | None
+
+    def kept(self, rewrite: Rewrite, *, dtype: torch.dtype, activated: Node, saved_probs: bool = False) -> "Operands":
+        """The separate steps save copies of most of these, and the fused op the tensors themselves or their casts."""
+        x, w_up, w_down = (value_of(node) for node in (self.x, self.w_up, self.w_down))
+        # Only `no_grad` code can write to a trained leaf, and autograd then raises.
+        is_trained_leaf = x.is_leaf and x.requires_grad
+        return Operands(
+            x=rewrite.kept(self.x, was_saved=x.dtype != dtype, is_read=w_up.requires_grad and not is_trained_leaf),
+            probs=rewrite.kept(self.probs, was_saved=saved_probs),
+            w_up=rewrite.kept(self.w_up, was_saved=w_up.dtype != dtype or x.requires_grad, is_read=False),
+            w_down=rewrite.kept(self.w_down, was_saved=w_down.dtype != dtype or needs_grad(activated)),
+            up_bias=rewrite.kept(self.up_bias, is_read=False),
+            down_bias=rewrite.kept(self.down_bias, is_read=needs_grad(self.probs)),
+        )
 
 
 def _maps(call: dict[str, Any]) -> tuple[Node, Node]:
@@ -30,7 +66,7 @@ def _row_probs(node: Any, maps: tuple[Node, Node], passed: list[Node]) -> Node |
     return call["probs"]
 
 
-def _keeps_precision(nodes: list[Node], results: list[Node], dtype: torch.dtype) -> bool:
+def keeps_precision(nodes: list[Node], results: list[Node], dtype: torch.dtype) -> bool:
     """Whether computing in `dtype` with fp32 sums honours the casts among `nodes`.
 
     `results` may be wider where fp32 probabilities promoted them, but not where a cast asked for it.
@@ -78,17 +114,25 @@ def fuse_layer(last: Node) -> None:
     dtype = value_of(activation.hidden).dtype
     if up["fp8"] != down["fp8"] or up["out_dtype"] or down["out_dtype"]:
         return report.declined(_WHAT, "its products set out_dtype or differ in fp8")
-    if not _keeps_precision(private + shared, [rows, last], dtype):
+    if not keeps_precision(private + shared, [rows, last], dtype):
         return report.declined(_WHAT, "it casts to a precision that the fused op does not compute in")
     rewrite = Rewrite(last, private, shared)
     if not rewrite.is_allowed(_WHAT):
         return
 
     w_up, w_down = (rewrite.call(torch.ops.aten.transpose.int, product["w"], 1, 2) for product in (up, down))
+    operands = Operands(dispatch["x"], next(iter(early + late), None), w_up, w_down, up["bias"], down["bias"])
     fused = rewrite.call(
         torch.ops.moe._routed_experts.default,
-        *(dispatch["x"], *maps, up["offsets"], next(iter(early + late), None), w_up, w_down, up["bias"], down["bias"]),
-        *(activation.name, activation.alpha, activation.limit, bool(early), up["fp8"]),
+        **operands.kept(rewrite, dtype=dtype, activated=down["x"], saved_probs=combine["probs"] is not None)._asdict(),
+        row_of_slot=combine["row_of_slot"],
+        slot_of_row=combine["slot_of_row"],
+        offsets=up["offsets"],
+        activation=activation.name,
+        alpha=activation.alpha,
+        limit=activation.limit,
+        probs_first=bool(early),
+        fp8=up["fp8"],
         value=rewrite.empty(value_of(last).shape, dtype),
     )
     rewrite.finish(rewrite.cast(fused, value_of(last).dtype), f"{_WHAT} ({activation.name}) -> one fused op")

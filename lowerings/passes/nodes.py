@@ -2,7 +2,7 @@
 
 import inspect
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -57,6 +57,14 @@ def static_int(argument: Any) -> int | None:
     return value if isinstance(value, int) else None
 
 
+def symbols_of(sizes: Iterable[Any]) -> set[Any]:
+    return {symbol for size in sizes if isinstance(size, torch.SymInt) for symbol in size.node.expr.free_symbols}
+
+
+def needs_grad(*arguments: Any) -> bool:
+    return any(argument is not None and value_of(argument).requires_grad for argument in arguments)
+
+
 def same_shape(left: Sequence[Any], right: Sequence[Any]) -> bool:
     """Whether two shapes are known to be equal. It adds no guard."""
     return len(left) == len(right) and all(statically_known_true(a == b) for a, b in zip(left, right, strict=True))
@@ -79,6 +87,13 @@ def op_arguments(node: Any, op: str) -> dict[str, Any] | None:
     parameters = getattr(torch.ops.moe, op).default._schema.arguments
     given = dict(zip((parameter.name for parameter in parameters), node.args, strict=False)) | node.kwargs
     return {parameter.name: given.get(parameter.name, parameter.default_value) for parameter in parameters}
+
+
+def by_position(op: OpOverload, named: dict[str, Any], start: int) -> tuple[Any, ...]:
+    """An op's arguments from `start` to the last of `named`, with defaults in the gaps."""
+    parameters = op._schema.arguments[start:]
+    end = max([parameter.name for parameter in parameters].index(name) for name in named) + 1
+    return tuple(named.get(parameter.name, parameter.default_value) for parameter in parameters[:end])
 
 
 def _first_input(node: Node) -> Node | None:

@@ -1,25 +1,24 @@
 """Replaces part of a graph from before autograd, which may mutate tensors and switch grad mode or autocast."""
 
+import contextlib
 import operator
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
 
 import torch
-import torch.nn.functional as F
-from torch._ops import OpOverload, OpOverloadPacket
+from torch.amp.autocast_mode import _enter_autocast, _exit_autocast
 from torch.fx import Node
 from torch.fx.node import map_arg
 
 from moe_ops._runtime.compat import warn_of_fallback
 
 from .. import report
-from .nodes import name_of, static_int, value_of
+from . import effects
+from .effects import is_pure
+from .nodes import by_position, name_of, needs_grad, same_shape, static_int, value_of
+from .snapshot import snapshot
 
-_AUGMENTED = {f"i{name}" for name in ["add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul"]}
-_AUGMENTED |= {"iand", "ior", "ixor", "ilshift", "irshift"}
-# These write to an argument, though nothing in their names says so.
-_WRITERS = {"setitem", "batch_norm", "instance_norm", "embedding", "embedding_bag", "backward", *_AUGMENTED}
-_ASSERTIONS = {"_assert_tensor_metadata", "_assert_scalar", "_check", "sym_constrain_range_for_size"}
+DISTURBED = "a mutation, an opaque call or a change of grad mode or autocast lies within it"
 _INHERITED = ("stack_trace", "nn_module_stack", "source_fn_stack", "custom", "recompute", "ac_graph_id", "seq_nr")
 
 
@@ -40,51 +39,13 @@ def attempt(rewrite: Callable[[Node], None], node: Node) -> None:
         warn_of_fallback(error)
 
 
-def is_pure(node: Node) -> bool:
-    """Whether a node is known to do nothing but compute its value."""
-    if node.op in ("placeholder", "get_attr") or node.target is torch._C._log_api_usage_once:
-        return True
-    name, target, value = name_of(node), node.target, value_of(node)
-    if name in _ASSERTIONS:
-        return True
-    if name is None or name in _WRITERS or (name.endswith("_") and name not in ("and_", "or_", "not_")):
-        return False
-    if isinstance(target, OpOverload) and target._schema.is_mutable:
-        return False
-    if isinstance(target, OpOverloadPacket) and "." in name and any(s.is_mutable for s in target._schemas.values()):
-        return False
-    if value is None or node.kwargs.get("out") is not None or node.kwargs.get("inplace"):
-        return False
-    # `F.relu(x, True)` and its like return their input.
-    return getattr(F, name, None) is not target or all(value is not value_of(each) for each in node.all_input_nodes)
-
-
-def _is_undisturbed(nodes: Collection[Node], last: Node) -> bool:
-    """Whether the work of `nodes` can be put off until `last`."""
-    node = min(nodes, default=last)
-    while node is not last:
-        if not is_pure(node):
-            return False
-        node = node.next
-    # The annotations name the stream, among other things.
-    return all(node.meta.get("custom") == last.meta.get("custom") for node in nodes)
-
-
-def _dependents(nodes: Iterable[Node], matched: Collection[Node]) -> set[Node] | None:
-    """Unmatched users that go when `nodes` do, such as size queries and unused chunks. `None` if one has to stay."""
-    found: set[Node] = set()
-    pending = [user for node in nodes for user in node.users]
-    while pending:
-        user = pending.pop()
-        if user in matched or user in found:
-            continue
-        if not is_pure(user) or (user.users and isinstance(value_of(user), torch.Tensor)):
-            return None
-        if not user.users and name_of(user) in _ASSERTIONS - {"_assert_tensor_metadata"}:
-            return None
-        found.add(user)
-        pending += user.users
-    return found
+def _stand_in(node: Node) -> Node | int | None:
+    """A constant or an input of the graph that equals `node`, if that is a size."""
+    size = value_of(node)
+    if type(size) not in (int, torch.SymInt):
+        return None
+    inputs = (each for each in node.graph.find_nodes(op="placeholder") if isinstance(value_of(each), torch.SymInt))
+    return next((each for each in inputs if same_shape([value_of(each)], [size])), static_int(size))
 
 
 class Rewrite:
@@ -92,31 +53,94 @@ class Rewrite:
 
     def __init__(self, last: Node, private: Collection[Node], shared: Collection[Node] = ()) -> None:
         self.last = last
-        self._private = set(private)
         self._matched = {*private, *shared}
+        # Unmatched users that go when `private` does, such as unused chunks, and sizes that have a stand-in.
+        self._unused: set[Node] = set()
+        self._sizes: dict[Node, Node | int] = {}
+        # A user that has to stay.
+        self.other_user = self._follow_users(private)
 
-    def is_allowed(self, what: str) -> bool:
-        if _dependents(self._private, {*self._matched, self.last}) is None:
-            report.declined(what, "an intermediate result is used elsewhere")
-        elif not _is_undisturbed(self._matched, self.last):
-            report.declined(what, "a mutation, an opaque call or a change of grad mode or autocast lies within it")
+    def _follow_users(self, private: Collection[Node]) -> Node | None:
+        pending = [user for node in private for user in node.users]
+        while pending:
+            user = pending.pop()
+            if user is self.last or user in self._matched or user in self._unused:
+                continue
+            if not is_pure(user) or (user.users and isinstance(value_of(user), torch.Tensor)):
+                return user
+            if not user.users and name_of(user) in effects.ASSERTIONS - {"_assert_tensor_metadata"}:
+                return user
+            self._unused.add(user)
+            if (stand_in := _stand_in(user)) is None:
+                pending += user.users
+            else:
+                self._sizes[user] = stand_in
+        return None
+
+    def _is_undisturbed(self, across_autocast: bool) -> bool:
+        """Whether the matched work can be put off until `last`."""
+        involved = {each for node in self._matched for each in (node, *node.all_input_nodes)}
+        if any(map(effects.is_redescribed, involved | {self.last, *self.last.all_input_nodes})):
+            return False
+        memory = set().union(*map(effects.storages, involved))
+        node = min(self._matched, default=self.last)
+        while node is not self.last:
+            writes_elsewhere = (written := effects.written_by(node)) and not memory & effects.storages(written)
+            if not (is_pure(node) or writes_elsewhere or (across_autocast and effects.switches_autocast(node))):
+                return False
+            node = node.next
+        # The annotations name the stream, among other things.
+        return all(node.meta.get("custom") == self.last.meta.get("custom") for node in self._matched)
+
+    def is_allowed(self, what: str, *, advice: str = "", across_autocast: bool = False) -> bool:
+        """`advice` is for a user whose code has `other_user`. `across_autocast` needs `without_autocast` to follow."""
+        if self.other_user is not None:
+            report.declined(what, f"an intermediate result is used elsewhere{advice}")
+        elif not self._is_undisturbed(across_autocast):
+            report.declined(what, DISTURBED)
         else:
             return True
         return False
 
-    def call(self, target: Any, *args: Any, value: Any = None) -> Node:
+    def call(self, target: Any, /, *args: Any, value: Any = None, **named: Any) -> Node:
         """Add a call. Pass its `value` if that depends on autocast, whose state inside the graph is not known here.
 
         Targets are ops or `getitem`: AOTAutograd does not cache a graph that calls other functions.
         """
+        args += by_position(target, named, start=len(args)) if named else ()
         with self.last.graph.inserting_before(self.last):
             node = self.last.graph.call_function(target, args)
         if value is None:
             with self._fake_mode():
                 value = target(*map_arg(args, value_of))
         node.meta.update({key: self.last.meta[key] for key in _INHERITED if key in self.last.meta})
-        node.meta["example_value" if "example_value" in self.last.meta else "val"] = value
+        node.meta[self._value_key()] = value
         return node
+
+    def kept(self, node: Any, *, was_saved: bool = False, is_read: bool = True) -> Any:
+        """An argument that the new op saves for backward, copied if the program is free to change it until then.
+
+        It is not if the code as written saved it too. The caller's writes matter only if backward reads it, whereas
+        autograd notices any write in the graph.
+        """
+        if node is None or was_saved or not needs_grad(self.last):
+            return node
+        if effects.may_be_written(node, self.last) or (is_read and effects.is_exposed(node)):
+            return self.call(snapshot, node)
+        return node
+
+    @contextlib.contextmanager
+    def without_autocast(self, is_needed: bool) -> Iterator[None]:
+        """Calls that are added meanwhile compute in the dtype of their activations, as the stock products do."""
+        if not is_needed:
+            yield
+            return
+        graph = self.last.graph
+        with graph.inserting_before(self.last):
+            state = graph.call_function(_enter_autocast, (self._example().device.type, None, False, None))
+        yield
+        with graph.inserting_before(self.last):
+            graph.call_function(_exit_autocast, (state,))
 
     def pair(self, node: Node) -> tuple[Node, Node]:
         return self.call(operator.getitem, node, 0), self.call(operator.getitem, node, 1)
@@ -135,17 +159,24 @@ class Rewrite:
 
     def finish(self, result: Node | tuple[Node, ...], what: str) -> None:
         """Put `result` in the place of `last`. A tuple stands for the elements of a tuple."""
-        unused = _dependents(self._private, {*self._matched, self.last}) or set()
         if isinstance(result, tuple):
             for user in list(self.last.users):  # Dynamo and export unpack every tuple
                 user.replace_all_uses_with(result[user.args[1]])  # type: ignore[index]
                 user.graph.erase_node(user)
         else:
+            # Later passes read the gradient flag, and find the result's views by its storage.
+            result.meta[self._value_key()] = value_of(self.last)
             self.last.replace_all_uses_with(result)
-        for node in sorted({self.last, *self._matched, *unused}, reverse=True):
+        for size in self._sizes:
+            for user in list(size.users):
+                user.args, user.kwargs = map_arg((user.args, user.kwargs), lambda n: self._sizes.get(n, n))
+        for node in sorted({self.last, *self._matched, *self._unused}, reverse=True):
             if not node.users:
                 node.graph.erase_node(node)
         report.rewrote(what)
+
+    def _value_key(self) -> str:
+        return "example_value" if "example_value" in self.last.meta else "val"
 
     def _example(self) -> Any:
         value = value_of(self.last)

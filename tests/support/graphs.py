@@ -55,7 +55,7 @@ class Rewritten:
         self.before = listing(module) if not list(module.children()) else ""
         with report.listening() as events:
             if self.stock:
-                rewrite_stock_code(module)
+                rewrite_stock_code(module, inputs)
             module = _recursive_pre_grad_passes(module, inputs)
         self.after = listing(module) if not list(module.children()) else ""
         self.rewrites += events.rewrites
@@ -69,6 +69,40 @@ class Rewritten:
     @property
     def change(self):
         return f"{self.before}\n-- becomes --\n{self.after}"
+
+
+class Partitioned:
+    """`function` through Inductor as far as its forward and backward graphs, which then run op by op.
+
+    So it saves for backward what compiled code does. `passes=False` shows what happens without ours.
+    """
+
+    def __init__(self, function, *, stock=False, passes=True, **options):
+        self.stock, self.passes, self.graphs, self.rewrites, self.declined = stock, passes, 0, [], []
+        self._compiled = torch.compile(function, backend=self._backend, fullgraph=True, **options)
+
+    def _backend(self, module, inputs):
+        from functorch.compile import make_boxed_func
+        from torch._inductor.compile_fx import compile_fx
+
+        from lowerings import report
+        from lowerings.passes.stock import rewrite_stock_code
+        from moe_ops._runtime.compiler import install_lowerings
+
+        self.graphs += 1
+        assert install_lowerings()
+        with report.listening() as events, torch._functorch.config.patch(enable_autograd_cache=False):
+            if self.stock and self.passes:
+                rewrite_stock_code(module, inputs)
+            options = {"pattern_matcher": self.passes, "joint_graph_constant_folding": False}
+            compiled = compile_fx(module, inputs, lambda graph, *a, **k: make_boxed_func(graph), options)
+        self.rewrites += events.rewrites
+        self.declined += events.declined
+        assert not any("a pass failed" in reason for reason in events.declined), events.declined
+        return compiled
+
+    def __call__(self, *args, **kwargs):
+        return self._compiled(*args, **kwargs)
 
 
 def swiglu(hidden):

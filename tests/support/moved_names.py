@@ -9,6 +9,7 @@ import contextlib
 import copy
 import functools
 import importlib
+import itertools
 import sys
 import warnings
 from importlib.machinery import SourceFileLoader
@@ -71,7 +72,7 @@ def private_nodes(tree):
         if not isinstance(node, ast.Attribute) or node.attr.startswith("__") or hasattr(dict, node.attr):
             return False
         owner = ast.unparse(node.value)
-        if owner in ("self", "_moe") or owner.startswith("torch.ops."):
+        if node.attr == "_asdict" or owner in ("self", "_moe") or owner.startswith("torch.ops."):
             return False
         is_within = owner in imported or (owner.startswith("torch.") and is_private(owner))
         return is_private(node.attr) or node.attr in UNMARKED or is_within
@@ -179,6 +180,23 @@ def symbolic_sizes():
     assert_near(data.double() * scale, swiglu(hidden.double()), 0.05)
 
 
+def symbolic_weights():
+    def loss(x, w, target):
+        with torch.autocast("cpu", enabled=False):
+            return F.cross_entropy(x @ w, target)
+
+    make = Maker(torch.float32, "cpu")
+    inputs = make.data(5, 4).detach(), make.data(4, 3).detach(), make.labels((5,), 3)
+    assert_matches(compiled(loss, dynamic=True), loss, inputs, tolerance=1e-5)
+
+
+def copied():
+    from moe_ops._lowerings.passes.snapshot import snapshot
+
+    x = torch.randn(3)
+    assert torch.equal(compiled(lambda x: snapshot(x))(x), x)
+
+
 def repeats():
     make = Maker(torch.float32, "cpu")
     x, w, offsets = make.data(5, 4).detach(), make.data(2, 4, 3, dtype=torch.float64).detach(), make.ints([2, 4])
@@ -209,17 +227,21 @@ def accumulation():
     assert_near(flat[8:], torch.cat([(rows.T @ rows).flatten() for rows in x.double().split(2)[:2]]), 1e-5)
 
 
+# The cheapest first.
+PASSES = [symbolic_weights, symbolic_sizes, passes]
 PROGRAMS = {
+    "backend.py": [product],
+    "cache.py": [product],
+    "compat.py": [eager_checks],
     "explain.py": [explanation],
     "offsets.py": [accumulation],
     "repeats.py": [repeats],
-    "compat.py": [eager_checks],
+    "snapshot.py": [copied],
 }
-PROGRAMS |= {"cache.py": [product], "backend.py": [product]}
 
 
 def run(program):
-    inner = without_code_generation if program in (passes, repeats, symbolic_sizes) else compile_fx.compile_fx_inner
+    inner = without_code_generation if program in (*PASSES, repeats) else compile_fx.compile_fx_inner
     with mock.patch.object(compile_fx, "compile_fx", functools.partial(compile_fx.compile_fx, inner_compile=inner)):
         program()
 
@@ -248,12 +270,12 @@ def main():
     detached = set()
     # A cache hit would skip the passes.
     with config.patch(fx_graph_cache=False), torch._functorch.config.patch(enable_autograd_cache=False):
-        everything = [explanation, passes, repeats, symbolic_sizes, eager_checks, accumulation]
+        everything = dict.fromkeys(itertools.chain(PASSES, *PROGRAMS.values()))
         print("nothing changed:", warnings_of(None, everything, detached))
         for use in uses():
             print(
                 f"{use}:",
-                warnings_of(use, PROGRAMS.get(use.file.name, [passes, repeats, symbolic_sizes]), detached),
+                warnings_of(use, PROGRAMS.get(use.file.name, PASSES), detached),
                 flush=True,
             )
 
