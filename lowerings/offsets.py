@@ -21,7 +21,7 @@ from moe_ops._runtime.compat import guarded
 
 _aten = torch.ops.aten
 # Where these ops take a storage offset.
-_OFFSET_PLACES = {_aten.as_strided.default: 3, _aten.as_strided_scatter.default: 4}
+_OFFSET_PLACES: dict[Any, int] = {_aten.as_strided.default: 3, _aten.as_strided_scatter.default: 4}
 
 
 def _value(argument: Any) -> Any:

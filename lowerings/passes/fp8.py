@@ -47,7 +47,7 @@ def quantize_before_permute(last: Node) -> None:
         # A token that has no row must not count towards a scale that all rows share.
         dropped = rewrite.call(_aten.all.dim, rewrite.call(_aten.lt.Scalar, maps[0], 0), 1, True)
         x = rewrite.call(_aten.masked_fill.Scalar, x, dropped, 0)
-    data, scale = rewrite.pair(rewrite.call(_moe.quantize.default, x, call["block"], call["dtype"]))
+    data, scale = rewrite.unpack(rewrite.call(_moe.quantize.default, x, call["block"], call["dtype"]))
     data = rewrite.call(_moe.permute.default, data, *maps)
     if height == 1:
         # Rows without a slot are zeros, whose scale is 1.
@@ -69,7 +69,7 @@ def fuse_activation(last: Node) -> None:
     if rewrite.is_allowed(what):
         dtype = value_of(last)[0].dtype
         fused = rewrite.call(_moe._activate_quantize.default, *activation[:4], call["block"], dtype)
-        rewrite.finish(rewrite.pair(fused), f"{what} ({activation.name}) -> one fused op")
+        rewrite.finish(rewrite.unpack(fused), f"{what} ({activation.name}) -> one fused op")
 
 
 class _Scaled(NamedTuple):

@@ -142,8 +142,8 @@ class Rewrite:
         with graph.inserting_before(self.last):
             graph.call_function(_exit_autocast, (state,))
 
-    def pair(self, node: Node) -> tuple[Node, Node]:
-        return self.call(operator.getitem, node, 0), self.call(operator.getitem, node, 1)
+    def unpack(self, node: Node) -> tuple[Node, ...]:
+        return tuple(self.call(operator.getitem, node, place) for place in range(len(value_of(node))))
 
     def size(self, node: Node, dim: int) -> Node | int:
         size = static_int(value_of(node).shape[dim])

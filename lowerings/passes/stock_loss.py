@@ -16,6 +16,7 @@ from .frame import VARYING, Frame
 from .nodes import (
     bind,
     cast_source,
+    factors_of,
     holds,
     is_tensor,
     is_whole_slice,
@@ -71,6 +72,78 @@ def _token_slice_source(node: Any) -> Node | None:
     return node.args[0] if not reaches_last or index[-1] is ... or is_whole_slice(index[-1]) else None
 
 
+def _scaling(node: Any) -> tuple[Node, float] | None:
+    """The input of a product with a constant, and that constant."""
+    factors = factors_of(node)
+    if name_of(node) in ("truediv", "div") and len(node.args) == 2 and not node.kwargs and node.args[1] != 0:
+        factors = (node.args[0], 1 / node.args[1]) if type(node.args[1]) in (int, float) else None
+    for source, number in (factors, factors[::-1]) if factors else ():
+        if is_tensor(source) and type(number) in (int, float):
+            return source, number
+    return None
+
+
+def _elementwise_source(node: Any) -> Node | None:
+    """The input of a cast, or of a step of a scale or a soft cap."""
+    if name_of(node) == "tanh" and len(node.args) == 1 and not node.kwargs:
+        return node.args[0]
+    return scaling[0] if (scaling := _scaling(node)) else cast_source(node)
+
+
+def _scale_and_cap(steps: list[Node]) -> dict[str, float] | None:
+    """The op's options for `steps`, which run from the loss back to the head."""
+    # The product of the constants after each `tanh`, and then of those before the first.
+    factors = [1.0]
+    for node in steps:
+        if name_of(node) == "tanh":
+            factors.append(1.0)
+        elif scaling := _scaling(node):
+            factors[-1] *= scaling[1]
+    scale = math.prod(factors)
+    if not math.isfinite(scale) or len(factors) > 2 or (len(factors) == 2 and factors[0] <= 0):
+        return None
+    return ({} if scale == 1 else {"logit_scale": scale}) | ({"softcap": factors[0]} if len(factors) == 2 else {})
+
+
+def _read_call(last: Node, passed: list[Node]) -> dict[str, Any] | None:
+    """The arguments of `F.cross_entropy`, however it is spelled."""
+    if last.target is F.cross_entropy:
+        return bind(last, F.cross_entropy)
+    call = bind(last, F.nll_loss) if last.target is F.nll_loss else None
+    if call is None or name_of(node := peel(call["input"], passed, cast_source)) != "log_softmax":
+        return None
+    softmax = bind(node, lambda input, dim=None, *, _stacklevel=None, dtype=None: None)
+    if softmax is None or not is_tensor(node) or softmax["dim"] not in (1, 1 - value_of(node).ndim):
+        return None
+    passed.append(node)
+    return call | {"input": softmax["input"], "label_smoothing": 0.0}
+
+
+def _advice(user: Node | None) -> str:
+    """What to change so that `user` no longer needs the logits."""
+    while user is not None and len(user.users) == 1 and (cast_source(user) or reshape_source(user)):
+        user = next(iter(user.users))
+    if user is None or user.op == "output":
+        return (
+            "; the logits leave the graph, so compile a function that returns only the loss and has no graph break, "
+            "such as `lambda **batch: model(**batch).loss`"
+        )
+    return (
+        f"; `{name_of(user) or user.name}` also uses the logits, so move it out of the step, or take what it "
+        "computes from `moe_ops.token_logprobs`"
+    )
+
+
+def _report_step(node: Node) -> None:
+    """Names the step that hides a linear head, if one lies just behind it."""
+    source = node
+    for _ in range(3):
+        if not source.args or not isinstance(source := source.args[0], Node):  # type: ignore[assignment]
+            return
+        if _linear_head(source):
+            return report.declined(_WHAT, f"`{name_of(node) or node.name}` lies between the head and the loss")
+
+
 def _nan_if_nothing_counts(rewrite: Rewrite, loss: Node, target: Node, call: dict[str, Any]) -> Node:
     """PyTorch's mean is 0 / 0 where ours is 0."""
     weights = rewrite.call(_aten.ne.Scalar, target, call["ignore_index"])
@@ -107,32 +180,36 @@ def _has_fixed_widths(last: Node, head: _Head, product: Node, frame: Frame) -> b
 
 
 def fuse_loss(last: Node, frame: Frame) -> None:
-    call = bind(last, F.cross_entropy)
+    private: list[Node] = []
+    call = _read_call(last, private)
     if call is None or not all(map(is_tensor, (call["input"], call["target"], last))):
         return
-    private: list[Node] = []
-    logits = peel(call["input"], private, cast_source)
+    logits = peel(call["input"], private, _elementwise_source)
     if classes_last := transpose_source(logits):
         private.append(logits)
         logits = classes_last
     elif value_of(logits).ndim != 2:
         return
-    cut = peel(logits, private, cast_source, reshape_source)
+    cut = peel(logits, private, _elementwise_source, reshape_source)
     slicing: list[Node] = []
-    product = peel(cut, slicing, cast_source, _token_slice_source)
+    product = peel(cut, slicing, _elementwise_source, _token_slice_source)
     head = _linear_head(product)
-    if head is None or not same_shape(value_of(product).shape[-1:], value_of(logits).shape[-1:]):
-        return
+    if head is None:
+        return _report_step(product)
+    if not same_shape(value_of(product).shape[-1:], value_of(logits).shape[-1:]):
+        return report.declined(_WHAT, "its classes are not the head's outputs")
     private += [*slicing, product]
     dtype = value_of(product).dtype
     if not _has_plain_options(call):
         return report.declined(_WHAT, "its target is not class indices, or its options are not constants")
     if not all(holds(value_of(node).dtype, dtype) for node in private):
         return report.declined(_WHAT, "it casts the logits to a lower precision")
+    if (shaping := _scale_and_cap(private)) is None:
+        return report.declined(_WHAT, "what it does to the logits is not a scale and a soft cap")
     if not _has_fixed_widths(last, head, product, frame):
         return report.declined(_WHAT, VARYING)
     rewrite = Rewrite(last, private)
-    if not rewrite.is_allowed(_WHAT, across_autocast=True):
+    if not rewrite.is_allowed(_WHAT, advice=_advice(rewrite.other_user), across_autocast=True):
         return
 
     # A product saves each operand only for the other's gradient, and under autocast it saves a cast.
@@ -156,6 +233,7 @@ def fuse_loss(last: Node, frame: Frame) -> None:
             reduction=call["reduction"],
             ignore_index=call["ignore_index"],
             label_smoothing=float(call["label_smoothing"]),
+            **shaping,
             value=rewrite.empty(value_of(target).shape if call["reduction"] == "none" else (), sum_dtype(dtype)),
         )
     if call["reduction"] == "mean":

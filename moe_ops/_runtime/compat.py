@@ -29,7 +29,7 @@ def warn_of_fallback(error: Exception) -> None:
 
 
 def guarded(
-    fallback: Callable[_Arguments, _Result],
+    fallback: Callable[..., Any],
 ) -> Callable[[Callable[_Arguments, _Result]], Callable[_Arguments, _Result]]:
     """Marks a function that uses a private interface. If that has moved, `fallback` answers in its place."""
 

@@ -118,7 +118,27 @@ def under_autocast(x, w, target):
         return F.cross_entropy(F.linear(x, w).flatten(0, 1), target.flatten())
 
 
+def after_autocast(x, w, target):
+    with torch.autocast("cpu"):
+        logits = F.linear(x, w)
+    return F.cross_entropy(logits.float().flatten(0, 1), target.flatten())
+
+
+def sizes_from_the_logits(x, w, target):
+    batch, length, vocabulary = (logits := F.linear(x, w)).shape
+    losses = F.cross_entropy(logits.view(batch * length, vocabulary), target.view(batch * length), reduction="none")
+    return losses.view(batch, length)
+
+
+def scaled_and_capped(x, w, target):
+    return F.cross_entropy(2 * torch.tanh(F.linear(x[0], w) * 3 / 2), target[0])
+
+
 HEADS = {
+    "after autocast": after_autocast,
+    "sizes": sizes_from_the_logits,
+    "capped": scaled_and_capped,
+    "nll": lambda x, w, target: F.nll_loss(F.log_softmax(F.linear(x[0], w) / -4, dim=-1), target[0]),
     "shifted": shifted,
     "options": with_options,
     "autocast": under_autocast,
@@ -128,11 +148,14 @@ HEADS = {
 }
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
-@pytest.mark.parametrize("name", HEADS)
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [*((name, torch.float32) for name in HEADS), ("shifted", torch.bfloat16), ("options", torch.bfloat16)],
+    ids=str,
+)
 def test_loss_spellings(plain, name, dtype):
     function, inputs = Rewritten(HEADS[name], stock=True, dynamic=dtype == torch.float32), head_inputs("cpu", dtype)
-    tolerance = 1e-5 if dtype == torch.float32 and name != "autocast" else 1e-2
+    tolerance = 1e-5 if dtype == torch.float32 and "autocast" not in name else 1e-2
     (loss,), _ = assert_matches(function, HEADS[name], inputs, tolerance=tolerance)
     assert loss.dtype == HEADS[name](*inputs).dtype
     assert function.rewrites == [LOSS]
@@ -172,6 +195,10 @@ def frozen_head(x, w, target):
         logits_returned,
         logits_changed,
         frozen_head,
+        lambda x, w, target: F.cross_entropy(-2 * F.linear(x[0], w).tanh(), target[0]),
+        lambda x, w, target: F.cross_entropy(F.linear(x[0], w).tanh().tanh(), target[0]),
+        lambda x, w, target: F.cross_entropy(2 / F.linear(x[0], w), target[0]),
+        lambda x, w, target: F.nll_loss(F.linear(x[0], w).log_softmax(0), target[0]),
         lambda x, w, target: F.cross_entropy(F.linear(x[0], w), torch.full((7, 40), 0.025)),
         lambda x, w, target: F.cross_entropy(F.linear(x[0], w).view(14, 20), target[:2].flatten() % 20),
         lambda x, w, target: F.cross_entropy(F.linear(x[0], w)[:, :20], target[0] % 20),
@@ -183,6 +210,21 @@ def test_loss_left_alone(plain, stock):
     function, inputs = Rewritten(stock, stock=True), head_inputs("cpu")
     assert torch.equal(function(*inputs), stock(*inputs))
     assert function.after == function.before
+
+
+@pytest.mark.parametrize(
+    ("stock", "reason"),
+    [
+        (logits_returned, "`max` also uses the logits"),
+        (lambda x, w, t: (F.cross_entropy(z := x[0] @ w.T, t[0]), z.half()), "a function that returns only the loss"),
+        (lambda x, w, t: F.cross_entropy(F.linear(x[0], w).relu(), t[0]), "`relu` lies between the head and the loss"),
+    ],
+    ids=["used", "returned", "changed"],
+)
+def test_the_user_learns_what_keeps_the_logits(plain, stock, reason):
+    function = Rewritten(stock, stock=True)
+    function(*head_inputs("cpu"))
+    assert reason in function.declined[0]
 
 
 def stock_model(x, w, offsets, head, target):

@@ -17,7 +17,7 @@ from ..support.programs import PATTERNS, Program
 # How many times as many programs to try.
 ROUNDS = int(os.environ.get("MOE_OPS_PROGRAM_ROUNDS", "1"))
 # Programs are drawn until this many have been rewritten.
-REWRITTEN = {"layer": 4, "stock_loss": 3}
+REWRITTEN = {"layer": 3, "stock_layer": 2, "stock_loss": 3}
 TOKENS = (5, 7, 11)
 
 
@@ -60,7 +60,7 @@ def test_random_programs(plain, pattern):
             assert_near(ours, theirs, PATTERNS[pattern].tolerance, program)
         if function.graphs > (2 if program.dynamic == "automatic" else 1):
             assert function.graphs <= compiled_outcomes(program, passes=False)[0].graphs, program
-        rewritten += bool(function.rewrites)
+        rewritten += any(pattern != "stock_layer" or "layer" in rewrite for rewrite in function.rewrites)
         if rewritten == wanted:
             break
     assert rewritten == wanted

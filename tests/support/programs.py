@@ -45,6 +45,16 @@ def stock_product(tap, x, w_up, offsets):
     return F.grouped_mm(tap(x.bfloat16()), tap(w_up.bfloat16()).mT, offs=offsets).float()
 
 
+def stock_layer(tap, x, ids, probs, w_up, w_down, down_bias):
+    experts, order = map(tap, ids.flatten().sort())
+    offsets = torch.histc(experts.float(), E, 0, E - 1).cumsum(0, dtype=torch.int32)
+    hidden = tap(F.grouped_mm(tap(x[order // k]).bfloat16(), w_up.bfloat16().mT, offs=offsets))
+    rows = F.grouped_mm(tap(swiglu(hidden)), w_down.bfloat16().mT, offs=offsets)
+    rows += down_bias.bfloat16()[experts]
+    by_slot = torch.empty_like(rows).index_copy_(0, order, tap(rows))
+    return (tap(by_slot).view(x.shape[0], k, H) * probs[..., None]).sum(1)
+
+
 def stock_loss(tap, x, head, head_bias, target):
     logits = tap(tap(F.linear(x, head, head_bias))[1:].float())
     return F.cross_entropy(logits, target[1:], reduction="none").view(logits.shape[0], 1)
@@ -70,6 +80,7 @@ PATTERNS = {
         Pattern(quantized_activation, 4, 3e-2),
         Pattern(dequantized_product, 4, 1e-4),
         Pattern(stock_product, 2, 2e-2, stock=True),
+        Pattern(stock_layer, 7, 3e-2, stock=True),
         Pattern(stock_loss, 2, 1e-4, stock=True),
     )
 }
@@ -147,7 +158,7 @@ class Program(NamedTuple):
                         results.append(named.get(operand, it))
                     elif at == place and action == "use":
                         results.append(2 * named.get(operand, it).float())
-                    elif at == place:
+                    elif at == place and named.get(operand, it).is_floating_point():
                         write(named.get(operand, it), action)
                 return it
 
