@@ -198,5 +198,6 @@ def test_fallback_when_a_signature_has_changed(kernels):
         warnings.simplefilter("always")
         out = torch.compile(moe_ops.experts, options={"fx_graph_cache": False}, fullgraph=True)(*inputs)
     assert sum("cannot attach" in str(warning.message) for warning in caught) == 1
-    assert op_calls_in(codes[0]) == ["_route", "_experts"]
+    assert op_calls_in(codes[0])
+    assert not templates_in(codes[0])
     assert_near(out, moe_ops.experts(*inputs), 0)

@@ -174,7 +174,7 @@ def test_passes_compose_under_inductor(kernels):
     expected_q, expected_scale = function(*inputs)
     assert_near(q.float() * scale, expected_q.float() * expected_scale, 0.05)
     assert_expected_inline(
-        " ".join(templates_in(codes[0])), """quantize permute permute row_tiles grouped_mm quantize"""
+        " ".join(templates_in(codes[0])), """quantize permute permute schedule grouped_mm quantize"""
     )
 
 
