@@ -1,11 +1,14 @@
-"""Choosing rows for slots, and moving them."""
+"""Choosing experts for tokens and rows for slots, and moving rows."""
 
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-__all__ = ["Routing", "permute", "permute_probs", "route", "route_mask", "sort_chunks", "unpermute"]
+from .._ops import router  # noqa: F401  (defines its ops and those of `top_k`)
+from .._ops.arguments import refuse_tensors
+
+__all__ = ["Routing", "permute", "permute_probs", "route", "route_mask", "sort_chunks", "top_k", "unpermute"]
 
 
 class Routing(NamedTuple):
@@ -22,6 +25,28 @@ def _maps(op: str, routing: Routing) -> tuple[Tensor, Tensor]:
         got = "a tensor" if isinstance(routing, Tensor) else type(routing).__name__
         raise TypeError(f"moe_ops.{op}: routing must be the Routing that route() returns, got {got}")
     return routing[0], routing[1]
+
+
+def top_k(
+    logits: Tensor,
+    k: int,
+    *,
+    score: str = "softmax",
+    renormalize: bool = False,
+    scale: float = 1.0,
+    selection_bias: Tensor | None = None,
+    num_groups: int = 1,
+    top_groups: int = 1,
+) -> tuple[Tensor, Tensor]:
+    """Each token's `k` best experts by `logits` `[..., E]`: int64 ids, the best first, and fp32 probabilities.
+
+    `score` is `"softmax"`, `"sigmoid"` or `"sqrtsoftplus"`. The chosen scores are divided by their sum if `renormalize`
+    is set, and then multiplied by `scale`. `selection_bias` `[E]` is added to the scores for the choice alone. With
+    `num_groups`, a token chooses within the `top_groups` groups of experts whose two best scores have the largest sum.
+    Ties go to the lowest id.
+    """
+    refuse_tensors("top_k", k=k, scale=scale)
+    return torch.ops.moe.top_k.default(logits, k, score, renormalize, scale, selection_bias, num_groups, top_groups)
 
 
 def route(expert_ids: Tensor, num_experts: int, *, align: int = 1, capacity: int | None = None) -> Routing:

@@ -5,10 +5,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._functions import route
 from .._ops.dtensor import whole
-from .._runtime.dtypes import sum_dtype
-from . import _scores
+from .._ops.top_k import check_rule
+from .._plain.top_k import Rule
 from ._common import Device, as_tokens, checked_sizes, described, parameter, reset_linear
 from ._state import WideBuffer
 
@@ -20,21 +19,11 @@ class RouterOutput(NamedTuple):
     counts: Tensor  # [E], int32: the slots that chose each expert
 
 
-def _wide_logits(tokens: Tensor, weight: Tensor) -> Tensor:
-    dtype = sum_dtype(tokens.dtype)
-    if tokens.is_meta:  # which autocast does not know
-        return tokens.to(dtype) @ weight.to(dtype).T
-    with torch.autocast(tokens.device.type, enabled=False):
-        return tokens.to(dtype) @ weight.to(dtype).T
-
-
 class Router(WideBuffer):
     """Chooses `top_k` experts for each token, by scores that are computed in fp32.
 
-    `score` is `"softmax"` or `"sigmoid"`. The chosen scores are divided by their sum if `renormalize` is set, and then
-    multiplied by `scale`. `selection_bias` adds an fp32 buffer of that name to the scores for the choice alone. With
-    `num_groups`, a token chooses within the `top_groups` groups of experts whose two best scores have the largest sum.
-    `balance_loss` and `z_loss` weight the two parts of the auxiliary loss.
+    The options from `score` to `top_groups` are those of `moe_ops.top_k`, but that `selection_bias` says whether there
+    is an fp32 buffer of that name. `balance_loss` and `z_loss` weight the two parts of the auxiliary loss.
     """
 
     selection_bias: Tensor | None
@@ -62,16 +51,7 @@ class Router(WideBuffer):
             "Router", hidden_size=hidden_size, num_experts=num_experts, top_k=top_k, num_groups=num_groups,
             top_groups=top_groups,
         )  # fmt: skip
-        check.option("score", score, ("softmax", "sigmoid"))
-        check.that(
-            num_experts % num_groups == 0,
-            lambda: f"num_groups must divide num_experts = {num_experts}, got {num_groups}",
-        )
-        check.that(
-            top_groups <= num_groups, lambda: f"top_groups must be at most num_groups = {num_groups}, got {top_groups}"
-        )
-        eligible = num_experts // num_groups * top_groups
-        check.that(top_k <= eligible, lambda: f"top_k must be at most the {eligible} eligible experts, got {top_k}")
+        check_rule(check, Rule(top_k, score, renormalize, scale, num_groups, top_groups), num_experts, "top_k")
         check.at_least("balance_loss", balance_loss, 0)
         check.at_least("z_loss", z_loss, 0)
         self.hidden_size, self.num_experts, self.top_k = hidden_size, num_experts, top_k
@@ -96,40 +76,15 @@ class Router(WideBuffer):
                     f"moe_ops.nn.Router: mask must have the shape of x without its last dimension, "
                     f"{list(x.shape[:-1])}, got {list(mask.shape)}"
                 )
-            mask = mask.reshape(-1, 1).bool()
-            tokens = torch.where(mask, tokens, 0)
-        logits = _wide_logits(tokens, whole(self.weight))
-        bias = whole(self._wide_buffer())
-        expert_ids = _scores.choose(logits.detach(), self.top_k, self.score, bias, self.num_groups, self.top_groups)
-        probs = self._probs(logits, expert_ids)
-        if self.scale != 1:
-            probs = probs * self.scale
-        if mask is not None:
-            expert_ids, probs = torch.where(mask, expert_ids, -1), torch.where(mask, probs, 0)
-        counts = route(expert_ids, self.num_experts).counts
-        shape = (*x.shape[:-1], self.top_k)
-        aux_loss = self._aux_loss(logits, counts, mask)
-        return RouterOutput(expert_ids.view(shape), probs.view(shape), aux_loss, counts)
-
-    def _probs(self, logits: Tensor, expert_ids: Tensor) -> Tensor:
-        if self.score == "softmax" and not self.renormalize:
-            return _scores.softmax(logits).gather(1, expert_ids)
-        chosen = _scores.log_scores(logits.gather(1, expert_ids), self.score)
-        return _scores.softmax(chosen) if self.renormalize else chosen.exp()
-
-    def _aux_loss(self, logits: Tensor, counts: Tensor, mask: Tensor | None) -> Tensor:
-        if not self.balance_loss and not self.z_loss:
-            return logits.new_zeros(())
-        slots = counts.sum().clamp(min=self.top_k).to(logits.dtype)
-        losses = logits.new_zeros(logits.shape[0])
-        if self.balance_loss:
-            load = _scores.expectation(_scores.log_scores(logits, self.score), counts.to(logits.dtype))
-            losses = losses + self.balance_loss * self.num_experts * load / slots
-        if self.z_loss:
-            losses = losses + self.z_loss * _scores.logsumexp(logits).square()
-        if mask is not None:
-            losses = torch.where(mask.squeeze(1), losses, 0)
-        return losses.sum() * self.top_k / slots
+            mask = mask.reshape(-1).bool()
+        expert_ids, probs, aux_loss, counts = torch.ops.moe._router.default(
+            tokens, whole(self.weight), whole(self._wide_buffer()), mask, k=self.top_k, score=self.score,
+            renormalize=self.renormalize, scale=self.scale, num_groups=self.num_groups, top_groups=self.top_groups,
+            balance_loss=self.balance_loss, z_loss=self.z_loss,
+        )  # fmt: skip
+        if x.ndim != 2:
+            expert_ids, probs = (each.view(*x.shape[:-1], self.top_k) for each in (expert_ids, probs))
+        return RouterOutput(expert_ids, probs, aux_loss, counts)
 
     @torch.no_grad()
     def update_selection_bias(self, counts: Tensor, rate: float = 1e-3) -> None:

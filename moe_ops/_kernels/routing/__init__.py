@@ -1,5 +1,5 @@
-"""Sorting slots by expert, moving rows, and the work lists of the grouped products."""
+"""Choosing experts, sorting slots by expert, moving rows, and the work lists of the grouped products."""
 
-from . import chunks, permute, route, unpermute
+from . import chunks, permute, projection, route, top_k, unpermute
 
-__all__ = ["chunks", "permute", "route", "unpermute"]
+__all__ = ["chunks", "permute", "projection", "route", "top_k", "unpermute"]

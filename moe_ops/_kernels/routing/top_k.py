@@ -1,0 +1,232 @@
+"""Choosing experts: one kernel each way, and a small one that adds up a router's counts and losses."""
+
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ..._plain.top_k import Rule
+from ..._runtime.dtypes import sum_dtype
+from ..._runtime.runner import Config, Runner, block_for, cdiv
+from ..common.tiles import sum_type
+from .scores import Scoring, columns_of, load_logits, logs_and_slopes, rank_experts, softmax_among, through_softmax
+
+# The elements of a tile. Merits are fp64, and their tiles half as large.
+_TILE = 1024
+# Enough programs to hide the latency of the choice's rounds, and few enough for one program to add up their sums.
+_PROGRAMS_PER_SM = 4
+
+
+class Tallies(NamedTuple):
+    """Each program's sums over its tokens."""
+
+    counts: Any  # [programs, E]
+    shares: Any  # [programs, E]: the normalised scores
+    squares: Any  # [programs]: the squared log-sum-exps
+
+
+@triton.jit(do_not_specialize=["num_tokens"])
+def top_k_kernel(
+    logits: tl.tensor,
+    bias: tl.tensor,
+    token_mask: tl.tensor,
+    ids: tl.tensor,
+    probs: tl.tensor,
+    tallies: Tallies,
+    num_tokens: tl.tensor,
+    S: tl.constexpr,
+    SUM: tl.constexpr,
+) -> None:
+    experts, exists = columns_of(S)
+    real = exists[None, :]
+    counts = tl.zeros((S.BT, S.BG * S.BS), tl.int32)
+    shares = tl.zeros((S.BT, S.BG * S.BS), SUM)
+    squares = tl.zeros((S.BT, 1), SUM)
+    for first in range(tl.program_id(0) * S.BT, num_tokens, tl.num_programs(0) * S.BT):
+        tokens = (first + tl.arange(0, S.BT)).to(tl.int64)[:, None]
+        inside = tokens < num_tokens
+        routed = inside
+        if token_mask is not None:
+            routed = tl.load(token_mask + tokens, inside, other=0) != 0
+        values = load_logits(logits + tokens * S.E + experts[None, :], inside & real, S, SUM)
+        ranks = rank_experts(values, bias, S)
+        chosen = ranks < S.K
+        logs = logs_and_slopes(values, S)[0]
+        if S.RENORMALIZE:
+            scores = softmax_among(logs, chosen).shares
+        elif S.SCORE == "softmax":
+            scores = softmax_among(logs, real).shares
+        else:
+            scores = tl.exp(logs)
+        scores = tl.where(routed, scores * tl.full((), S.SCALE, SUM), 0.0)
+        slots = tokens * S.K + ranks
+        tl.store(ids + slots, tl.where(routed, experts[None, :], -1).to(tl.int64), inside & chosen)
+        tl.store(probs + slots, scores.to(probs.dtype.element_ty), inside & chosen)
+        if tallies is not None:
+            counts += (routed & chosen).to(tl.int32)
+            if S.BALANCE != 0:
+                shares += tl.where(routed, softmax_among(logs, real).shares, 0.0)
+            if S.Z != 0:
+                log_total = softmax_among(values, real).log_total
+                squares += tl.where(routed, log_total * log_total, 0.0)
+    if tallies is not None:
+        tl.store(tallies.counts + tl.program_id(0) * S.E + experts, tl.sum(counts, 0), exists)
+        tl.store(tallies.shares + tl.program_id(0) * S.E + experts, tl.sum(shares, 0), exists)
+        tl.store(tallies.squares + tl.program_id(0), tl.sum(squares))
+
+
+@triton.jit(do_not_specialize=["num_rows"])
+def router_totals_kernel(
+    tallies: Tallies,
+    counts: tl.tensor,
+    loss: tl.tensor,
+    num_rows: tl.tensor,
+    S: tl.constexpr,
+    SUM: tl.constexpr,
+    BR: tl.constexpr,
+    BE: tl.constexpr,
+) -> None:
+    slots = tl.zeros((), tl.int32)
+    load = tl.zeros((), SUM)
+    squares = tl.zeros((BR,), SUM)
+    for base in range(0, S.E, BE):
+        experts = base + tl.arange(0, BE)
+        tally = tl.zeros((BR, BE), tl.int32)
+        shares = tl.zeros((BR, BE), SUM)
+        for first in range(0, num_rows, BR):
+            rows = first + tl.arange(0, BR)
+            places = rows[:, None] * S.E + experts[None, :]
+            inside = (rows < num_rows)[:, None] & (experts < S.E)[None, :]
+            tally += tl.load(tallies.counts + places, inside, other=0)
+            if S.BALANCE != 0:
+                shares += tl.load(tallies.shares + places, inside, other=0.0)
+            if S.Z != 0:
+                squares += tl.load(tallies.squares + rows, (rows < num_rows) & (base == 0), other=0.0)
+        total = tl.sum(tally, 0)
+        tl.store(counts + experts, total, experts < S.E)
+        slots += tl.sum(total)
+        load += tl.sum(total.to(SUM) * tl.sum(shares, 0))
+    tokens = tl.maximum(slots // S.K, 1).to(SUM)
+    balance = tl.full((), S.BALANCE * S.E / S.K, SUM) * load / tokens
+    tl.store(loss, (balance + tl.full((), S.Z, SUM) * tl.sum(squares)) / tokens)
+
+
+@triton.jit(do_not_specialize=["num_tokens"])
+def top_k_backward_kernel(
+    logits: tl.tensor,
+    ids: tl.tensor,
+    d_probs: tl.tensor,
+    d_loss: tl.tensor,
+    counts: tl.tensor,
+    d_logits: tl.tensor,
+    num_tokens: tl.tensor,
+    S: tl.constexpr,
+    SUM: tl.constexpr,
+) -> None:
+    experts, exists = columns_of(S)
+    real = exists[None, :]
+    tokens = (tl.program_id(0).to(tl.int64) * S.BT + tl.arange(0, S.BT))[:, None]
+    inside = tokens < num_tokens
+    places = tokens * S.E + experts[None, :]
+    values = load_logits(logits + places, inside & real, S, SUM)
+    logs, slopes = logs_and_slopes(values, S)
+    grad = tl.zeros(values.shape, SUM)
+    if d_probs is not None:
+        upstream = tl.zeros(values.shape, SUM)
+        hits = tl.zeros(values.shape, tl.int32)
+        for rank in range(S.K):
+            hit = experts[None, :] == tl.load(ids + tokens * S.K + rank, inside, other=0).to(tl.int32)
+            upstream = tl.where(hit, tl.load(d_probs + tokens * S.K + rank, inside, other=0.0).to(SUM), upstream)
+            hits = tl.where(hit, 1, hits)
+        if S.RENORMALIZE:
+            grad = through_softmax(softmax_among(logs, hits != 0), upstream)
+        elif S.SCORE == "softmax":
+            grad = through_softmax(softmax_among(logs, real), upstream)
+        else:
+            grad = upstream * tl.exp(logs)
+        grad = grad * slopes * tl.full((), S.SCALE, SUM)
+    if d_loss is not None:
+        loads = tl.load(counts + experts, exists, other=0)
+        routed_tokens = tl.maximum(tl.sum(loads) // S.K, 1).to(SUM)
+        factor = tl.load(d_loss).to(SUM) / routed_tokens
+        if S.BALANCE != 0:
+            balance = through_softmax(softmax_among(logs, real), loads.to(SUM)[None, :])
+            grad += factor * tl.full((), S.BALANCE * S.E / S.K, SUM) / routed_tokens * slopes * balance
+        if S.Z != 0:
+            softmax = softmax_among(values, real)
+            grad += factor * tl.full((), 2 * S.Z, SUM) * softmax.log_total * softmax.shares
+    routed = tl.load(ids + tokens * S.K, inside, other=-1) >= 0
+    tl.store(d_logits + places, tl.where(routed, grad, 0.0).to(d_logits.dtype.element_ty), inside & real)
+
+
+def _constants(logits: Tensor, rule: Rule, biased: bool = False) -> tuple[dict[str, Any], int]:
+    """The kernels' constants, and their warps."""
+    experts = logits.shape[1]
+    groups = rule.num_groups if rule.top_groups < rule.num_groups else 1
+    tile = _TILE // 2 if biased or groups > 1 or logits.dtype == torch.float64 else _TILE
+    blocks, size = block_for(groups, 2 * experts), block_for(experts // groups, 2 * experts, 2)
+    scoring = Scoring(
+        E=experts, K=rule.k, SCORE=rule.score, RENORMALIZE=rule.renormalize, SCALE=rule.scale, GROUPS=groups,
+        TOP_GROUPS=rule.top_groups, BALANCE=rule.balance_loss, Z=rule.z_loss,
+        LARGEST=torch.finfo(sum_dtype(logits.dtype)).max, BT=max(tile // (blocks * size), 1), BG=blocks, BS=size,
+    )  # fmt: skip
+    return dict(S=scoring, SUM=sum_type(logits.dtype)), block_for(4 * blocks * size // tile, 16, 4)
+
+
+def _choose(
+    run: Runner, logits: Tensor, bias: Tensor | None, rule: Rule, dtype: torch.dtype, config: Config, **others: Any
+) -> tuple[Tensor, Tensor]:
+    tokens = logits.shape[0]
+    ids, probs = run.empty((tokens, rule.k), torch.int64), run.empty((tokens, rule.k), dtype)
+    if not run.is_empty(logits):
+        arguments = dict(logits=run.contiguous(logits), bias=run.dense(bias), ids=ids, probs=probs, num_tokens=tokens)
+        run.launch(top_k_kernel, arguments | others, [config])
+    return ids, probs
+
+
+def top_k(
+    run: Runner, logits: Tensor, selection_bias: Tensor | None, rule: Rule, dtype: torch.dtype
+) -> tuple[Tensor, Tensor]:
+    constants, warps = _constants(logits, rule, selection_bias is not None)
+    config = Config(cdiv(logits.shape[0], constants["S"].BT), constants, warps)
+    return _choose(run, logits, selection_bias, rule, dtype, config, token_mask=None, tallies=None)
+
+
+def tallied_top_k(
+    run: Runner, logits: Tensor, selection_bias: Tensor | None, mask: Tensor | None, rule: Rule
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    (tokens, experts), wide = logits.shape, sum_dtype(logits.dtype)
+    constants, warps = _constants(logits, rule, selection_bias is not None)
+    # One program more than the tokens fill, so that there are sums even when there are no tokens.
+    programs = run.smaller(tokens // constants["S"].BT + 1, _PROGRAMS_PER_SM * run.card.sms)
+    shape = (programs, experts)
+    tallies = Tallies(run.empty(shape, torch.int32), run.empty(shape, wide), run.empty((programs,), wide))
+    config = Config(programs, constants, warps)
+    ids, probs = _choose(run, logits, selection_bias, rule, wide, config, token_mask=run.dense(mask), tallies=tallies)
+    if run.is_empty(logits):
+        return ids, probs, run.zeros((1,), wide), run.zeros((experts,), torch.int32)
+    loss, counts, width = run.empty((1,), wide), run.empty((experts,), torch.int32), block_for(experts, 128, 16)
+    totals = Config(1, dict(constants, BR=8192 // width, BE=width), warps=16)
+    run.launch(router_totals_kernel, dict(tallies=tallies, counts=counts, loss=loss, num_rows=programs), [totals])
+    return ids, probs, loss, counts
+
+
+def top_k_backward(
+    run: Runner,
+    logits: Tensor,
+    ids: Tensor,
+    d_probs: Tensor | None,
+    d_loss: Tensor | None,
+    counts: Tensor | None,
+    rule: Rule,
+) -> Tensor:
+    d_logits, tokens = run.empty(logits.shape, logits.dtype), logits.shape[0]
+    if not run.is_empty(logits):
+        constants, warps = _constants(logits, rule)
+        given = dict(logits=logits, ids=ids, d_probs=d_probs, d_loss=d_loss, counts=counts)
+        arguments = {name: run.dense(tensor) for name, tensor in given.items()}
+        config = Config(cdiv(tokens, constants["S"].BT), constants, warps)
+        run.launch(top_k_backward_kernel, dict(arguments, d_logits=d_logits, num_tokens=tokens), [config])
+    return d_logits

@@ -1,0 +1,133 @@
+"""`top_k`, and its form for `nn.Router`, which also counts the choices and makes the auxiliary loss."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import _kernels
+from .._plain import top_k as plain
+from .._plain.top_k import SCORES, Rule
+from .._runtime.dtypes import sum_dtype
+from .checks import FLOATS, Checks
+from .library import backward_of, composite, inner, ops, pin
+
+# A kernel holds all of a token's logits at once.
+MAX_EXPERTS = 2**14
+_SCORING = "int k, str score, bool renormalize, float scale"
+GROUPS, LOSSES = "int num_groups, int top_groups", "float balance_loss, float z_loss"
+_BUNDLES = dict(rule=Rule)
+
+
+@inner(
+    f"_top_k(Tensor logits, Tensor? selection_bias, {_SCORING}, {GROUPS}, ScalarType dtype) -> (Tensor, Tensor)",
+    plain=plain.top_k,
+    program=lambda: _kernels.routing.top_k.top_k,
+    varying=("logits",),
+    bundles=_BUNDLES,
+)
+def _top_k(logits: Tensor, k: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    pin(logits.shape[1])
+    return logits.new_empty(logits.shape[0], k, dtype=torch.int64), logits.new_empty(logits.shape[0], k, dtype=dtype)
+
+
+@inner(
+    f"_tallied_top_k(Tensor logits, Tensor? selection_bias, Tensor? mask, {_SCORING}, {GROUPS}, {LOSSES})"
+    " -> (Tensor, Tensor, Tensor, Tensor)",
+    plain=plain.tallied_top_k,
+    program=lambda: _kernels.routing.top_k.tallied_top_k,
+    varying=("logits", "mask"),
+    bundles=_BUNDLES,
+)
+def _tallied_top_k(logits: Tensor, k: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The ids, the probabilities, the loss `[1]` and the counts."""
+    ids, probs = _top_k(logits, k, sum_dtype(logits.dtype))
+    return ids, probs, probs.new_empty(1), ids.new_empty(logits.shape[1], dtype=torch.int32)
+
+
+@inner(
+    "_top_k_backward(Tensor logits, Tensor ids, Tensor? d_probs, Tensor? d_loss, Tensor? counts,"
+    f" {_SCORING}, {LOSSES}) -> Tensor",
+    plain=plain.top_k_backward,
+    program=lambda: _kernels.routing.top_k.top_k_backward,
+    varying=("logits", "ids", "d_probs"),
+    bundles=_BUNDLES,
+)
+def _top_k_backward(logits: Tensor) -> Tensor:
+    pin(logits.shape[1])
+    return logits.new_empty(logits.shape)
+
+
+def _save(ctx: Any, output: tuple[Tensor, Tensor], logits: Tensor, rule: Rule) -> None:
+    ids, _ = output
+    ctx.save_for_backward(logits, ids, None)
+    ctx.rule = rule
+
+
+def _save_tallied(ctx: Any, output: tuple[Tensor, Tensor, Tensor, Tensor], logits: Tensor, rule: Rule) -> None:
+    ids, _, _, counts = output
+    ctx.save_for_backward(logits, ids, counts if rule.balance_loss or rule.z_loss else None)
+    ctx.rule = rule
+
+
+@backward_of("_top_k", setup=_save)
+@backward_of("_tallied_top_k", setup=_save_tallied)
+def _gradient(
+    ctx: Any,
+    wanted: set[str],
+    d_ids: Tensor | None,
+    d_probs: Tensor | None,
+    d_loss: Tensor | None = None,
+    d_counts: Tensor | None = None,
+) -> dict[str, Tensor]:
+    (logits, ids, counts), rule = ctx.saved_tensors, ctx.rule
+    if d_loss is None or counts is None:
+        d_loss = counts = None
+    d_logits = ops._top_k_backward.default(
+        logits, ids, d_probs, d_loss, counts, k=rule.k, score=rule.score, renormalize=rule.renormalize,
+        scale=rule.scale, balance_loss=rule.balance_loss, z_loss=rule.z_loss,
+    )  # fmt: skip
+    return {"logits": d_logits}
+
+
+def check_rule(check: Checks, rule: Rule, num_experts: int, k_name: str = "k") -> None:
+    k, groups, top_groups = rule.k, rule.num_groups, rule.top_groups
+    check.option("score", rule.score, SCORES)
+    for name, size in ((k_name, k), ("num_groups", groups), ("top_groups", top_groups)):
+        check.at_least(name, size, 1)
+    check.that(num_experts <= MAX_EXPERTS, lambda: f"there can be at most {MAX_EXPERTS} experts, got {num_experts}")
+    check.that(num_experts % groups == 0, lambda: f"num_groups must divide num_experts = {num_experts}, got {groups}")
+    check.that(top_groups <= groups, lambda: f"top_groups must be at most num_groups = {groups}, got {top_groups}")
+    eligible = num_experts // groups * top_groups
+    check.that(k <= eligible, lambda: f"{k_name} must be at most the {eligible} eligible experts, got {k}")
+    check.that(math.isfinite(rule.scale), lambda: f"scale must be finite, got {rule.scale}")
+
+
+@composite(
+    'top_k(Tensor logits, int k, str score="softmax", bool renormalize=False, float scale=1.0,'
+    " Tensor? selection_bias=None, int num_groups=1, int top_groups=1) -> (Tensor, Tensor)"
+)
+def top_k(
+    logits: Tensor,
+    k: int,
+    score: str = "softmax",
+    renormalize: bool = False,
+    scale: float = 1.0,
+    selection_bias: Tensor | None = None,
+    num_groups: int = 1,
+    top_groups: int = 1,
+) -> tuple[Tensor, Tensor]:
+    check = Checks("top_k")
+    check.tensor("logits", logits, FLOATS)
+    check.at_least("the rank of logits", logits.ndim, 1)
+    leading, experts = logits.shape[:-1], int(logits.shape[-1])
+    check.tensor("selection_bias", selection_bias, FLOATS, "E", experts)
+    check_rule(check, Rule(k, score, renormalize, scale, num_groups, top_groups), experts)
+    check.row_limit("T * k", math.prod(leading) * k)
+    rows = logits if logits.ndim == 2 else logits.reshape(math.prod(leading), experts)
+    bias = None if selection_bias is None else selection_bias.detach()
+    ids, probs = ops._top_k.default(
+        rows, bias, k, score, renormalize, scale, num_groups, top_groups, sum_dtype(logits.dtype)
+    )
+    return (ids, probs) if logits.ndim == 2 else (ids.view(*leading, k), probs.view(*leading, k))

@@ -1,0 +1,167 @@
+"""`top_k` and the router's kernels, against float64 formulas."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import moe_ops
+
+from ..support.compare import TOLERANCE, assert_matches, assert_near
+
+BF16, FP16, FP32, FP64 = torch.bfloat16, torch.float16, torch.float32, torch.float64
+SCORES = {
+    "softmax": lambda logits: logits.softmax(-1),
+    "sigmoid": torch.sigmoid,
+    "sqrtsoftplus": lambda logits: F.softplus(logits, threshold=700).sqrt(),
+}
+GROUPS = dict(num_groups=3, top_groups=2)
+
+
+def best(values, count):
+    return values.argsort(dim=-1, descending=True, stable=True)[..., :count]
+
+
+def reference(logits, k, score="softmax", renormalize=False, scale=1, selection_bias=None, num_groups=1, top_groups=1):
+    scores = SCORES[score](logits)
+    groups = (scores if selection_bias is None else scores + selection_bias).unflatten(-1, (num_groups, -1))
+    sums = groups.topk(min(2, groups.shape[-1])).values.sum(-1)
+    barred = torch.full_like(sums, -math.inf).scatter(-1, best(sums, top_groups), 0)
+    ids = best((groups + barred.unsqueeze(-1)).flatten(-2), k)
+    probs = scores.gather(-1, ids)
+    return ids, scale * (probs / probs.sum(-1, keepdim=True) if renormalize else probs)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "experts", "biased", "options"),
+    [
+        (FP32, 16, False, {}),
+        (BF16, 130, False, dict(renormalize=True)),
+        (FP64, 15, True, dict(scale=0.3, **GROUPS)),
+        (FP32, 15, True, dict(score="sigmoid", renormalize=True, scale=2.5, **GROUPS)),
+        (FP16, 6, False, dict(score="sigmoid", num_groups=6, top_groups=4)),
+        (FP64, 7, True, dict(score="sqrtsoftplus", renormalize=True)),
+        (FP32, 12, False, dict(score="sqrtsoftplus", **GROUPS)),
+    ],
+)
+def test_values_and_gradients(eager, dtype, experts, biased, options):
+    logits = (3 * torch.randn(2, experts, 19, device=eager.device)).to(dtype)[0].T.unsqueeze(0).requires_grad_()
+    options = dict(options, selection_bias=0.2 * torch.randn(2 * experts, device=eager.device)[::2] if biased else None)
+    (ids, probs), _ = assert_matches(moe_ops.top_k, reference, (logits, 3), options, tolerance=TOLERANCE[dtype])
+    assert ids.dtype == torch.int64 and probs.dtype == (FP64 if dtype == FP64 else FP32)
+    eager.assert_ran("top_k", "top_k_backward")
+
+
+@pytest.mark.parametrize("score", SCORES)
+def test_ties_and_numbers_that_are_not_finite(eager, score):
+    inf, nan = math.inf, math.nan
+    rows = [[1] * 6, [-inf] * 6, [-inf] * 4 + [0, -inf], [-3e38, -1e4, -1e4, -2e4, -inf, -3e4], [inf, 0, inf, 0, 0, 0]]
+    logits = torch.tensor([*rows, [nan] * 6, [0, 1, -inf, nan, inf, 2]], device=eager.device)
+    for options in ({}, GROUPS, dict(GROUPS, selection_bias=torch.zeros(6, device=eager.device))):
+        ids, probs = moe_ops.top_k(logits, 3, score=score, renormalize=True, **options)
+        assert ids[:5].tolist() == [[0, 1, 2], [0, 1, 2], [4, 0, 1], [1, 2, 3], [0, 2, 1]]
+        assert all(len(set(row) & set(range(6))) == 3 for row in ids.tolist())
+        assert probs[:5].sum(1).tolist() == pytest.approx([1] * 5) and probs[5:].isnan().all()
+
+
+def test_the_square_root_of_a_softplus_that_underflows(eager):
+    logits = (torch.randn(9, 8, device=eager.device) - 300).requires_grad_()
+    options = dict(score="sqrtsoftplus", renormalize=True)
+    assert_matches(moe_ops.top_k, reference, (logits, 3), options, tolerance=TOLERANCE[FP32])
+
+
+def test_the_op_agrees_with_its_fake(plain):
+    arguments = (torch.randn(8, 5).T.requires_grad_(), None, 2, "sigmoid", True, 2.0, 2, 1, FP32)
+    # Its check of compiled gradients cannot add up results that start with integers.
+    checks = ("test_schema", "test_autograd_registration", "test_faketensor")
+    torch.library.opcheck(torch.ops.moe._top_k.default, arguments, test_utils=checks)
+
+
+def test_one_graph_serves_every_token_count(kernels):
+    options = dict(score="sigmoid", renormalize=True)
+    compiled = torch.compile(lambda logits: moe_ops.top_k(logits, 2, **options), fullgraph=True, dynamic=True)
+    for tokens, stance in ((5, "default"), (300, "fail_on_recompile")):
+        logits = torch.randn(tokens, 6, device=kernels.device, requires_grad=True)
+        with torch.compiler.set_stance(stance):
+            assert_matches(compiled, lambda each: reference(each, 2, **options), (logits,), tolerance=TOLERANCE[FP32])
+    assert kernels.templates() == {"top_k", "top_k_backward"}
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "words"),
+    [
+        (dict(k=7), ValueError, "k must be at most the 6 eligible experts"),
+        (dict(k=0), ValueError, "k must be at least 1"),
+        (dict(score="sigmiod"), ValueError, "did you mean 'sigmoid'"),
+        (dict(num_groups=4), ValueError, "num_groups must divide"),
+        (dict(scale=torch.ones(())), TypeError, "scale must be a Python number"),
+        (dict(selection_bias=torch.ones(5)), ValueError, r"selection_bias must have shape \[E\] = \[6\]"),
+        (dict(logits=torch.ones(2, 6).long()), TypeError, "logits must have one of the dtypes"),
+        (dict(logits=torch.ones(1, 20000)), ValueError, "at most 16384 experts"),
+    ],
+)
+def test_bad_input(options, error, words):
+    with pytest.raises(error, match=f"moe_ops.top_k: .*{words}"):
+        moe_ops.top_k(**dict(logits=torch.ones(2, 6), k=2) | options)
+
+
+def check_router(way, tokens, hidden, experts, dtype, weight_dtype, masked, call=None, **options):
+    router = moe_ops.nn.Router(
+        hidden, experts, 3, balance_loss=0.7, z_loss=0.2, device=way.device, dtype=weight_dtype, **options
+    )
+    if options.pop("selection_bias", False):
+        options["selection_bias"] = router.selection_bias.normal_(std=0.1)
+    x = torch.randn(tokens, hidden, device=way.device).to(dtype).requires_grad_()
+    mask = torch.rand(tokens, device=way.device) < (0.8 if masked else 2)
+    ids, probs, loss, counts = (call or way)(router)(x, mask if masked else None)
+    upstream = torch.randn_like(probs)
+    ((probs * upstream).sum() + tokens * loss).backward()
+
+    wide_x, weight = (each.detach().double().requires_grad_() for each in (x, router.weight))
+    logits = wide_x[mask] @ weight.T
+    expected_ids, expected = reference(logits, 3, **options)
+    loads, scores = expected_ids.flatten().bincount(minlength=experts), SCORES[router.score](logits)
+    balance = experts * (loads.double() / loads.sum() * (scores / scores.sum(1, keepdim=True)).mean(0)).sum()
+    expected_loss = 0.7 * balance + 0.2 * logits.logsumexp(1).square().mean()
+    ((expected * upstream[mask]).sum() + tokens * expected_loss).backward()
+    assert torch.equal(ids[mask], expected_ids) and torch.equal(counts.long(), loads)
+    assert (ids[~mask] == -1).all() and (probs[~mask] == 0).all()
+    assert_near(probs[mask], expected, TOLERANCE[FP32], "probs")
+    assert_near(loss, expected_loss, TOLERANCE[FP32], "loss")
+    for ours, theirs in ((x, wide_x), (router.weight, weight)):
+        # One rounding of the result, and no other, is about this large.
+        assert_near(ours.grad, theirs.grad, {BF16: 2e-3, FP16: 2.5e-4, FP32: 2e-5}[ours.dtype], "gradient")
+    way.assert_ran("router_product", "top_k", "router_totals", "top_k_backward")
+
+
+@pytest.mark.parametrize(
+    ("sizes", "dtype", "weight_dtype", "masked", "options"),
+    [
+        ((150, 72, 136), BF16, BF16, False, dict(renormalize=True)),
+        ((37, 150, 12), FP16, FP16, True, dict(score="sqrtsoftplus")),
+        ((37, 33, 9), FP16, FP32, False, {}),
+    ],
+)
+def test_router(eager, sizes, dtype, weight_dtype, masked, options):
+    check_router(eager, *sizes, dtype, weight_dtype, masked, **options)
+
+
+def test_a_router_whose_weight_gradient_is_split(way):
+    check_router(way, 530, 40, 6, BF16, FP32, True, score="sigmoid", selection_bias=True, scale=2.5, **GROUPS)
+    way.assert_ran("add_splits")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("weight_dtype", [BF16, FP32])
+def test_a_router_with_tall_tiles(fast, weight_dtype):
+    check_router(fast, 9000, 256, 128, BF16, weight_dtype, False, renormalize=True)
+
+
+def test_no_tokens(eager):
+    router = moe_ops.nn.Router(8, 4, 2, balance_loss=1.0, z_loss=1.0, device=eager.device)
+    ids, probs, loss, counts = router(torch.ones(0, 8, device=eager.device, dtype=BF16, requires_grad=True))
+    (probs.sum() + loss).backward()
+    assert ids.shape == (0, 2) and loss == 0 and counts.tolist() == [0] * 4 and not router.weight.grad.any()
+    assert moe_ops.top_k(torch.ones(3, 0, 4, device=eager.device), 2)[1].shape == (3, 0, 2)
+    eager.allow_no_kernel()
