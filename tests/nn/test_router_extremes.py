@@ -12,9 +12,12 @@ T, E, K = 96, 8, 3
 FLOOR = 1e-36
 
 
-def router_of_logits(experts=E, top_k=K, **options):
-    router = nn.Router(experts, experts, top_k, **options)
+def router_of_logits(path, experts=E, top_k=K, **options):
+    """It runs on the path's device, and takes and returns CPU tensors."""
+    router = nn.Router(experts, experts, top_k, device=path.device, **options)
     torch.nn.init.eye_(router.weight)
+    router.register_forward_pre_hook(lambda module, args: args[0].to(module.weight.device))
+    router.register_forward_hook(lambda module, args, output: type(output)(*(each.cpu() for each in output)))
     return router
 
 
@@ -64,8 +67,8 @@ def assert_precise(actual, expected, size=None):
     assert errors.max() < 1e-4
 
 
-def test_underflowed_sigmoids_are_renormalised(plain):
-    router = router_of_logits(4, 2, score="sigmoid", renormalize=True, balance_loss=1.0)
+def test_underflowed_sigmoids_are_renormalised(path):
+    router = router_of_logits(path, 4, 2, score="sigmoid", renormalize=True, balance_loss=1.0)
     output = router(torch.tensor([[-55.0, -56, -60, -60]]))
     assert output.probs[0].tolist() == pytest.approx([0.7311, 0.2689], abs=1e-4)
     assert output.aux_loss.item() == pytest.approx(1.9805, abs=1e-4)
@@ -76,21 +79,21 @@ def test_underflowed_sigmoids_are_renormalised(plain):
     "bias", [None, [0.0] * E, [0.5, 0.5, 0, 0.5, 0.5, 0.5, -0.25, 0]], ids=["none", "zero", "bias"]
 )
 @pytest.mark.parametrize("score", ["softmax", "sigmoid"])
-def test_choice(plain, score, bias, groups):
-    router, logits = router_of_logits(score=score, selection_bias=bias is not None, **groups), extreme_logits()
+def test_choice(path, score, bias, groups):
+    router, logits = router_of_logits(path, score=score, selection_bias=bias is not None, **groups), extreme_logits()
     if bias is not None:
         router.selection_bias.copy_(torch.tensor(bias))
     assert torch.equal(router(logits).expert_ids, exact_choice(router, logits))
-    plain.assert_ran()
+    path.assert_ran("top_k")
 
 
 @pytest.mark.parametrize("decomposed", [False, True])
 @pytest.mark.parametrize("renormalize", [False, True])
 @pytest.mark.parametrize("score", ["softmax", "sigmoid"])
-def test_probabilities_and_their_gradient(plain, score, renormalize, decomposed):
+def test_probabilities_and_their_gradient(path, score, renormalize, decomposed):
     """The compiler replaces the operators and their gradients with formulas of its own."""
     logits, upstream = extreme_logits().requires_grad_(), torch.randn(T, K)
-    router = router_of_logits(score=score, renormalize=renormalize)
+    router = router_of_logits(path, score=score, renormalize=renormalize)
     ids, probs, _, _ = (torch.compile(router, backend="aot_eager_decomp_partition") if decomposed else router)(logits)
     probs.backward(upstream)
     scores, slopes = scores_and_slopes(logits, score)
@@ -106,9 +109,9 @@ def test_probabilities_and_their_gradient(plain, score, renormalize, decomposed)
 
 
 @pytest.mark.parametrize("score", ["softmax", "sigmoid"])
-def test_balance_loss_and_its_gradient(plain, score):
+def test_balance_loss_and_its_gradient(path, score):
     for logits in extreme_logits().split(4):  # few tokens, so that experts often have equal counts
-        _, _, loss, counts = router_of_logits(score=score, balance_loss=1.0)(logits.requires_grad_())
+        _, _, loss, counts = router_of_logits(path, score=score, balance_loss=1.0)(logits.requires_grad_())
         loss.backward()
         loads = (E * counts.double() / counts.sum() / len(logits)).expand_as(logits)
         shares, gradient, size = shares_and_gradient(*scores_and_slopes(logits, score), loads)
@@ -116,8 +119,8 @@ def test_balance_loss_and_its_gradient(plain, score):
         assert_precise(logits.grad, gradient, size)
 
 
-def test_z_loss_and_its_gradient(plain):
-    router = router_of_logits(z_loss=1.0)
+def test_z_loss_and_its_gradient(path):
+    router = router_of_logits(path, z_loss=1.0)
     for logits in extreme_logits().split(1):
         loss = router(logits.requires_grad_()).aux_loss
         loss.backward()

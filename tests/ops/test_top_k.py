@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 import moe_ops
 
-from ..support.compare import TOLERANCE, assert_matches, assert_near
+from ..support.compare import TOLERANCE, assert_matches, assert_near, relative_error
 
 BF16, FP16, FP32, FP64 = torch.bfloat16, torch.float16, torch.float32, torch.float64
 SCORES = {
@@ -106,15 +106,18 @@ def test_bad_input(options, error, words):
         moe_ops.top_k(**dict(logits=torch.ones(2, 6), k=2) | options)
 
 
-def check_router(way, tokens, hidden, experts, dtype, weight_dtype, masked, call=None, **options):
+def check_router(way, tokens, hidden, experts, dtype, weight_dtype, masked, **options):
     router = moe_ops.nn.Router(
         hidden, experts, 3, balance_loss=0.7, z_loss=0.2, device=way.device, dtype=weight_dtype, **options
     )
     if options.pop("selection_bias", False):
         options["selection_bias"] = router.selection_bias.normal_(std=0.1)
-    x = torch.randn(tokens, hidden, device=way.device).to(dtype).requires_grad_()
+    x = torch.randn(tokens, hidden, device=way.device).to(dtype)
+    # Among thousands of tokens, some have logits that fp32 cannot tell apart.
+    near_ties = ((x.double() @ router.weight.double().T).topk(4).values.diff().abs() < 1e-5).any(1)
+    x = torch.where(near_ties.unsqueeze(1), x[~near_ties][0], x).requires_grad_()
     mask = torch.rand(tokens, device=way.device) < (0.8 if masked else 2)
-    ids, probs, loss, counts = (call or way)(router)(x, mask if masked else None)
+    ids, probs, loss, counts = way(router)(x, mask if masked else None)
     upstream = torch.randn_like(probs)
     ((probs * upstream).sum() + tokens * loss).backward()
 
@@ -130,8 +133,8 @@ def check_router(way, tokens, hidden, experts, dtype, weight_dtype, masked, call
     assert_near(probs[mask], expected, TOLERANCE[FP32], "probs")
     assert_near(loss, expected_loss, TOLERANCE[FP32], "loss")
     for ours, theirs in ((x, wide_x), (router.weight, weight)):
-        # One rounding of the result, and no other, is about this large.
-        assert_near(ours.grad, theirs.grad, {BF16: 2e-3, FP16: 2.5e-4, FP32: 2e-5}[ours.dtype], "gradient")
+        one_rounding = relative_error(theirs.grad.to(ours.dtype), theirs.grad)
+        assert_near(ours.grad, theirs.grad, one_rounding + TOLERANCE[FP32], "gradient")
     way.assert_ran("router_product", "top_k", "router_totals", "top_k_backward")
 
 

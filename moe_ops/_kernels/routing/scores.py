@@ -54,7 +54,7 @@ def load_logits(pointers: tl.tensor, inside: tl.tensor, S: tl.constexpr, SUM: tl
 def _log1p_ratio(values: tl.tensor) -> tl.tensor:
     """`log(1 + v) / v`. The rounding of the sum cancels in the quotient."""
     rounded = 1 + values
-    return tl.where(rounded == 1, 1.0, tl.log(rounded) / (rounded - 1))
+    return tl.where(rounded == 1, 1.0, tl.log(rounded)) / tl.where(rounded == 1, 1.0, rounded - 1)
 
 
 @triton.jit
