@@ -128,7 +128,9 @@ def test_a_temperature_in_the_call_is_obeyed():
     class Tempered(transformers.LlamaForCausalLM):
         def forward(self, input_ids, labels, temperature=1.0):
             logits = self.lm_head(self.model(input_ids)[0]) / temperature
-            return transformers.modeling_outputs.CausalLMOutput(self.loss_function(logits, labels, VOCABULARY), logits)
+            return transformers.modeling_outputs.CausalLMOutput(
+                self.loss_function(logits, labels, self.vocab_size), logits
+            )
 
     stock = stock_model("llama")
     stock.__class__ = Tempered
@@ -136,6 +138,55 @@ def test_a_temperature_in_the_call_is_obeyed():
     assert_fused_step(model, stock)
     with pytest.warns(UserWarning, match="argument `temperature`"):
         assert_same_step(model, stock, batch() | {"temperature": 4})
+
+
+TEMPERATURE = 1.0
+
+
+def cooled(logits):
+    return logits / TEMPERATURE
+
+
+class Knobs:
+    temperature = 1.0
+
+
+def model_that_changes_its_logits(change):
+    class Custom(transformers.LlamaForCausalLM):
+        def forward(self, input_ids, labels, divisor=None, **kwargs):
+            logits = change(self, self.lm_head(self.model(input_ids)[0]))
+            logits = (logits if divisor is None else logits / divisor) * kwargs.get("factor", 1)
+            loss = self.loss_function(logits, labels, self.config.vocab_size)
+            return transformers.modeling_outputs.CausalLMOutput(loss, logits)
+
+    model = stock_model("llama")
+    model.__class__, model.knobs, model.steps = Custom, Knobs(), torch.tensor(1)
+    return model
+
+
+def test_a_scale_whose_changes_cannot_be_seen_is_refused():
+    state = {"temperature": 1.0}
+    for name, change in {
+        "TEMPERATURE": lambda model, logits: cooled(logits),
+        "state": lambda model, logits: logits / state["temperature"],
+        "Knobs.temperature": lambda model, logits: logits / Knobs.temperature,
+        "self.knobs": lambda model, logits: logits / model.knobs.temperature,
+        "self.steps": lambda model, logits: logits / model.steps,
+    }.items():
+        with pytest.raises(ValueError, match=f"its forward reads `{name}`"):
+            fuse_loss(model_that_changes_its_logits(change))
+
+
+@pytest.mark.parametrize(
+    ("argument", "compiled"), [({"divisor": 4}, False), ({"divisor": torch.tensor(4.0)}, True), ({"factor": 3}, False)]
+)
+def test_a_scale_in_any_argument_is_obeyed(argument, compiled):
+    stock = model_that_changes_its_logits(lambda model, logits: torch.tanh(logits / 8) * 8)
+    model = fuse_loss(copy.deepcopy(stock))
+    call = torch.compile(model, backend="eager", fullgraph=True) if compiled else None
+    assert_fused_step(model, stock, batch() | {"divisor": None}, call)
+    with pytest.warns(UserWarning, match=f"argument `{next(iter(argument))}`"):
+        assert_same_step(model, stock, batch() | argument, call)
 
 
 def test_a_new_head_is_followed():

@@ -1,4 +1,4 @@
-"""What the parts of `fuse_loss` share: a call's request, replaced methods, and ways to say no."""
+"""What the parts of `fuse_loss` and `optimize` share: a call's request, replaced methods, and ways to say no."""
 
 import functools
 import warnings
@@ -7,14 +7,15 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 NAME = "moe_ops.integrations.transformers.fuse_loss"
 _told: set[tuple[str, str]] = set()
 
 
 class NotUnderstood(Exception):
-    """Its message says what the model does that the fused loss cannot."""
+    """Its message says what the model does that our ops cannot."""
 
 
 @dataclass
@@ -65,6 +66,23 @@ def layers_of(forward: Any) -> list[Any]:
     """A function, and each one inside it that its wrappers declare."""
     inner = getattr(forward, "__func__", None) or getattr(forward, "__wrapped__", None)
     return [forward] if inner is None else [forward, *layers_of(inner)]
+
+
+def forward_slot(module: Any) -> str:
+    """accelerate's device hooks keep the forward that they wrap as `_old_forward`."""
+    wrapper = getattr(vars(module).get("forward"), "func", None)
+    return "_old_forward" if getattr(wrapper, "__module__", None) == "accelerate.hooks" else "forward"
+
+
+def model_inside(function: str, model: nn.Module) -> Any:
+    """The transformers model inside any wrappers: PEFT's, `torch.compile`'s, DDP's."""
+    for module in model.modules() if isinstance(model, nn.Module) else ():
+        if isinstance(module, PreTrainedModel):
+            return module
+    raise TypeError(
+        f"moe_ops.integrations.transformers.{function}: model must be a transformers model or a wrapper around one, "
+        f"got {type(model).__name__}"
+    )
 
 
 def without_fsdp(module: Any) -> Any:

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from ..._functions import linear_cross_entropy
-from ._calls import NAME, Method, NotUnderstood, Request, tell_unfused, without_fsdp
+from ._calls import NAME, Method, NotUnderstood, Request, forward_slot, tell_unfused, without_fsdp
 from ._withheld import no_logits, withheld_in_eager
 
 # Rows whose width is a multiple of this stay aligned for the kernels' widest loads.
@@ -178,22 +178,16 @@ def parts_of(head: Any) -> list[Any]:
     return heads + [without_fsdp(each.base_layer) for each in heads if _is_lora(each)]
 
 
-def _slot(head: Any) -> str:
-    """accelerate's device hooks keep the forward that they wrap as `_old_forward`."""
-    wrapper = getattr(vars(head).get("forward"), "func", None)
-    return "_old_forward" if getattr(wrapper, "__module__", None) == "accelerate.hooks" else "forward"
-
-
 def _own_forward(head: Any) -> Any:
     """What has replaced the `forward` of the head's class, other than ours."""
-    forward = vars(head).get(_slot(head))
+    forward = vars(head).get(forward_slot(head))
     if isinstance(forward, Method):
         return forward.__func__.own
     return None if getattr(forward, "__func__", None) is type(head).forward else forward
 
 
 def is_converted(head: Any) -> bool:
-    return isinstance(vars(head).get(_slot(head)), Method)
+    return isinstance(vars(head).get(forward_slot(head)), Method)
 
 
 def check_part(head: Any) -> None:
@@ -223,13 +217,13 @@ def convert(head: Any) -> None:
     """Replace the instance's `forward`, which keeps its class, parameters, ties, hooks and state-dict keys."""
     if not is_converted(head):
         head._loss_inbox = Inbox()
-        setattr(head, _slot(head), Method(_Forward(head), head))
+        setattr(head, forward_slot(head), Method(_Forward(head), head))
 
 
 def restore(head: Any) -> None:
     """A `forward` that has since been wrapped stays; without a request it is the stock one."""
     if "_loss_inbox" in vars(head) and is_converted(head):
-        slot, own = _slot(head), _own_forward(head)
+        slot, own = forward_slot(head), _own_forward(head)
         del head._loss_inbox
         if slot == "forward" and own is None:
             del head.forward

@@ -9,12 +9,12 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedModel
 from transformers.loss.loss_utils import ForCausalLMLoss
 
-from ._calls import NAME, Method, NotUnderstood, Request, layers_of, target_of, tell, tell_unfused
+from ._calls import NAME, Method, NotUnderstood, Request, layers_of, model_inside, target_of, tell, tell_unfused
 from ._head import post, restore
 from ._plan import Plan
+from ._reads import is_usual_argument
 from ._withheld import withheld, zero_from
 
 _Model = TypeVar("_Model", bound=nn.Module)
@@ -132,6 +132,7 @@ class _Forward:
         parameters = list(inspect.signature(stock).parameters.values())[1:]
         self.stock, self.names = stock, tuple(each.name for each in parameters)
         self.factors = tuple(each.name for each in parameters if isinstance(each.default, float))
+        self.optional = tuple(each.name for each in parameters if each.default is None)
 
     def __deepcopy__(self, memo: Any) -> "_Forward":
         return self
@@ -145,12 +146,15 @@ class _Forward:
         given = dict(zip(self.names, args, strict=False)) | kwargs
         if given.get("labels") is None or not fused.applies():
             return None
+        request = fused.request_for(given["labels"], kwargs)
         # The probe runs `forward` with its defaults, so it cannot know what a temperature, say, does to the logits.
         for name, value in given.items():
-            if name in self.factors or (isinstance(value, float) and name != "num_items_in_batch"):
+            is_factor = name in self.factors or (isinstance(value, float) and name != "num_items_in_batch")
+            is_news = value is not None or name not in self.optional
+            if is_factor or (fused.plan.is_custom and is_news and not is_usual_argument(name)):
                 tell_unfused(fused.key, "the call's argument `" + name + "` may change the logits")
                 return None
-        return fused.request_for(given["labels"], kwargs)
+        return request
 
     def __call__(self, model: Any, /, *args: Any, **kwargs: Any) -> Any:
         fused = getattr(model, "_fused_loss", None)
@@ -175,17 +179,6 @@ def _inner_forward(model: Any, fused: _FusedLoss | None, args: Any, kwargs: Any)
     if fused is None or fused.inner_forward is None:
         return type(model).forward(model, *args, **kwargs)
     return fused.inner_forward(*args, **kwargs)
-
-
-def _unwrapped(function: str, model: nn.Module) -> Any:
-    """The transformers model inside any wrappers: PEFT's, `torch.compile`'s, DDP's."""
-    for module in model.modules() if isinstance(model, nn.Module) else ():
-        if isinstance(module, PreTrainedModel):
-            return module
-    raise TypeError(
-        f"moe_ops.integrations.transformers.{function}: model must be a transformers model or a wrapper around one, "
-        f"got {type(model).__name__}"
-    )
 
 
 def _has_our_forward(model: Any) -> bool:
@@ -213,7 +206,7 @@ def fuse_loss(model: _Model, *, in_eval: bool = False, low_memory: bool = False)
     `low_memory` goes to `linear_cross_entropy`. A model whose loss this cannot reproduce raises `ValueError`. One
     that becomes so later computes its own loss, with a warning.
     """
-    inner = _unwrapped("fuse_loss", model)
+    inner = model_inside("fuse_loss", model)
     try:
         plan = _checked_plan(inner)
     except NotUnderstood as reason:
@@ -233,7 +226,7 @@ def fuse_loss(model: _Model, *, in_eval: bool = False, low_memory: bool = False)
 
 def unfuse_loss(model: _Model) -> _Model:
     """Undo `fuse_loss`, in place, and return the model. A model that is not fused stays as it is."""
-    inner = _unwrapped("unfuse_loss", model)
+    inner = model_inside("unfuse_loss", model)
     if (fused := vars(inner).get("_fused_loss")) is None:
         return model
     fused.stop_watching()

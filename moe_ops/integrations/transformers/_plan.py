@@ -30,6 +30,8 @@ class Plan:
         self.probed: tuple[Any, ...] = ()
         self.rule: LogitRule | None = None
         self.refusal = ""
+        # Whether code from outside transformers runs between the head and the loss.
+        self.is_custom = False
 
     def update(self, model: Any) -> None:
         """Raises `NotUnderstood`, having changed nothing in the model, if its loss cannot be fused."""
@@ -63,6 +65,7 @@ class Plan:
             except NotUnderstood as reason:
                 self.rule, self.refusal = None, str(reason)
             self.probed, self.settings = probed, list(probe.settings.items())
+            self.is_custom = probe.reads.is_custom
         if self.rule is None:
             raise NotUnderstood(self.refusal)
 

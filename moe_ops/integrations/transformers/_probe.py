@@ -3,7 +3,7 @@
 Families keep their scale and soft cap under different names, some of which multiply in one family and divide in
 another. The model's own `forward` is the only reliable account. It runs here on the CPU with stand-ins for its
 modules, so the model may be of any size, sharded, or on the meta device. The answer holds for as long as the settings
-that `forward` has read keep their values.
+that `forward` has read keep their values. A `forward` that reads anything else which may change is refused.
 """
 
 import copy
@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from transformers import PretrainedConfig
 
 from ._calls import NotUnderstood, target_of, without_fsdp
+from ._reads import Reads
 
 _TOKENS = 2
 _LOSS = 1.25
@@ -72,7 +73,14 @@ class _StandIn:
         if isinstance(value, nn.Module | PretrainedConfig):
             return vars(self).setdefault(name, _StandIn(without_fsdp(value), path, self.__probe))
         if isinstance(value, MethodType) and value.__self__ is self.__real and not hasattr(nn.Module, name):
+            self.__probe.reads.check_method(type(self.__real), name)
+            self.__probe.reads.check(name, value.__func__)
             return MethodType(value.__func__, self)
+        is_own_method = isinstance(value, MethodType) and value.__self__ is self.__real
+        is_weight = isinstance(value, Tensor) and value.is_floating_point() and value.numel() != 1
+        is_fixed = _is_setting(value) or isinstance(value, torch.dtype | torch.device)
+        if self.__probe.reads.is_custom and not (is_own_method or is_weight or is_fixed):
+            self.__probe.reads.check(".".join(("self", *path)), value)
         if isinstance(value, Tensor) and value.is_floating_point():
             # A tensor's values change unseen, so a rule that depends on one must not pass.
             return torch.full((), math.nan, dtype=value.dtype).expand(value.shape)
@@ -100,6 +108,7 @@ class Probe:
         *self.around_head, self.head = (without_fsdp(setting(model, path[: end + 1])) for end in range(len(path)))
         self.settings: dict[Path, Any] = {}
         self.answers: list[Tensor] = []
+        self.reads = Reads()
 
     def call(self, stand_in: _StandIn, module: Any, args: Any, kwargs: Any) -> Any:
         if module is self.head:
@@ -162,6 +171,8 @@ class Probe:
 
     def logit_rule(self) -> LogitRule:
         """The scale, soft cap and cut that reproduce the model's logits. Raises `NotUnderstood` if none do."""
+        for module in (self.model, *self.around_head):
+            self.reads.check_method(type(module), "forward")
         shape = (1, _TOKENS, self.linear.out_features)
         with torch.inference_mode(False), torch.enable_grad(), torch.device("cpu"):
             small, large, larger = (
