@@ -2,9 +2,9 @@
 
     python -m benchmarks.hf_model [--layers 2] [--json FILE]
 
-Stock is transformers' `grouped_mm` experts and its own loss; ours is `experts_implementation="moe_ops"` and
-`fuse_loss`. Both have the same random bf16 weights, the real vocabulary and sdpa attention. A step is a forward and a
-backward pass. Its peak memory counts activations and gradients, but not the weights.
+Stock is transformers' `grouped_mm` experts and its own loss; ours is the same model after `optimize`. Both have the
+same random bf16 weights, the real vocabulary and sdpa attention. A step is a forward and a backward pass, timed on the
+wall clock. Its peak memory counts activations and gradients, but not the weights.
 """
 
 import argparse
@@ -17,11 +17,12 @@ import torch
 import transformers
 from torch import Tensor
 
-from moe_ops.integrations.transformers import fuse_loss, register
+from moe_ops.integrations.transformers import optimize
 
-from .timing import compare_ms, peak_mib
+from .router import wall_ms
+from .timing import peak_mib
 
-EXPERTS = {"stock": "grouped_mm", "ours": "moe_ops"}
+VARIANTS = ("stock", "ours")
 FULL = {
     "vocab_size": 151936,
     "hidden_size": 2048,
@@ -55,11 +56,13 @@ class Variant:
         torch.manual_seed(0)
         with torch.device(options.device):
             self.model = model = transformers.AutoModelForCausalLM.from_config(
-                config, dtype=torch.bfloat16, attn_implementation="sdpa", experts_implementation=EXPERTS[name]
+                config, dtype=torch.bfloat16, attn_implementation="sdpa", experts_implementation="grouped_mm"
             ).train()
             self.tokens = torch.randint(config.vocab_size, (options.batch, options.sequence))
         if name == "ours":
-            fuse_loss(model)
+            report = optimize(model)
+            if not all(entry.optimized for entry in report.entries):
+                raise SystemExit(f"Some of the model stays stock.\n{report}")
         # Only the loss leaves the graph, so the compiler is free to drop stock's logits early.
         self.loss = torch.compile(
             lambda tokens: model(input_ids=tokens, labels=tokens).loss,
@@ -79,7 +82,7 @@ class Variant:
 
 def measure(variants: dict[str, Variant], on_gpu: bool) -> dict[str, dict[str, Any]]:
     if on_gpu:
-        times = compare_ms({name: variant.step for name, variant in variants.items()})
+        times = wall_ms({name: variant.step for name, variant in variants.items()}, steps=8, rounds=3)
         return {name: {"ms": times[name], "peak_mib": peak_mib(variant.step)} for name, variant in variants.items()}
     figures: dict[str, dict[str, Any]] = {}
     for name, variant in variants.items():
@@ -95,7 +98,7 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
     parser.add_argument("--batch", type=int, default=4)
     parser.add_argument("--sequence", type=int, help="default: 4096, or 16 with --tiny")
     parser.add_argument("--tiny", action="store_true", help="a toy size that runs on the CPU too")
-    parser.add_argument("--warm", choices=list(EXPERTS), help="only run one step of one variant, to fill the caches")
+    parser.add_argument("--warm", choices=VARIANTS, help="only run one step of one variant, to fill the caches")
     parser.add_argument("--backend", default="inductor", help="for torch.compile")
     parser.add_argument("--json", type=Path, metavar="FILE", help="write the figures there too")
     options = parser.parse_args(arguments)
@@ -112,9 +115,8 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
 def main(arguments: list[str] | None = None) -> None:
     options = parse(arguments)
     on_gpu = options.device == "cuda"
-    register()
     variants, losses, gradients = {}, {}, {}
-    for name in [options.warm] if options.warm else EXPERTS:
+    for name in [options.warm] if options.warm else VARIANTS:
         start = time.perf_counter()
         variants[name] = Variant(name, options)
         loss, gradients[name] = variants[name].step()
@@ -123,7 +125,7 @@ def main(arguments: list[str] | None = None) -> None:
     if options.warm:
         return
 
-    stock, ours = (gradients.pop(name).float() for name in EXPERTS)
+    stock, ours = (gradients.pop(name).float() for name in VARIANTS)
     gradient_error = float((ours - stock).norm() / stock.norm())
     loss_error = abs(losses["ours"] / losses["stock"] - 1)
     del stock, ours
@@ -140,7 +142,7 @@ def main(arguments: list[str] | None = None) -> None:
         "tokens": options.batch * options.sequence,
         "speedup": figures["stock"]["ms"] / figures["ours"]["ms"],
         "gradient_error": gradient_error,
-        **{name: {"loss": losses[name], **figures[name]} for name in EXPERTS},
+        **{name: {"loss": losses[name], **figures[name]} for name in VARIANTS},
     }
     print("{device}, torch {torch}, transformers {transformers}: {layers} layers, {tokens} tokens".format(**report))
     print(f"{'':<8}{'step ms':>10}{'peak MiB':>10}")

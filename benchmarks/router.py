@@ -49,7 +49,7 @@ def stock_router(router: moe_ops.nn.Router, x: Tensor) -> Routed:
     return ids, probs * router.scale, loss, counts
 
 
-def _wall_ms(works: Mapping[str, timing.Work], steps: int = 100, rounds: int = 5) -> dict[str, float]:
+def wall_ms(works: Mapping[str, timing.Work], steps: int = 100, rounds: int = 5) -> dict[str, float]:
     """Each contender runs in its own block of steps, and the blocks alternate."""
     times: dict[str, list[float]] = {name: [] for name in works}
     steps, rounds = (1, 1) if timing.single_run else (steps, rounds)
@@ -101,7 +101,7 @@ def step(name: str) -> Iterator[Row]:
     expected = [each.detach().float() for each in works["baseline"]()]
     for label, work in works.items():
         check(label, [each.detach().float() for each in work()], expected, 1e-2)
-    ms = _wall_ms(works)
+    ms = wall_ms(works)
     for label, work in works.items():
         yield {
             "table": "Router, step",

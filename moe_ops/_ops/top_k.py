@@ -1,6 +1,8 @@
 """`top_k`, and its form for `nn.Router`, which also counts the choices and makes the auxiliary loss."""
 
+import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,7 +11,9 @@ from torch import Tensor
 from .. import _kernels
 from .._plain import top_k as plain
 from .._plain.top_k import SCORES, Rule
+from .._runtime.compat import guarded, has_unsupported_derivative
 from .._runtime.dtypes import sum_dtype
+from . import library
 from .checks import FLOATS, Checks
 from .library import backward_of, composite, inner, ops, pin
 
@@ -18,6 +22,7 @@ MAX_EXPERTS = 2**14
 _SCORING = "int k, str score, bool renormalize, float scale"
 GROUPS, LOSSES = "int num_groups, int top_groups", "float balance_loss, float z_loss"
 _BUNDLES = dict(rule=Rule)
+_ORDINARY = (Tensor, torch.nn.Parameter)
 
 
 @inner(
@@ -131,3 +136,37 @@ def top_k(
         rows, bias, k, score, renormalize, scale, num_groups, top_groups, sum_dtype(logits.dtype)
     )
     return (ids, probs) if logits.ndim == 2 else (ids.view(*leading, k), probs.view(*leading, k))
+
+
+@guarded(lambda logits: False)
+def _is_unobserved(logits: Tensor) -> bool:
+    """Whether the dispatcher would only pass a call on: nothing traces, transforms or differentiates it."""
+    return not (
+        type(logits) is not Tensor
+        or logits.requires_grad
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._are_functorch_transforms_active()
+        or torch.jit.is_tracing()
+        or has_unsupported_derivative(logits)
+    )
+
+
+@functools.lru_cache(maxsize=256)
+def _checked_executor(rule: Rule, num_experts: int) -> Callable[..., Any]:
+    from .._runtime.eager import Executor
+
+    check_rule(Checks("top_k"), rule, num_experts)
+    op = library.INNER_OPS["_top_k"]
+    return Executor(op.program, {op.names.index("logits"): 0})
+
+
+def top_k_as(logits: Tensor, rule: Rule, dtype: torch.dtype, bias: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    """`top_k` with probabilities of `dtype`. Generation is bound by the host, so it skips the dispatcher if it can."""
+    scoring, groups = (rule.k, rule.score, rule.renormalize, rule.scale), (rule.num_groups, rule.top_groups)
+    if not torch.compiler.is_compiling() and _is_unobserved(logits) and logits.ndim == 2:
+        device, experts = logits.device, logits.shape[1]
+        fits = bias is None or (type(bias) in _ORDINARY and bias.device == device and bias.shape == (experts,))
+        if fits and library.takes_kernels("_top_k", device):
+            return _checked_executor(rule, experts)(device, (logits, bias, *scoring, *groups, dtype))
+    ids, probs = ops.top_k.default(logits, *scoring, bias, *groups)
+    return ids, probs.to(dtype)

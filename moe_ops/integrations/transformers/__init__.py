@@ -1,4 +1,4 @@
-"""Hugging Face models on these ops: `register` for their experts, `fuse_loss` for their loss."""
+"""Hugging Face models on these ops: `optimize` for all of a model, `register` and `fuse_loss` for its parts."""
 
 import importlib.util
 
@@ -9,5 +9,6 @@ if importlib.util.find_spec("transformers") is None:
 
 from ._experts import register
 from ._loss import fuse_loss, unfuse_loss
+from ._optimize import optimize, unoptimize
 
-__all__ = ["fuse_loss", "register", "unfuse_loss"]
+__all__ = ["fuse_loss", "optimize", "register", "unfuse_loss", "unoptimize"]

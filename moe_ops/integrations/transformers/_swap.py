@@ -1,0 +1,57 @@
+"""Replacing the `forward` of one module, which keeps its class, parameters, hooks and state-dict keys."""
+
+from collections.abc import Callable
+from types import MethodType
+from typing import Any
+
+from torch import Tensor
+
+from ._calls import Method, NotUnderstood, forward_slot, without_fsdp
+
+
+class _Swapped(Method):
+    pass
+
+
+def unwrapped(module: Any) -> Any:
+    """The module inside FSDP's and PEFT's wrappers."""
+    module = without_fsdp(module)
+    inner = getattr(module, "base_layer", getattr(module, "original_module", None))
+    return module if inner is None else unwrapped(inner)
+
+
+def check_forward(module: Any) -> None:
+    forward = vars(module).get(forward_slot(module))
+    if forward is not None and getattr(forward, "__func__", None) is not type(module).forward:
+        raise NotUnderstood(f"the forward of its {type(module).__name__} has been replaced")
+
+
+def check_stock(module: Any) -> None:
+    """Raises `NotUnderstood` unless the module runs transformers' own code on unquantised weights."""
+    check_forward(module)
+    check_unquantised(module)
+    if not type(module).forward.__module__.startswith("transformers.models."):
+        raise NotUnderstood(f"{type(module).__name__} does not have one of transformers' own forwards")
+
+
+def _is_dense(weight: Tensor) -> bool:
+    ordinary = type(weight).__name__ in ("Parameter", "Tensor", "DTensor", "FakeTensor")
+    return ordinary and weight.is_floating_point() and weight.element_size() > 1
+
+
+def check_unquantised(module: Any) -> None:
+    if not all(map(_is_dense, module.parameters())):
+        raise NotUnderstood("its weights are quantised, which is not supported")
+
+
+def swap(module: Any, forward: Callable[..., Any]) -> None:
+    setattr(module, forward_slot(module), _Swapped(forward, module))
+
+
+def unswap(module: Any) -> None:
+    slot = forward_slot(module)
+    if isinstance(vars(module).get(slot), _Swapped):
+        if slot == "forward":
+            del module.forward
+        else:
+            setattr(module, slot, MethodType(type(module).forward, module))

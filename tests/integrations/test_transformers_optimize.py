@@ -1,0 +1,183 @@
+"""`optimize` against the stock model."""
+
+import copy
+import pickle
+
+import pytest
+import torch
+from torch.fx.experimental.proxy_tensor import make_fx
+
+transformers = pytest.importorskip("transformers")
+
+from moe_ops.integrations.transformers import fuse_loss, optimize, unoptimize  # noqa: E402
+
+from ..support.compare import assert_near  # noqa: E402
+from ..support.hf_models import (  # noqa: E402
+    FAMILIES,
+    assert_fused_step,
+    assert_same_step,
+    batch,
+    on_our_experts,
+    recorded_calls,
+    stock_model,
+)
+
+LLAMA4 = {"intermediate_size_mlp": 24, "num_local_experts": 4, "head_dim": 16}
+JETMOE = {"num_local_experts": 4, "kv_channels": 8, "num_attention_heads": 4}
+GROUPED = {"n_routed_experts": 8, "n_group": 4, "topk_group": 2}
+SETTINGS = {
+    "qwen3_moe": {"output_router_logits": True, "router_aux_loss_coef": 1.0},
+    "llama4_text": LLAMA4,
+    "jetmoe": JETMOE,
+    "deepseek_v3": GROUPED,
+}
+STOCK_ROUTERS = ("gemma4_text", "llama4_text")
+
+
+def pair(family="qwen3_moe", device="cpu", **settings):
+    stock = stock_model(family, device, **SETTINGS.get(family, {}) | settings)
+    with torch.no_grad():
+        for name, tensor in stock.state_dict().items():
+            if name.endswith(("correction_bias", "gate.weight", "router.weight")):
+                tensor.normal_(std=0.2)
+    return copy.deepcopy(stock), stock
+
+
+def left_stock(report):
+    return {entry.kind: entry.detail for entry in report.entries if not entry.optimized}
+
+
+@pytest.mark.parametrize("family", [*FAMILIES, "llama4_text", "jetmoe"])
+def test_a_family_trains_as_stock(plain, family):
+    model, stock = pair(family)
+    random_state, report = torch.get_rng_state(), optimize(model)
+    assert torch.equal(torch.get_rng_state(), random_state)
+    assert list(left_stock(report)) == (["router"] if family in STOCK_ROUTERS else [])
+    assert list(model.state_dict()) == list(stock.state_dict())
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        assert_fused_step(model, stock)
+    ran = {event.name for event in profile.events()}
+    assert ("moe::grouped_mm" if family == "jetmoe" else "moe::experts") in ran
+    assert ("moe::top_k" in ran) == (family not in STOCK_ROUTERS)
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "jetmoe"])
+def test_router_logits_and_the_auxiliary_loss(plain, family):
+    (model, stock), inputs = pair(family), batch() | {"output_router_logits": True}
+    optimize(model)
+    ours, theirs = assert_fused_step(model, stock, inputs), stock(**inputs)
+    assert theirs.aux_loss > 0
+    for actual, expected in zip(
+        [ours.aux_loss, *ours.router_logits], [theirs.aux_loss, *theirs.router_logits], strict=True
+    ):
+        assert_near(actual, expected, 1e-5)
+
+
+@pytest.mark.parametrize("family", ["deepseek_v3", "llama4_text", "jetmoe"])
+def test_on_the_kernels(kernels, family):
+    (model, stock), inputs = pair(family, kernels.device), batch(kernels.device)
+    optimize(model)
+    assert_fused_step(model, stock, inputs)
+    with torch.no_grad():
+        assert_near(model(inputs["input_ids"]).logits, stock(inputs["input_ids"]).logits, 2e-4)
+    kernels.assert_ran("wgrad", *([] if family in STOCK_ROUTERS else ["top_k", "top_k_backward"]))
+
+
+def test_a_router_without_gradients(kernels):
+    """It skips the dispatcher, unless something is tracing it."""
+    model, stock = (each.bfloat16() for each in pair(device=kernels.device, norm_topk_prob=True))
+    optimize(model)
+    ours, theirs = (each.model.layers[0].mlp.gate.requires_grad_(False) for each in (model, stock))
+    tokens = torch.randn(3, 32).to(kernels.device, torch.bfloat16)
+    kernels.launched.clear()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        logits, probs, ids = ours(tokens)
+    assert kernels.launched == ["top_k"] and not any("moe::" in event.name for event in profile.events())
+    expected_logits, expected_probs, expected_ids = theirs(tokens)
+    assert torch.equal(logits, expected_logits) and torch.equal(ids, expected_ids) and probs.dtype == torch.bfloat16
+    assert_near(probs, expected_probs, 4e-3)
+    assert "moe._top_k" in make_fx(ours)(tokens).code.replace("moe.top_k", "moe._top_k")
+    ours.top_k = 5
+    with pytest.raises(ValueError, match="k must be at most the 4 eligible experts"):
+        ours(tokens)
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "jetmoe", "llama4_text"])
+def test_it_compiles_whole(plain, family):
+    model, stock = pair(family, output_router_logits=False)
+    optimize(model)
+    assert_fused_step(model, stock, call=torch.compile(model, backend="eager", fullgraph=True))
+
+
+def test_twice_copied_and_undone(plain):
+    model, stock = pair(num_hidden_layers=2, output_router_logits=False)
+    report = optimize(model)
+    assert optimize(model) == report
+    assert "model.layers.*.mlp.gate (2): moe_ops.top_k" in str(report)
+    for each in (copy.deepcopy(model), pickle.loads(pickle.dumps(model)), model):
+        with recorded_calls() as calls:
+            assert_fused_step(each, stock)
+            assert calls == ["swiglu", "swiglu", "loss"]
+            assert_same_step(unoptimize(each), stock, batch())
+            assert len(calls) == 3
+        assert not any("forward" in vars(module) for module in each.modules())
+
+
+def test_what_was_set_up_before_stays(plain):
+    stock = stock_model()
+    model = fuse_loss(on_our_experts(stock), in_eval=True)
+    optimize(model)
+    with recorded_calls() as calls, torch.no_grad():
+        unoptimize(model).eval()(**batch())
+    assert calls == ["swiglu", "loss"]
+    assert left_stock(optimize(stock, loss=False)) == {"loss": "loss=False was passed"}
+    assert stock(**batch()).logits.shape[-1]
+
+
+@pytest.mark.parametrize("first", [False, True])
+@pytest.mark.parametrize(
+    ("family", "targets"),
+    [
+        ("qwen3_moe", ["experts.gate_up_proj", "experts.down_proj", "gate.weight"]),
+        ("llama4_text", ["experts.gate_up_proj", "experts.down_proj"]),
+        ("jetmoe", ["mlp.input_linear.weight"]),
+    ],
+)
+def test_before_or_after_peft(plain, family, targets, first):
+    peft = pytest.importorskip("peft")
+
+    def adapted(model):
+        torch.manual_seed(1)
+        config = peft.LoraConfig(r=2, target_modules=[], target_parameters=targets, init_lora_weights=False)
+        return peft.get_peft_model(model, config)
+
+    model, stock = pair(family)
+    if first:
+        optimize(model)
+    model, stock = adapted(model), adapted(stock)
+    if not first:
+        assert list(left_stock(optimize(model))) == (["router"] if family in STOCK_ROUTERS else [])
+    assert_fused_step(model, stock)
+    assert_same_step(unoptimize(model), stock, batch())
+
+
+def test_what_stays_stock_says_why(plain, monkeypatch):
+    model = stock_model()
+    block = model.model.layers[0].mlp
+    block.experts.down_proj = torch.nn.Parameter(block.experts.down_proj.to(torch.float8_e4m3fn))
+    model.lm_head.register_forward_hook(lambda module, args, logits: logits / 2)
+    forward = type(block.gate).forward
+
+    def hotter(router, hidden_states):
+        logits, probs, ids = forward(router, hidden_states)
+        return logits, probs * 1.01, ids
+
+    hotter.__module__ = forward.__module__
+    monkeypatch.setattr(type(block.gate), "forward", hotter)
+    reasons = left_stock(report := optimize(model))
+    assert "quantised" in reasons["experts"] and "the hook" in reasons["loss"]
+    assert "does not compute what top_k does" in reasons["router"] and str(report).count("stock, because") == 3
+    assert model.config._experts_implementation == "eager" and "forward" not in vars(block.gate)
+    assert "No experts were found" in str(optimize(stock_model("llama")))
+    with pytest.raises(TypeError, match="optimize: model must be a transformers model"):
+        optimize(block)
