@@ -1,5 +1,6 @@
 """The operands of the products as values, for ops, programs and the plain path alike."""
 
+import math
 from typing import NamedTuple, TypeVar
 
 import torch
@@ -11,6 +12,40 @@ from .dense import DENSE, Format
 _Side = TypeVar("_Side")
 
 
+class LoRA(NamedTuple):
+    """A low-rank adapter: expert `e` acts as if its weight `[out, in]` were `w[e] + scale * b[e] @ a[e]`.
+
+    `a` is `[E, r, in]` and `b` is `[E, out, r]`, with any strides and any floating-point dtype.
+    """
+
+    a: Tensor
+    b: Tensor
+    scale: float = 1.0
+
+
+def padded_rank(adapter: LoRA) -> int:
+    """The tensor cores sum in steps of 16."""
+    return -(-int(adapter.a.shape[1]) // 16) * 16
+
+
+class Packed(NamedTuple):
+    """An adapter as the products read it: contiguous, in their dtype, with the rank padded and the scale in `a`.
+
+    Each factor lies as the weight does, `[E, out, in]` or transposed, so that one loop can read both.
+    """
+
+    a: Tensor
+    b: Tensor
+
+    @staticmethod
+    def shapes(adapter: LoRA, transposed: bool) -> list[tuple[int, int, int]]:
+        (experts, _, depth), cols, rank = adapter.a.shape, adapter.b.shape[1], padded_rank(adapter)
+        return [(experts, n, m) if transposed else (experts, m, n) for m, n in ((rank, depth), (cols, rank))]
+
+    def adapter(self, transposed: bool) -> LoRA:
+        return LoRA(self.a.mT, self.b.mT) if transposed else LoRA(self.a, self.b)
+
+
 class Rows(NamedTuple):
     """An operand in expert order: `data` itself, or the tokens in `data` seen through a row map."""
 
@@ -18,6 +53,8 @@ class Rows(NamedTuple):
     slot_of_row: Tensor | None = None
     top_k: int = 1
     scales: Tensor | None = None
+    # `rows @ a.mT`, contiguous and in expert order, for a weight that has an adapter.
+    projected: Tensor | None = None
 
     @property
     def num_rows(self) -> int:
@@ -31,10 +68,14 @@ class Weight(NamedTuple):
     bias: Tensor | None = None
     scales: Tensor | None = None
     format: Format = DENSE
+    # Adds `(rows @ a.mT) @ b.mT` to a product, which takes it packed.
+    adapter: LoRA | None = None
 
     def transposed(self) -> "Weight":
         """What a gradient goes back through."""
-        return Weight(self.data.mT, None, None if self.scales is None else self.scales.mT, self.format)
+        scales = None if self.scales is None else self.scales.mT
+        adapter = self.adapter and LoRA(self.adapter.b.mT, self.adapter.a.mT, self.adapter.scale)
+        return Weight(self.data.mT, None, scales, self.format, adapter)
 
 
 class Target(NamedTuple):
@@ -49,6 +90,31 @@ class Target(NamedTuple):
 
     def viewed(self, gradient: Tensor) -> Tensor:
         return gradient.mT if self.transposed else gradient
+
+
+class FactorTarget(NamedTuple):
+    """What the gradient of `b` or of `a.mT` must look like, and the scale that it still lacks."""
+
+    shape: tuple[int, ...]  # [E, out or in, r]
+    dtype: torch.dtype
+    order: tuple[int, ...]  # of those dimensions in memory, the outermost first
+    scale: float
+
+    @property
+    def stored_shape(self) -> tuple[int, ...]:
+        return tuple(self.shape[dim] for dim in self.order)
+
+    @property
+    def strides(self) -> tuple[int, ...]:
+        return tuple(math.prod(self.stored_shape[self.order.index(dim) + 1 :]) for dim in range(3))
+
+
+class Adapted(NamedTuple):
+    """What forward kept of an adapter's input, and the factors whose gradients are wanted."""
+
+    projected: Tensor | None = None
+    a: FactorTarget | None = None
+    b: FactorTarget | None = None
 
 
 class Maps(NamedTuple):

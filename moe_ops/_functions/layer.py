@@ -5,11 +5,12 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from .._formats.operands import Maps
+from .._formats.operands import LoRA, Maps
+from .._ops.adapters import adapters_of, spelled
 from .._ops.arguments import refuse_tensors
 from .._ops.layer import Options, Parameters, run_layer
 
-__all__ = ["experts", "grouped_mm", "grouped_mm_wgrad_", "quantize", "scaled_grouped_mm"]
+__all__ = ["LoRA", "experts", "grouped_mm", "grouped_mm_wgrad_", "quantize", "scaled_grouped_mm"]
 
 
 def grouped_mm(
@@ -20,12 +21,16 @@ def grouped_mm(
     *,
     out_dtype: torch.dtype | None = None,
     fp8: str | None = None,
+    lora: LoRA | None = None,
 ) -> Tensor:
     """Multiply each group of rows of `x` `[R, K]` by its matrix in `w` `[E, K, N]`, and add its `bias` `[E, N]`.
 
     `offsets` `[E]` holds each group's end. Rows past the last come out as zeros. With `fp8` set to `"tensor"`, `"row"`
-    or `"block"`, the product and both gradient products run in fp8 under that scaling recipe.
+    or `"block"`, the product and both gradient products run in fp8 under that scaling recipe. `lora` adapts
+    `w.mT`, so its `a` is `[E, r, K]` and its `b` is `[E, N, r]`.
     """
+    if lora is not None:
+        return torch.ops.moe.lora_grouped_mm(x, w, offsets, *spelled("grouped_mm", "lora", lora), bias, out_dtype, fp8)
     return torch.ops.moe.grouped_mm(x, w, offsets, bias, out_dtype, fp8)
 
 
@@ -48,21 +53,27 @@ def experts(
     capacity: int | None = None,
     alpha: float = 1.702,
     limit: float = 7.0,
+    up_lora: LoRA | None = None,
+    down_lora: LoRA | None = None,
 ) -> Tensor:
     """The expert layer: each token `[T, H]` goes through the MLPs in `expert_ids` `[T, k]`, summed by `probs`.
 
     `w_up` is `[E, 2I, H]` with the gate half first, or `[E, I, H]` for an ungated activation; `w_down` is `[E, H, I]`.
     `activation` is `"swiglu"`, `"geglu"`, `"geglu_tanh"`, `"reglu"`, `"swiglu_oss"` (interleaved, with `alpha` and
     `limit`), the ungated `"relu2"`, `"gelu"`, `"silu"`, `"relu"`, or a function from the up projection to `[R, I]`.
+    `up_lora` and `down_lora` adapt the two weights, which are never merged with them.
     """
     refuse_tensors("experts", alpha=alpha, limit=limit)
+    adapters = adapters_of("experts", up_lora, down_lora)
     if not callable(activation):
-        return torch.ops.moe.experts(
-            x, expert_ids, probs, w_up, w_down, activation, up_bias, down_bias, fp8, capacity, alpha, limit
-        )
+        layer = x, expert_ids, probs, w_up, w_down, activation, up_bias, down_bias, fp8, capacity, alpha, limit
+        return torch.ops.moe.experts(*layer) if adapters is None else torch.ops.moe.experts(*layer, *adapters)
     parameters = Parameters(w_up, w_down, up_bias, down_bias)
     *maps, _ = torch.ops.moe._route_layer(x, expert_ids, probs, *parameters, fp8, capacity)
-    return run_layer("experts", x, Maps(*maps), probs, parameters, Options(activation, alpha, limit, fp8))
+    if adapters is not None:
+        torch.ops.moe._check_adapters(w_up, w_down, *adapters, "experts")
+    options = Options(activation, alpha, limit, fp8, adapters=adapters)
+    return run_layer("experts", x, Maps(*maps), probs, parameters, options)
 
 
 def quantize(x: Tensor, block: Sequence[int], *, dtype: torch.dtype = torch.float8_e4m3fn) -> tuple[Tensor, Tensor]:

@@ -114,6 +114,21 @@ def _few_tokens(problem: Problem, card: Card) -> Choice:
     return Choice(problem.kind, _fit(card, tiles, width), "a few tokens need no sort")
 
 
+def _narrow(problem: Problem, card: Card) -> Choice:
+    """As tall as the product that it feeds, so that the two share a tile table."""
+    rows, width = _triton_product("narrow", problem, card).tiles.rows, problem.width
+    cols, depth = block_for(problem.cols, 64, 32), block_for(problem.depth, 128 // width, 16)
+    tiles = Tiles(rows, cols, depth, 4, 5, residents=2 if _is_roomy(card) else 1)
+    return Choice("narrow", _fit(card, tiles, width), "reading the rows is all the work")
+
+
+def _narrow_wgrad(problem: Problem, card: Card) -> Choice:
+    width = problem.width
+    side = 128 if width == 2 else 64
+    tiles = Tiles(_narrowed(side, problem.depth), block_for(problem.cols, side, 16), 128 // width, 4, 3)
+    return Choice("narrow_wgrad", tiles, "reading the rows is all the work, so several programs share an SM")
+
+
 def _wgrad(problem: Problem, card: Card) -> Choice:
     """A gathered operand takes the tile's short side, as its loads cost more."""
     rows, cols, width = problem.depth, problem.cols, problem.width
@@ -157,6 +172,8 @@ _SELECTORS: dict[str, Callable[[Problem, Card], Choice]] = {
     "down_backward": _down_backward,
     "few_up": _few_tokens,
     "few_down": _few_tokens,
+    "narrow": _narrow,
+    "narrow_wgrad": _narrow_wgrad,
     "wgrad": _wgrad,
     "scaled_wgrad": _scaled_wgrad,
     "logit_stats": _logits,
@@ -181,9 +198,10 @@ def choose(run: Runner, problem: Problem) -> Choice:
     """`select` for a program: the choice goes on record for `explain`, and has variants only if they would be timed."""
     choice = select(problem, run.card)
     rows, cols, depth, warps, stages, _, _ = choice.tiles
+    adapter = f", with an adapter of rank {problem.rank}" if problem.rank else ""
     run.note(
         f"{problem.kind} of {problem.groups} x [{problem.depth}, {problem.cols}] for about {problem.rows} "
-        f"{'gathered ' if problem.gathered else ''}rows -> {choice.kernel}, tiles {rows} x {cols} x {depth}, "
-        f"{warps} warps, {stages} stages: {choice.reason}"
+        f"{'gathered ' if problem.gathered else ''}rows{adapter} -> {choice.kernel}, "
+        f"tiles {rows} x {cols} x {depth}, {warps} warps, {stages} stages: {choice.reason}"
     )
     return choice if run.tunes else choice._replace(variants=())

@@ -7,6 +7,7 @@ from torch import Tensor
 from .._formats import FP8_OPTIONS
 from .._kernels.select import FEW_SLOTS, FEW_TOKENS
 from .._plain.activations import ACTIVATIONS
+from .adapters import Adapters, check_adapters
 from .checks import FLOATS, INTEGERS, Checks, surely
 from .dtypes import cast_weight, operand_dtype
 from .fused_layer import WEIGHTS
@@ -82,7 +83,8 @@ def _route_layer(
 @composite(
     "experts(Tensor x, Tensor expert_ids, Tensor probs, Tensor w_up, Tensor w_down, str activation='swiglu',"
     " Tensor? up_bias=None, Tensor? down_bias=None, str? fp8=None, SymInt? capacity=None, float alpha=1.702,"
-    " float limit=7.0) -> Tensor"
+    " float limit=7.0, Tensor? up_a=None, Tensor? up_b=None, float up_scale=1.0, Tensor? down_a=None,"
+    " Tensor? down_b=None, float down_scale=1.0) -> Tensor"
 )
 def experts(
     x: Tensor,
@@ -97,19 +99,33 @@ def experts(
     capacity: int | None = None,
     alpha: float = 1.702,
     limit: float = 7.0,
+    up_a: Tensor | None = None,
+    up_b: Tensor | None = None,
+    up_scale: float = 1.0,
+    down_a: Tensor | None = None,
+    down_b: Tensor | None = None,
+    down_scale: float = 1.0,
 ) -> Tensor:
     check, parameters = Checks("experts"), Parameters(w_up, w_down, up_bias, down_bias)
     check_layer(check, x, expert_ids, probs, parameters, fp8=fp8, activation=activation)
     check_gate(check, alpha, limit)
+    adapters = None
+    if not (up_a is None and up_b is None and down_a is None and down_b is None):
+        adapters = Adapters(up_a, up_b, up_scale, down_a, down_b, down_scale)
+        check_adapters(w_up, w_down, *adapters, op="experts")
     if (
         fp8 is None
         and capacity is None
-        and not needs_grad(x, probs, *parameters)
+        and not needs_grad(x, probs, *parameters, up_a, up_b, down_a, down_b)
         and _has_few_tokens(expert_ids, parameters)
     ):
         dtype = operand_dtype(x)
         x = x if x.dtype == dtype else x.to(dtype)
         up, down = cast_weight(w_up, dtype)[0], cast_weight(w_down, dtype)[0]
-        return ops._few_tokens.default(x, expert_ids, probs, up, down, up_bias, down_bias, activation, alpha, limit)
+        op = ops._adapted_few_tokens if adapters else ops._few_tokens
+        return op.default(
+            x, expert_ids, probs, up, down, up_bias, down_bias, activation, alpha, limit, *(adapters or ())
+        )
     maps = checked_route(check, expert_ids, int(w_up.shape[0]), 1, capacity)[:3]
-    return routed_experts(x, *maps, probs, *parameters, activation, alpha, limit, probs_first=False, fp8=fp8)
+    layer = (x, *maps, probs, *parameters, activation, alpha, limit)
+    return routed_experts(*layer, probs_first=False, fp8=fp8, **(adapters._asdict() if adapters else {}))

@@ -114,6 +114,24 @@ def _gradient(ctx: Any, wanted: set[str], grad: Tensor) -> dict[str, Tensor]:
     return found
 
 
+def check_product(
+    check: Checks,
+    x: Tensor,
+    w: Tensor,
+    offsets: Tensor,
+    bias: Tensor | None,
+    *,
+    out_dtype: torch.dtype | None,
+    fp8: str | None,
+) -> None:
+    check.tensor("x", x, FLOATS, "R, K")
+    check.tensor("w", w, FLOATS, "E, K, N", None, x.shape[1])
+    check_groups(check, x, offsets, w.shape[0])
+    check.tensor("bias", bias, FLOATS, "E, N", w.shape[0], w.shape[2])
+    check.option("out_dtype", out_dtype, (None, *FLOATS))
+    check.option("fp8", fp8, FP8_OPTIONS)
+
+
 @composite(
     "grouped_mm(Tensor x, Tensor w, Tensor offsets, Tensor? bias=None, ScalarType? out_dtype=None, str? fp8=None)"
     " -> Tensor"
@@ -126,13 +144,7 @@ def grouped_mm(
     out_dtype: torch.dtype | None = None,
     fp8: str | None = None,
 ) -> Tensor:
-    check = Checks("grouped_mm")
-    check.tensor("x", x, FLOATS, "R, K")
-    check.tensor("w", w, FLOATS, "E, K, N", None, x.shape[1])
-    check_groups(check, x, offsets, w.shape[0])
-    check.tensor("bias", bias, FLOATS, "E, N", w.shape[0], w.shape[2])
-    check.option("out_dtype", out_dtype, (None, *FLOATS))
-    check.option("fp8", fp8, FP8_OPTIONS)
+    check_product(Checks("grouped_mm"), x, w, offsets, bias, out_dtype=out_dtype, fp8=fp8)
     dtype = operand_dtype(x)
     if fp8 is not None:
         return fp8_linear(Source(x.to(dtype)), w, offsets, bias, out_dtype or dtype, RECIPES[fp8])

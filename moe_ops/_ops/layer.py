@@ -1,14 +1,19 @@
 """The expert layer on a given routing, written once for `experts`, expert parallelism, the adapters and the passes."""
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
 from torch import Tensor
 
 from .._formats import RECIPES
-from .._formats.operands import Maps
+from .._formats.operands import LoRA, Maps
+from .._plain.activations import activate, activation_of
+from . import layer_gradient, lora_grouped_mm  # noqa: F401  (these define ops)
+from .adapters import ADAPTERS, Adapters
 from .arguments import activated
-from .dtypes import cast_weight, operand_dtype
+from .checks import surely
+from .dtypes import cast_weight, is_transposed, operand_dtype
 from .fp8 import Source, fp8_linear
 from .fused_layer import ACTIVATION, MAPS, WEIGHTS
 from .library import composite, needs_grad, ops
@@ -32,6 +37,11 @@ class Options(NamedTuple):
     probs_first: bool = False
     # What becomes of the down projection's rows before they are summed, given them and the groups' ends.
     finish: Callable[[Tensor, Tensor], Tensor] | None = None
+    adapters: Adapters | None = None
+
+
+def _activate_plainly(hidden: Tensor, *, activation: str, alpha: float, limit: float) -> Tensor:
+    return activate(hidden, activation_of(activation, alpha, limit))[0]
 
 
 def _stepwise(op: str, x: Tensor, maps: Maps, probs: Tensor | None, parameters: Parameters, options: Options) -> Tensor:
@@ -39,20 +49,28 @@ def _stepwise(op: str, x: Tensor, maps: Maps, probs: Tensor | None, parameters: 
     w_up, w_down, up_bias, down_bias = parameters
     row_of_slot, slot_of_row, offsets = maps
     activation, fp8 = options.activation, options.fp8
+    up_lora, down_lora = (None, None) if options.adapters is None else options.adapters.pair()
+    if options.adapters is not None and isinstance(activation, str):
+        # An adapter reads the activation unquantised.
+        activation = functools.partial(
+            _activate_plainly, activation=activation, alpha=options.alpha, limit=options.limit
+        )
 
-    def project(source: Source, w: Tensor, bias: Tensor | None) -> Tensor:
+    def project(source: Source, w: Tensor, bias: Tensor | None, lora: LoRA | None) -> Tensor:
         if fp8 is not None and not callable(activation):
             return fp8_linear(source, w.mT, offsets, bias, source.data.dtype, RECIPES[fp8])
         # Public ops, in which the graph passes can still find a named activation.
         rows = source.data if source.slot_of_row is None else ops.permute(source.data, row_of_slot, slot_of_row)
+        if lora is not None:
+            return ops.lora_grouped_mm(rows, w.mT, offsets, lora.a, lora.b, lora.scale, bias, None, fp8)
         return ops.grouped_mm(rows, w.mT, offsets, bias, None, fp8)
 
-    hidden = project(Source(x, row_of_slot, slot_of_row), w_up, up_bias)
+    hidden = project(Source(x, row_of_slot, slot_of_row), w_up, up_bias, up_lora)
     if callable(activation):
         source = Source(activated(op, activation, hidden, w_down.shape[2]))
     else:
         source = Source(hidden, activation=activation, alpha=options.alpha, limit=options.limit)
-    rows = project(source, w_down, None if options.probs_first else down_bias)
+    rows = project(source, w_down, None if options.probs_first else down_bias, down_lora)
     if options.finish is not None:
         rows = options.finish(rows, offsets)
     out = ops.unpermute(rows, row_of_slot, slot_of_row, probs)
@@ -64,9 +82,11 @@ def _stepwise(op: str, x: Tensor, maps: Maps, probs: Tensor | None, parameters: 
     return out + ops._unpermute(bias_rows, row_of_slot, slot_of_row, None)
 
 
-@composite(
-    f"_routed_experts(Tensor x, {MAPS}, Tensor? probs, {WEIGHTS}, {ACTIVATION}, bool probs_first, str? fp8) -> Tensor"
-)
+_ROUTED = f"Tensor x, {MAPS}, Tensor? probs, {WEIGHTS}, {ACTIVATION}, bool probs_first, str? fp8"
+
+
+@composite(f"_routed_experts({_ROUTED}) -> Tensor")
+@composite(f"_routed_adapted_experts({_ROUTED}, {ADAPTERS}) -> Tensor")
 def routed_experts(
     x: Tensor,
     row_of_slot: Tensor,
@@ -82,16 +102,24 @@ def routed_experts(
     limit: float,
     probs_first: bool,
     fp8: str | None,
+    up_a: Tensor | None = None,
+    up_b: Tensor | None = None,
+    up_scale: float = 1.0,
+    down_a: Tensor | None = None,
+    down_b: Tensor | None = None,
+    down_scale: float = 1.0,
 ) -> Tensor:
     """The layer with a named activation, on checked arguments."""
     dtype, maps = operand_dtype(x), Maps(row_of_slot, slot_of_row, offsets)
     x = x if x.dtype == dtype else x.to(dtype)
-    if fp8 is not None:
-        options = Options(activation, alpha, limit, fp8, probs_first)
+    adapters = None if up_a is None and down_a is None else Adapters(up_a, up_b, up_scale, down_a, down_b, down_scale)
+    if fp8 is not None or (adapters and any(surely(size == 0) for size in (*w_up.shape, *w_down.shape))):
+        options = Options(activation, alpha, limit, fp8, probs_first, adapters=adapters)
         return _stepwise("experts", x, maps, probs, Parameters(w_up, w_down, up_bias, down_bias), options)
-    save = needs_grad(x, probs, w_up, w_down, up_bias, down_bias)
+    save = needs_grad(x, probs, w_up, w_down, up_bias, down_bias) or bool(adapters and needs_grad(*adapters.factors()))
     (up, up_master), (down, down_master) = cast_weight(w_up, dtype), cast_weight(w_down, dtype)
-    return ops._experts.default(
+    op = ops._experts if adapters is None else ops._adapted_experts
+    return op.default(
         x,
         *maps,
         probs,
@@ -106,12 +134,14 @@ def routed_experts(
         limit,
         probs_first,
         save,
+        *(() if adapters is None else (*adapters, is_transposed(w_up))),
     )[0]
 
 
 def run_layer(op: str, x: Tensor, maps: Maps, probs: Tensor, parameters: Parameters, options: Options) -> Tensor:
     """For Python code, which Dynamo may trace. `op` is the name under which errors are raised."""
-    activation, alpha, limit, fp8, probs_first, _ = options
+    activation, alpha, limit, fp8, probs_first, _, adapters = options
     if callable(activation):
         return _stepwise(op, x, maps, probs, parameters, options)
-    return ops._routed_experts(x, *maps, probs, *parameters, activation, alpha, limit, probs_first, fp8)
+    layer = (x, *maps, probs, *parameters, activation, alpha, limit, probs_first, fp8)
+    return ops._routed_experts(*layer) if adapters is None else ops._routed_adapted_experts(*layer, *adapters)

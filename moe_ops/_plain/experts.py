@@ -3,8 +3,9 @@
 import torch
 from torch import Tensor
 
-from .._formats.operands import LayerTargets, Maps, Mlps, Rows
+from .._formats.operands import Adapted, LayerTargets, Maps, Mlps, Rows
 from .activations import Activation, activate
+from .adapters import factor_gradient, kept, pack, project
 from .grouped_mm import group_sum, product, wgrad
 from .permute import row_probs, take, unpermute
 from .route import route
@@ -33,15 +34,27 @@ def activation_backward(
 
 
 def experts(
-    x: Tensor, maps: Maps, probs: Tensor | None, mlps: Mlps, probs_first: bool, save: bool
-) -> tuple[Tensor, Tensor]:
-    hidden = product(maps.tokens(x), mlps.up, maps.offsets, x.dtype)
+    x: Tensor, maps: Maps, probs: Tensor | None, mlps: Mlps, probs_first: bool, save: bool, transposed: bool = False
+) -> tuple[Tensor, ...]:
+    (up_packed, up), (down_packed, down) = pack(mlps.up, x.dtype, transposed), pack(mlps.down, x.dtype, transposed)
+    tokens = project(maps.tokens(x), up, maps.offsets)
+    hidden = product(tokens, up, maps.offsets, x.dtype)
     activated = activate(hidden, mlps.activation)[0]
     if probs_first and probs is not None:
         activated = activated * row_probs(probs, maps.slot_of_row)
-    rows = product(Rows(activated.to(x.dtype)), mlps.down, maps.offsets, x.dtype)
+    inputs = project(Rows(activated.to(x.dtype)), down, maps.offsets)
+    rows = product(inputs, down, maps.offsets, x.dtype)
     out = unpermute(rows, maps.row_of_slot, maps.slot_of_row, None if probs_first else probs)
-    return out, hidden if save else x.new_empty(0, hidden.shape[1])
+    weighted = inputs.projected
+    if weighted is not None and probs is not None and not probs_first:
+        weighted = (weighted * row_probs(probs, maps.slot_of_row)).to(x.dtype)
+    projected, weighted = (
+        each if save or each is None else x.new_empty(0, each.shape[1]) for each in (tokens.projected, weighted)
+    )
+    hidden = hidden if save else x.new_empty(0, hidden.shape[1])
+    if up_packed is None and down_packed is None:
+        return out, hidden
+    return out, hidden, *kept(x, up_packed, projected), *kept(x, down_packed, weighted)
 
 
 def few_tokens(x: Tensor, expert_ids: Tensor, probs: Tensor, mlps: Mlps) -> Tensor:
@@ -51,14 +64,23 @@ def few_tokens(x: Tensor, expert_ids: Tensor, probs: Tensor, mlps: Mlps) -> Tens
 
 
 def experts_backward(
-    grad: Tensor, hidden: Tensor, x: Tensor, maps: Maps, probs: Tensor | None, mlps: Mlps, targets: LayerTargets
+    grad: Tensor,
+    hidden: Tensor,
+    x: Tensor,
+    maps: Maps,
+    probs: Tensor | None,
+    mlps: Mlps,
+    targets: LayerTargets,
+    adapted: tuple[Adapted, Adapted] | None = None,
 ) -> tuple[Tensor, ...]:
     row_of_slot, slot_of_row, offsets = maps
-    upstream = product(maps.tokens(grad), mlps.down.transposed(), offsets, hidden.dtype)
+    d_inputs = project(maps.tokens(grad), mlps.down.transposed(), offsets)
+    upstream = product(d_inputs, mlps.down.transposed(), offsets, hidden.dtype)
     d_hidden, weighted, dots = activation_backward(hidden, upstream, slot_of_row, probs, mlps.activation, [True] * 3)
     dx, d_probs, d_up, d_down, d_up_bias = (grad.new_empty(0) for _ in targets)
+    d_outputs = project(Rows(d_hidden), mlps.up.transposed(), offsets)
     if targets.x:
-        d_rows = product(Rows(d_hidden), mlps.up.transposed(), offsets, targets.x)
+        d_rows = product(d_outputs, mlps.up.transposed(), offsets, targets.x)
         dx = unpermute(d_rows, row_of_slot, slot_of_row, None)
     if targets.probs:
         d_probs = take(dots, row_of_slot.flatten()).view(row_of_slot.shape).to(targets.probs)
@@ -68,4 +90,14 @@ def experts_backward(
         d_down = wgrad(targets.down.ordered(maps.tokens(grad), Rows(weighted)), offsets, targets.down.dtype)
     if targets.up_bias:
         d_up_bias = group_sum(Rows(d_hidden), offsets, targets.up_bias, None)
-    return dx, d_probs, d_up, d_down, d_up_bias
+    found = dx, d_probs, d_up, d_down, d_up_bias
+    if adapted is None:
+        return found
+    of_up, of_down = adapted
+    return (
+        *found,
+        factor_gradient(maps.tokens(x), d_outputs.projected, offsets, of_up.a),
+        factor_gradient(Rows(d_hidden), of_up.projected, offsets, of_up.b),
+        factor_gradient(Rows(weighted), d_inputs.projected, offsets, of_down.a),
+        factor_gradient(maps.tokens(grad), of_down.projected, offsets, of_down.b),
+    )

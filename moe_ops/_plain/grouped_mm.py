@@ -31,6 +31,9 @@ def product(rows: Rows, weight: Weight, offsets: Tensor, out_dtype: torch.dtype)
         total = left @ weight.format.decode(
             weight.data[expert], None if weight.scales is None else weight.scales[expert]
         )
+        if weight.adapter is not None:
+            assert rows.projected is not None
+            total = total + widened(rows.projected[group]) @ widened(weight.adapter.b[expert]).T
         if weight.bias is not None:
             total = total + (weight.bias[expert].to(x.dtype) if x_scales is None else weight.bias[expert])
         out[group] = total

@@ -1,5 +1,5 @@
 """The grouped products and their one main loop."""
 
-from . import group_sum, grouped_mm, wgrad
+from . import adapted, group_sum, grouped_mm, wgrad
 
-__all__ = ["group_sum", "grouped_mm", "wgrad"]
+__all__ = ["adapted", "group_sum", "grouped_mm", "wgrad"]

@@ -20,6 +20,7 @@ class Left(NamedTuple):
     slot_of_row: Any
     scales: Any
     scale_strides: Any
+    adapter: Any = None  # [R, RANK], contiguous and in expert order
 
 
 class Right(NamedTuple):
@@ -28,6 +29,7 @@ class Right(NamedTuple):
     bias: Any
     scales: Any
     scale_strides: Any
+    adapter: Any = None  # [E, RANK, N], dense, in the product's `ADAPTER_ORDER`
 
 
 class Product(NamedTuple):
@@ -53,6 +55,10 @@ class Product(NamedTuple):
     BN: int
     BK: int
     FLATTEN: bool
+    # An adapter's padded rank, and whether its product is further steps of the main loop rather than a loop after it.
+    RANK: int = 0
+    JOINED: bool = False
+    ADAPTER_ORDER: str = "nk"  # or "kn"
 
     @property
     def cache_key(self) -> str:
@@ -82,26 +88,59 @@ class Tile(NamedTuple):
 
 @triton.jit
 def open_rows(x: Left, x_rows: tl.tensor, P: tl.constexpr) -> tl.tensor:
+    """A pointer or a descriptor, and with the latter a joined adapter's."""
     if P.X_LOAD == "tma":
-        return tl.make_tensor_descriptor(x.data, [tl.cast(x_rows, tl.int32), P.K], [x.strides[0], 1], [P.BM, P.BK])
+        height = tl.cast(x_rows, tl.int32)
+        own = tl.make_tensor_descriptor(x.data, [height, P.K], [x.strides[0], 1], [P.BM, P.BK])
+        if P.JOINED:
+            return own, tl.make_tensor_descriptor(x.adapter, [height, P.RANK], [P.RANK, 1], [P.BM, P.BK])
+        else:
+            return own
     else:
         return x.data
 
 
 @triton.jit
-def open_weights(w: Right, P: tl.constexpr) -> tl.tensor:
-    strides = w.strides
-    if P.W_LOAD == "pointers":
-        return w.data
-    elif P.W_LOAD == "tma_kn":
-        return tl.make_tensor_descriptor(w.data, [P.E, P.K, P.N], [strides[0], strides[1], 1], [1, P.BK, P.BN])
+def _describe_weights(data: tl.tensor, strides: tl.tuple, K: tl.constexpr, P: tl.constexpr) -> tl.tensor:
+    """Of the last two strides it reads only the outer one."""
+    if P.W_LOAD == "tma_kn":
+        return tl.make_tensor_descriptor(data, [P.E, K, P.N], [strides[0], strides[1], 1], [1, P.BK, P.BN])
     elif P.PAIRED:
         half = tl.cast(strides[2], tl.int64) * (P.N // 2)
         return tl.make_tensor_descriptor(
-            w.data, [P.E, 2, P.N // 2, P.K], [strides[0], half, strides[2], 1], [1, 2, P.BN // 2, P.BK]
+            data, [P.E, 2, P.N // 2, K], [strides[0], half, strides[2], 1], [1, 2, P.BN // 2, P.BK]
         )
     else:
-        return tl.make_tensor_descriptor(w.data, [P.E, P.N, P.K], [strides[0], strides[2], 1], [1, P.BN, P.BK])
+        return tl.make_tensor_descriptor(data, [P.E, P.N, K], [strides[0], strides[2], 1], [1, P.BN, P.BK])
+
+
+@triton.jit
+def open_weights(w: Right, P: tl.constexpr) -> tl.tensor:
+    """A pointer or a descriptor, and with the latter a joined adapter's."""
+    if P.W_LOAD == "pointers":
+        return w.data
+    elif P.JOINED:
+        own = _describe_weights(w.data, w.strides, P.K, P)
+        return own, _describe_weights(w.adapter, (P.RANK * P.N, P.N, P.RANK), P.RANK, P)
+    else:
+        return _describe_weights(w.data, w.strides, P.K, P)
+
+
+@triton.jit
+def _source_at(opened: tl.tuple, depth: tl.tensor, P: tl.constexpr) -> tl.tuple:
+    """Where the step at `depth` reads, and the depth there. A joined adapter follows the operand's last step.
+
+    Choosing the address keeps one load and one product in the loop, which is then pipelined as without an adapter.
+    """
+    if P.JOINED:
+        END: tl.constexpr = (P.K + P.BK - 1) // P.BK * P.BK
+        source = opened[0]
+        if depth >= END:
+            source = opened[1]
+            depth -= END
+        return source, depth
+    else:
+        return opened, depth
 
 
 @triton.jit
@@ -131,7 +170,15 @@ def tile_columns(tile: Tile, P: tl.constexpr) -> tl.tuple:
 def load_rows(operands: Operands, tile: Tile, depth: tl.tensor, P: tl.constexpr) -> tl.tensor:
     """A `[BM, BK]` tile. TMA also brings rows of the next group, whose results are never stored."""
     if P.X_LOAD == "tma":
-        return operands.left.load([tile.first, depth])
+        source, start = _source_at(operands.left, depth, P)
+        return source.load([tile.first, start])
+    elif P.JOINED:
+        x, own = operands.x, depth < P.K
+        source, start = _source_at((x.data, x.adapter), depth, P)
+        ks = (start + tl.arange(0, P.BK))[None, :]
+        rows = tl.where(own, tile.sources, tile.first + tl.arange(0, P.BM)).to(tl.int64)[:, None]
+        pointers = source + rows * tl.where(own, x.strides[0], P.RANK) + ks
+        return tl.load(pointers, tile.live[:, None] & (ks < tl.where(own, P.K, P.RANK)), other=0.0)
     else:
         strides = operands.x.strides
         ks = (depth + tl.arange(0, P.BK))[None, :]
@@ -142,7 +189,7 @@ def load_rows(operands: Operands, tile: Tile, depth: tl.tensor, P: tl.constexpr)
 @triton.jit
 def load_weights(operands: Operands, tile: Tile, depth: tl.tensor, P: tl.constexpr) -> tl.tensor:
     """A `[BK, BN]` tile as it is stored, with zeros outside the weight."""
-    w = operands.right
+    w, depth = _source_at(operands.right, depth, P)
     if P.W_LOAD == "pointers":
         strides = operands.w.strides
         ks = (depth + tl.arange(0, P.BK))[:, None]
@@ -156,6 +203,23 @@ def load_weights(operands: Operands, tile: Tile, depth: tl.tensor, P: tl.constex
         return tl.reshape(w.load([tile.expert, 0, tile.col * (P.BN // 2), depth]), (P.BN, P.BK)).T
     else:
         return tl.reshape(w.load([tile.expert, tile.col * P.BN, depth]), (P.BN, P.BK)).T
+
+
+@triton.jit
+def add_adapter(total: tl.tensor, operands: Operands, tile: Tile, P: tl.constexpr) -> tl.tensor:
+    """Adds the product of an adapter that is not joined."""
+    STEP: tl.constexpr = 16 if P.RANK % 32 else 32
+    K_STRIDE: tl.constexpr = 1 if P.ADAPTER_ORDER == "nk" else P.N
+    N_STRIDE: tl.constexpr = P.RANK if P.ADAPTER_ORDER == "nk" else 1
+    rows = (tile.first + tl.arange(0, P.BM)).to(tl.int64)[:, None]
+    cols, inside = tile_columns(tile, P)
+    factor = operands.w.adapter + tl.cast(tile.expert, tl.int64) * (P.RANK * P.N) + cols.to(tl.int64) * N_STRIDE
+    for depth in range(0, P.RANK, STEP):
+        ks = (depth + tl.arange(0, STEP)).to(tl.int64)
+        left = tl.load(operands.x.adapter + rows * P.RANK + ks[None, :], tile.live[:, None], other=0.0)
+        right = tl.load(factor + ks[:, None] * K_STRIDE, inside, other=0.0)
+        total = tl.dot(left, right, total, input_precision=P.PRECISION, out_dtype=P.SUM)
+    return total
 
 
 @triton.jit

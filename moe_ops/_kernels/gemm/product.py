@@ -10,7 +10,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..._formats.operands import Rows, Weight
+from ..._formats import DENSE
+from ..._formats.operands import Rows, Weight, padded_rank
 from ..._runtime.runner import Config, Runner
 from ..common.fp8 import widen
 from ..common.tiles import sum_type
@@ -18,7 +19,7 @@ from ..problem import Choice, Problem, Tiles
 from ..routing.schedule import locate
 from ..select import widens_fp8
 from . import loading
-from .loading import Left, Operands, Product, Right, Tile, load_rows, source_rows, tile_columns
+from .loading import Left, Operands, Product, Right, Tile, add_adapter, load_rows, source_rows, tile_columns
 
 
 @triton.jit
@@ -30,8 +31,8 @@ def listed_tile(operands: Operands, table: tl.tensor, index: tl.tensor, P: tl.co
 
 @triton.jit
 def multiply(operands: Operands, tile: Tile, P: tl.constexpr) -> tl.tensor:
-    """A tile of `x @ w + bias`, with the format's scales."""
-    STEPS: tl.constexpr = (P.K + P.BK - 1) // P.BK
+    """A tile of `x @ w + bias`, with the format's scales and the adapter's product."""
+    STEPS: tl.constexpr = (P.K + P.BK - 1) // P.BK + ((P.RANK + P.BK - 1) // P.BK if P.JOINED else 0)
     total = tl.zeros((P.BM, P.BN), P.SUM)
     if STEPS > 0:
         if P.STEP_SCALES is not None:
@@ -52,6 +53,8 @@ def multiply(operands: Operands, tile: Tile, P: tl.constexpr) -> tl.tensor:
                 total = tl.dot(left, right, total, input_precision=P.PRECISION, out_dtype=P.SUM)
     if P.RESCALE is not None:
         total = P.RESCALE(total, operands, tile, P)
+    if operands.w.adapter is not None and not P.JOINED:
+        total = add_adapter(total, operands, tile, P)
     if operands.w.bias is not None:
         cols, inside = tile_columns(tile, P)
         bias = tl.load(operands.w.bias + tl.cast(tile.expert, tl.int64) * P.N + cols, inside, other=0.0)
@@ -82,8 +85,8 @@ def _broadcast_strides(run: Runner, scales: Tensor | None) -> tuple[int, ...] | 
 
 
 def left_of(run: Runner, rows: Rows) -> Left:
-    data, slot_of_row, _, scales = rows
-    return Left(data, data.stride(), run.dense(slot_of_row), scales, _broadcast_strides(run, scales))
+    data, slot_of_row, _, scales, projected = rows
+    return Left(data, data.stride(), run.dense(slot_of_row), scales, _broadcast_strides(run, scales), projected)
 
 
 class Multiplication:
@@ -103,11 +106,25 @@ class Multiplication:
         *stack, self.depth, self.cols = weight.data.shape
         self.experts = stack[0] if stack else 1
         self.summing = summing or weight.format.summing
+        self.rank = padded_rank(weight.adapter) if weight.adapter else 0
 
     def _weight_order(self) -> str | None:
         if self.run.tma_reads(self.weight.data.mT):
             return "nk"
         return "kn" if self.run.tma_reads(self.weight.data) else None
+
+    def _adapter_order(self) -> str:
+        adapter = self.weight.adapter
+        if adapter is None or all(map(self.run.known, (adapter.b.stride(1) == self.rank, adapter.b.stride(2) == 1))):
+            return "nk"
+        return "kn"
+
+    def _joins(self, order: str | None) -> bool:
+        """Whether the loads of the main loop, which reads the weight by TMA in this order, suit the adapter too."""
+        adapter = self.weight.adapter
+        if adapter is None or self.weight.format is not DENSE or not self.run.known(self.rows.data.stride(1) == 1):
+            return False
+        return order == self._adapter_order() and self.run.tma_reads(adapter.b if order == "nk" else adapter.b.mT)
 
     def problem(self, kind: str, out_dtype: torch.dtype | None = None) -> Problem:
         x = self.rows.data
@@ -125,19 +142,24 @@ class Multiplication:
             summing=self.summing,
             layout=self.layout,
             vectors=self.weight.bias is not None,
+            rank=self.rank,
         )
 
     def arguments(self) -> dict[str, Any]:
-        data, bias, scales, _ = self.weight
+        data, bias, scales, _, adapter = self.weight
         # A lone matrix gets any stride that a descriptor accepts.
         strides = data.stride() if len(data.shape) == 3 else (16, *data.stride())
         right = Right(data, strides, self.run.dense(bias), scales, _broadcast_strides(self.run, scales))
+        if adapter is not None:
+            assert self.rows.projected is not None
+            right = right._replace(adapter=adapter.b)
         return dict(x=left_of(self.run, self.rows), w=right, x_rows=self.rows.data.shape[0])
 
     def constants(self, tiles: Tiles, *, tma_store: bool = False, tma_loads: bool = True) -> Product:
         x, format, order = self.rows.data, self.weight.format, self._weight_order()
         widens = x.element_size() == 1 and widens_fp8(self.run.card, self.summing)
         reads_weights = tma_loads and (order == "nk" or (order == "kn" and not self.paired))
+        joined = reads_weights and self._joins(order)
         return Product(
             E=self.experts,
             K=self.depth,
@@ -156,7 +178,10 @@ class Multiplication:
             BM=tiles.rows,
             BN=tiles.cols,
             BK=tiles.depth,
-            FLATTEN=tiles.flatten and reads_weights,
+            FLATTEN=tiles.flatten and reads_weights and (joined or not self.rank),
+            RANK=self.rank,
+            JOINED=joined,
+            ADAPTER_ORDER=self._adapter_order(),
         )
 
     def configs(self, choice: Choice, *, tma_store: bool = False) -> list[Config]:

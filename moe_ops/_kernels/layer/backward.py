@@ -8,11 +8,13 @@ from typing import Any
 
 from torch import Tensor
 
-from ..._formats.operands import LayerTargets, Maps, Mlps, Rows, Target, Weight
+from ..._formats.operands import Adapted, LayerTargets, Maps, Mlps, Rows, Target, Weight
 from ..._runtime.runner import Runner
 from ..common.activation import Gradients
 from ..gemm.group_sum import group_sum
 from ..gemm.grouped_mm import multiply_groups
+from ..gemm.narrow import project
+from ..gemm.narrow_wgrad import Factor, factor_gradients
 from ..gemm.product import Multiplication
 from ..gemm.wgrad import sum_groups, wgrad_problem
 from ..routing.schedule import Groups
@@ -46,16 +48,21 @@ def experts_backward(
     probs: Tensor | None,
     mlps: Mlps,
     targets: LayerTargets,
+    adapted: tuple[Adapted, Adapted] | None = None,
 ) -> tuple[Tensor, ...]:
-    """The gradients in the order of `targets`. The rows of `x`'s go before the weights' come, which lowers the peak."""
+    """The gradients in the order of `targets`, and then the adapters'.
 
-    def in_order(found: dict[str, Tensor | None]) -> tuple[Tensor, ...]:
-        return tuple(
-            run.empty((0,), grad.dtype) if (each := found.get(name)) is None else each for name in targets._fields
-        )
+    The rows of `x`'s go before the weights' come, which lowers the peak.
+    """
+    of_up, of_down = adapted or (Adapted(), Adapted())
+
+    def in_order(found: dict[str, Tensor | None], factors: list[Tensor | None]) -> tuple[Tensor, ...]:
+        results = [*map(found.get, targets._fields), *(factors if adapted else ())]
+        return tuple(run.empty((0,), grad.dtype) if each is None else each for each in results)
 
     if run.is_empty(maps.row_of_slot, hidden):
-        return in_order(_of_no_rows(run, x, maps, mlps, targets))
+        zeros = [each and run.zeros(each.stored_shape, each.dtype) for each in (of_up.a, of_up.b, of_down.a, of_down.b)]
+        return in_order(_of_no_rows(run, x, maps, mlps, targets), zeros)
     up, down, found = targets.up, targets.down, dict[str, Tensor | None]()
     groups = Groups(run, maps.offsets, hidden.shape[0], with_queue=bool(up or down))
 
@@ -69,23 +76,42 @@ def experts_backward(
         readers.append(wgrad_problem(groups, down.ordered(d_rows, like_weighted), down.dtype))
     if permutes_first(readers, run.card):
         d_rows = permuted(run, grad, maps)
+    d_inputs, _ = project(groups, d_rows, mlps.down.transposed())
+    wanted = Gradients(
+        d_hidden=targets.x or up or targets.up_bias or of_up.a or of_up.b,
+        weighted=down or of_down.a,
+        terms=targets.probs,
+    )
     d_hidden, weighted, terms = down_backward(
-        through_down(d_rows),
+        through_down(d_inputs),
         groups,
         hidden=hidden,
         weights=weights_of(run, probs, maps),
         num_slots=x.shape[0] * maps.row_of_slot.shape[1],
         curve=mlps.activation,
-        wanted=Gradients(d_hidden=targets.x or up or targets.up_bias, weighted=down, terms=targets.probs),
+        wanted=wanted,
     )
     if down:
         found["down"] = sum_groups(groups, down.ordered(d_rows, Rows(weighted)), down.dtype)
+
+    d_outputs = Rows(d_hidden)
+    if targets.x or of_up.a:
+        d_outputs, _ = project(groups, d_outputs, mlps.up.transposed())
+    factors = factor_gradients(
+        groups,
+        [
+            Factor(maps.tokens(x), d_outputs.projected, of_up.a),
+            Factor(Rows(d_hidden), of_up.projected, of_up.b),
+            Factor(Rows(weighted), d_inputs.projected, of_down.a),
+            Factor(maps.tokens(grad), of_down.projected, of_down.b),
+        ],
+    )
 
     rows, job = None, None
     if targets.x and run.is_empty(x):
         found["x"] = run.zeros(x.shape, targets.x)
     elif targets.x:
-        rows = multiply_groups(Multiplication(run, Rows(d_hidden), mlps.up.transposed()), groups, targets.x)
+        rows = multiply_groups(Multiplication(run, d_outputs, mlps.up.transposed()), groups, targets.x)
     if targets.probs:
         found["probs"] = run.empty(maps.row_of_slot.shape, targets.probs)
         job = SlotSums(terms, groups.offsets, found["probs"])
@@ -99,4 +125,4 @@ def experts_backward(
         if permutes_first([wgrad_problem(groups, up.ordered(Rows(d_hidden), x_rows), up.dtype)], run.card):
             x_rows = permuted(run, x, maps)
         found["up"] = sum_groups(groups, up.ordered(Rows(d_hidden), x_rows), up.dtype)
-    return in_order(found)
+    return in_order(found, factors)

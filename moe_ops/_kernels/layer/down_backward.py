@@ -66,6 +66,8 @@ def down_backward(
 ) -> Gradients:
     """The activation's backward pass, where `product` is its gradient."""
     run = groups.run
+    if not any(wanted):
+        return Gradients(None, None, None)
     choice = None if run.is_empty(hidden, product.rows.data) else choose(run, product.problem("down_backward"))
     if choice is None or choice.kernel == "grouped_mm":
         upstream = multiply_groups(product, groups, hidden.dtype)

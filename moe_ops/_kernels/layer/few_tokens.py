@@ -11,11 +11,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..._formats.operands import Mlps, Rows
+from ..._formats.operands import LoRA, Mlps, Rows, padded_rank
 from ..._runtime.runner import Config, Runner, block_for, cdiv
 from ..common.activation import activate
-from ..common.tiles import alternate_columns, halves
-from ..gemm.loading import Left, Operands, Right, Tile, tile_columns
+from ..common.tiles import alternate_columns, below, halves
+from ..gemm.loading import Left, Operands, Right, Tile, load_rows, tile_columns
 from ..gemm.product import Multiplication, multiply
 from ..problem import Choice
 from ..routing.route import load_ids
@@ -39,6 +39,52 @@ class Combined(NamedTuple):
     out: Any
 
 
+class Factors(NamedTuple):
+    """An adapter as the caller holds it. Packing would read the factors of every expert, chosen or not."""
+
+    a: Any
+    # The strides are fields of their own, as Triton 3.6 can lose a constant in a nested tuple.
+    a_expert: Any
+    a_rank: Any
+    a_depth: Any
+    b: Any
+    b_expert: Any
+    b_col: Any
+    b_rank: Any
+
+
+class Adapting(NamedTuple):
+    RANK: int
+    SCALE: float
+    BR: int
+
+
+@triton.jit
+def _add_factors(
+    total: tl.tensor, operands: Operands, tile: Tile, factors: Factors, P: tl.constexpr, L: tl.constexpr
+) -> tl.tensor:
+    """Each program projects its few rows for itself, which costs less than another launch."""
+    dtype: tl.constexpr = operands.x.data.dtype.element_ty
+    expert = tl.cast(tile.expert, tl.int64)
+    cols, inside = tile_columns(tile, P)
+    a = factors.a + expert * factors.a_expert
+    b = factors.b + expert * factors.b_expert + cols.to(tl.int64) * factors.b_col
+    for base in range(0, L.RANK, L.BR):
+        ranks = (base + tl.arange(0, L.BR)).to(tl.int64)
+        projected = tl.zeros((P.BM, L.BR), P.SUM)
+        for depth in tl.range(0, P.K, P.BK, num_stages=2):
+            ks = (depth + tl.arange(0, P.BK)).to(tl.int64)[:, None]
+            pointers = a + ranks[None, :] * factors.a_rank + ks * factors.a_depth
+            values = tl.load(pointers, (ranks < L.RANK)[None, :] & below(ks, P.K, P.BK), other=0.0)
+            scaled = (values.to(P.SUM) * tl.full((), L.SCALE, P.SUM)).to(dtype)
+            rows = load_rows(operands, tile, depth, P)
+            projected = tl.dot(rows, scaled, projected, input_precision=P.PRECISION, out_dtype=P.SUM)
+        right = tl.load(b + ranks[:, None] * factors.b_rank, (ranks < L.RANK)[:, None] & inside, other=0.0)
+        right = right.to(P.SUM).to(dtype)
+        total = tl.dot(projected.to(dtype), right, total, input_precision=P.PRECISION, out_dtype=P.SUM)
+    return total
+
+
 @triton.jit
 def _led_slots(ids: tl.tensor, num_slots: tl.tensor, P: tl.constexpr, F: tl.constexpr) -> tl.tuple:
     """This program's expert, or -1 if its slot does not lead, and the tile's slots, with -1 for none."""
@@ -60,9 +106,11 @@ def few_up_kernel(
     out: tl.tensor,
     arrivals: tl.tensor,
     x_rows: tl.tensor,
+    factors: Factors,
     P: tl.constexpr,
     A: tl.constexpr,
     F: tl.constexpr,
+    L: tl.constexpr,
 ) -> None:
     """Writes each slot's activation, and clears `arrivals` for the next launch."""
     num_slots = tl.cast(x_rows * F.TOP_K, tl.int32)
@@ -70,6 +118,8 @@ def few_up_kernel(
     if expert >= 0:
         tile = Tile(expert, 0, 0, tl.program_id(0) // num_slots, slots // F.TOP_K, slots >= 0)
         total = multiply(Operands(x, w, x_rows, x.data, w.data), tile, P)
+        if L is not None:
+            total = _add_factors(total, Operands(x, w, x_rows, x.data, w.data), tile, factors, P, L)
         if A.layout == "ungated":
             gate, up = total, total
         else:
@@ -105,7 +155,15 @@ def _sum_choices(
 
 @triton.jit(do_not_specialize=["x_rows"])
 def few_down_kernel(
-    x: Left, w: Right, ids: tl.tensor, combined: Combined, x_rows: tl.tensor, P: tl.constexpr, F: tl.constexpr
+    x: Left,
+    w: Right,
+    ids: tl.tensor,
+    combined: Combined,
+    x_rows: tl.tensor,
+    factors: Factors,
+    P: tl.constexpr,
+    F: tl.constexpr,
+    L: tl.constexpr,
 ) -> None:
     """The last program to finish a slice of columns sums it over each token's slots."""
     num_slots = tl.cast(x_rows, tl.int32)
@@ -113,6 +171,8 @@ def few_down_kernel(
     tile = Tile(expert, 0, 0, tl.program_id(0) // num_slots, slots, slots >= 0)
     if expert >= 0:
         total = multiply(Operands(x, w, x_rows, x.data, w.data), tile, P)
+        if L is not None:
+            total = _add_factors(total, Operands(x, w, x_rows, x.data, w.data), tile, factors, P, L)
         cols, inside = tile_columns(tile, P)
         tl.store(combined.rows + slots.to(tl.int64)[:, None] * P.N + cols, total, tile.live[:, None] & inside)
     # One thread announces the stores of all.
@@ -128,21 +188,32 @@ def _configs(product: Multiplication, choice: Choice, num_slots: int) -> list[Co
     return [Config(num_slots * cdiv(product.cols, tiles.cols), constants, tiles.warps, tiles.stages)]
 
 
+def _adapter_arguments(adapter: LoRA | None) -> dict[str, Any]:
+    if adapter is None:
+        return dict(factors=None, L=None)
+    a, b, scale = adapter
+    widest = 32 if a.element_size() <= 4 else 16
+    constants = Adapting(RANK=a.shape[1], SCALE=scale, BR=block_for(padded_rank(adapter), widest))
+    return dict(factors=Factors._make([a, *a.stride(), b, *b.stride()]), L=constants)
+
+
 def few_tokens(run: Runner, x: Tensor, expert_ids: Tensor, probs: Tensor, mlps: Mlps) -> Tensor:
     """For at least one and at most `FEW_TOKENS` tokens and `FEW_SLOTS` slots, and no empty weight."""
     (tokens, top_k), (_, inner, width) = expert_ids.shape, mlps.down.data.shape
     num_slots, ids = tokens * top_k, run.contiguous(expert_ids)
     activated = run.empty((num_slots, inner), x.dtype)
+    of_up, of_down = _adapter_arguments(mlps.up.adapter), _adapter_arguments(mlps.down.adapter)
+    mlps = Mlps(mlps.up._replace(adapter=None), mlps.activation, mlps.down._replace(adapter=None))
     up, down = up_product(run, Rows(x), mlps), Multiplication(run, Rows(activated), mlps.down)
     up_choice = choose(run, up.problem("few_up")._replace(rows=run.hint(num_slots)))
     down_choice = choose(run, down.problem("few_down"))
     few = Few(top_k, FEW_TOKENS, block_for(FEW_TOKENS * top_k, FEW_SLOTS), cdiv(width, down_choice.tiles.cols))
 
     arrivals = run.empty((few.SLICES,), torch.int32)
-    arguments = dict(up.arguments(), ids=ids, out=activated, arrivals=arrivals, A=mlps.activation, F=few)
+    arguments = dict(up.arguments(), ids=ids, out=activated, arrivals=arrivals, A=mlps.activation, F=few, **of_up)
     run.launch(few_up_kernel, arguments, _configs(up, up_choice, num_slots))
     out = run.empty((tokens, width), x.dtype)
     combined = Combined(run.empty((num_slots, width), x.dtype), arrivals, run.contiguous(probs), out)
-    arguments = dict(down.arguments(), ids=ids, combined=combined, F=few)
+    arguments = dict(down.arguments(), ids=ids, combined=combined, F=few, **of_down)
     run.launch(few_down_kernel, arguments, _configs(down, down_choice, num_slots), updates=("combined_arrivals",))
     return out

@@ -8,8 +8,11 @@ from ..._formats.operands import Maps, Mlps, Rows
 from ..._runtime.runner import Runner
 from ..common.activation import activate
 from ..common.tiles import Output, Slots, alternate_columns, halves, open_output, row_probs, store_rows
+from ..gemm.adapted import kept
 from ..gemm.grouped_mm import multiply_groups
 from ..gemm.loading import Left, Operands, Right, open_rows, open_weights
+from ..gemm.narrow import project
+from ..gemm.packing import pack
 from ..gemm.product import Multiplication, listed_tile, multiply
 from ..routing.permute import permute
 from ..routing.schedule import Groups
@@ -79,18 +82,33 @@ def weights_of(run: Runner, probs: Tensor | None, maps: Maps) -> Slots:
 
 
 def experts(
-    run: Runner, x: Tensor, maps: Maps, probs: Tensor | None, mlps: Mlps, probs_first: bool, save: bool
-) -> tuple[Tensor | None, Tensor]:
-    """The layer's output, and the pre-activation if `save` asks for it."""
+    run: Runner,
+    x: Tensor,
+    maps: Maps,
+    probs: Tensor | None,
+    mlps: Mlps,
+    probs_first: bool,
+    save: bool,
+    transposed: bool = False,
+) -> tuple[Tensor | None, ...]:
+    """The layer's output, the pre-activation if `save` asks for it, and what is kept of adapters if there are any."""
     num_rows, (_, inner, width) = maps.slot_of_row.shape[0], mlps.down.data.shape
     hidden_shape = (num_rows if save else 0, mlps.up.data.shape[2])
-    if run.is_empty(maps.row_of_slot, maps.slot_of_row):
-        return run.zeros((x.shape[0], width), x.dtype), run.zeros(hidden_shape, x.dtype)
+    packed, (up_weight, down_weight) = pack(run, (mlps.up, mlps.down), x.dtype, transposed)
+    mlps = Mlps(up_weight, mlps.activation, down_weight)
 
-    up = up_product(run, maps.tokens(x), mlps)
-    if permutes_first([up.problem("up_projection")], run.card):
-        up = up_product(run, permuted(run, x, maps), mlps)
-    groups, choice = Groups(run, maps.offsets, num_rows), choose(run, up.problem("up_projection"))
+    def of_adapters(*projected: Tensor | None) -> tuple[Tensor, ...]:
+        return kept(run, packed, projected, like=run.like(hidden_shape, x.dtype), transposed=transposed)
+
+    if run.is_empty(maps.row_of_slot, maps.slot_of_row):
+        return run.zeros((x.shape[0], width), x.dtype), run.zeros(hidden_shape, x.dtype), *of_adapters(None, None)
+
+    tokens = maps.tokens(x)
+    if permutes_first([up_product(run, tokens, mlps).problem("up_projection")], run.card):
+        tokens = permuted(run, x, maps)
+    groups, num_slots = Groups(run, maps.offsets, num_rows), x.shape[0] * maps.row_of_slot.shape[1]
+    up = up_product(run, project(groups, tokens, mlps.up)[0], mlps)
+    choice = choose(run, up.problem("up_projection"))
     table = groups.table(choice.tiles.rows)
     hidden, activated = run.empty(hidden_shape, x.dtype), run.empty((num_rows, inner), x.dtype)
     arguments = dict(
@@ -100,11 +118,16 @@ def experts(
         hidden=hidden if save else None,
         out=activated,
         num_rows=num_rows,
-        num_slots=x.shape[0] * maps.row_of_slot.shape[1],
+        num_slots=num_slots,
         A=mlps.activation,
     )
     samples = groups.samples(choice.tiles.rows)
     up.launch(up_projection_kernel, choice, arguments, tma_store=run.tma_reads(activated), samples=samples)
 
-    rows = multiply_groups(Multiplication(run, Rows(activated), mlps.down), groups, x.dtype)
-    return unpermute(run, rows, maps.row_of_slot, None if probs_first else probs), hidden
+    late_probs = None if probs_first else probs
+    # Backward multiplies unweighted gradients, so it needs the adapter's input weighted.
+    weights = weights_of(run, late_probs if save and mlps.down.adapter else None, maps)
+    inputs, weighted = project(groups, Rows(activated), mlps.down, weights=weights, num_slots=num_slots)
+    rows = multiply_groups(Multiplication(run, inputs, mlps.down), groups, x.dtype)
+    out = unpermute(run, rows, maps.row_of_slot, late_probs)
+    return out, hidden, *(of_adapters(up.rows.projected, weighted) if save else of_adapters(None, None))
