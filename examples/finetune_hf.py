@@ -4,7 +4,8 @@
     python examples/finetune_hf.py MODEL --text book.txt --output tuned
     python examples/finetune_hf.py --lora 8 --steps 2 --batch 1 --context 64      # small enough for a CPU
 
-It needs transformers and accelerate, and peft for --lora. Without --lora, AdamW takes 16 bytes per parameter.
+It needs transformers and accelerate, and peft for --lora. Without --lora, AdamW takes 16 bytes per parameter. With it,
+on a GPU, the frozen weights take 2 bytes each, and only the adapters are fp32.
 """
 
 import argparse
@@ -44,19 +45,22 @@ def main(arguments: list[str] | None = None) -> None:
         parser.error(f"--text must have at least --context = {options.context} tokens, got {len(tokens)}")
     dataset = [{"input_ids": row, "labels": row} for row in tokens.unfold(0, options.context, options.context)]
 
+    on_gpu = torch.cuda.is_available()
+    dtype = torch.bfloat16 if options.lora and on_gpu else torch.float32
+
     # These three lines are all that moe_ops asks for.
     register()
-    model = AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32, experts_implementation="moe_ops")
+    model = AutoModelForCausalLM.from_pretrained(options.model, dtype=dtype, experts_implementation="moe_ops")
     fuse_loss(model)
 
     if options.lora:
         from peft import LoraConfig, get_peft_model
 
         # The experts' weights are parameters with three dimensions, rather than nn.Linear modules.
+        # Their adapters run inside the experts' kernels, and are saved in PEFT's own format.
         weights = [name for name, weight in model.named_parameters() if "experts" in name and weight.ndim == 3]
         model = get_peft_model(model, LoraConfig(r=options.lora, target_modules=[], target_parameters=weights))
 
-    on_gpu = torch.cuda.is_available()
     with tempfile.TemporaryDirectory() as scratch:
         settings = TrainingArguments(
             scratch,

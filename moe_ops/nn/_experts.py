@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from .._formats import FP8_OPTIONS
-from .._functions import experts
+from .._functions import LoRA, experts
+from .._ops.adapters import with_factors
 from .._ops.dtensor import whole
 from .._plain.activations import ACTIVATIONS
 from .._runtime.compat import guarded
@@ -106,8 +107,20 @@ class Experts(_MLPs):
         # What runs in place of `moe_ops.experts` once `moe_ops.parallel.ExpertParallel` has sharded the weights.
         self._sharded: Callable[..., Tensor] | None = None
 
-    def forward(self, x: Tensor, expert_ids: Tensor, probs: Tensor, *, capacity: int | None = None) -> Tensor:
-        """Tokens `[..., H]`, with their experts and probabilities `[..., k]`, to `[..., H]`."""
+    def forward(
+        self,
+        x: Tensor,
+        expert_ids: Tensor,
+        probs: Tensor,
+        *,
+        capacity: int | None = None,
+        up_lora: LoRA | None = None,
+        down_lora: LoRA | None = None,
+    ) -> Tensor:
+        """Tokens `[..., H]`, with their experts and probabilities `[..., k]`, to `[..., H]`.
+
+        The adapters are those of all the experts. Their factors may be DTensors.
+        """
         tokens = as_tokens("Experts", x, self.hidden_size)
         for name, choices in (("expert_ids", expert_ids), ("probs", probs)):
             if choices.ndim != x.ndim or choices.shape[:-1] != x.shape[:-1]:
@@ -119,8 +132,10 @@ class Experts(_MLPs):
         options = {**self._options(), "capacity": capacity}
         if self._sharded is None:
             weights = {name: whole(weight) for name, weight in self._weights().items()}
+            options.update(up_lora=with_factors(up_lora, whole), down_lora=with_factors(down_lora, whole))
             y = experts(tokens, expert_ids, probs, **weights, **options)
         else:
+            options.update(up_lora=up_lora, down_lora=down_lora)
             y = self._sharded(tokens, expert_ids, probs, self._weights(), options)
         # Nothing else refers to `y`. Were the result a view, changing it in place would lose FSDP's hook on it.
         return _reshaped(y, x.shape)

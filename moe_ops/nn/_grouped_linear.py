@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from .._formats import FP8_OPTIONS
-from .._functions import grouped_mm
+from .._functions import LoRA, grouped_mm
+from .._ops.adapters import with_factors
 from .._ops.dtensor import is_dtensor, whole
 from ._common import Device, checked_sizes, described, parameter, reset_linear
 
@@ -48,10 +49,11 @@ class GroupedLinear(torch.nn.Module):
     def reset_parameters(self) -> None:
         reset_linear(self.weight, self.bias)
 
-    def forward(self, rows: Tensor, offsets: Tensor) -> Tensor:
-        """`[R, in_features]` to `[R, out_features]`. `offsets` `[E]` holds each group's end."""
+    def forward(self, rows: Tensor, offsets: Tensor, *, lora: LoRA | None = None) -> Tensor:
+        """`[R, in_features]` to `[R, out_features]`. `offsets` `[E]` holds each group's end. `lora` adapts `weight`."""
         weight, bias = _for_groups(self.weight, offsets), _for_groups(self.bias, offsets)
-        return grouped_mm(rows, weight.mT, offsets, bias, fp8=self.fp8)
+        lora = with_factors(lora, lambda factor: _for_groups(factor, offsets))
+        return grouped_mm(rows, weight.mT, offsets, bias, fp8=self.fp8, lora=lora)
 
     def extra_repr(self) -> str:
         return (

@@ -5,7 +5,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from .._formats.operands import Maps
+from .._formats.operands import LoRA, Maps
+from .._ops.adapters import adapters_of
 from .._ops.arguments import refuse_tensors
 from .._ops.collectives import Peers, all_to_all
 from .._ops.dispatch import OP
@@ -42,12 +43,14 @@ def experts(
     capacity: int | None = None,
     alpha: float = 1.702,
     limit: float = 7.0,
+    up_lora: LoRA | None = None,
+    down_lora: LoRA | None = None,
 ) -> Tensor:
     """`moe_ops.experts` for this rank's tokens, when each rank of `group` holds a contiguous share of the experts.
 
-    `expert_ids` count over all `num_experts`; the weights and biases are this rank's share. Their gradients are summed
-    over the tokens of all ranks. `capacity` limits the slots that an expert takes from each rank. Every rank must call
-    this, and later backward, even if it has no tokens.
+    `expert_ids` count over all `num_experts`; the weights, biases and adapters are this rank's share. Their gradients
+    are summed over the tokens of all ranks. `capacity` limits the slots that an expert takes from each rank. Every rank
+    must call this, and later backward, even if it has no tokens.
 
     A token goes once to each rank that has any of its experts, and the host waits once to learn the sizes. With
     `rows_per_pair` it never waits: each rank sends each rank that many rows, one for each slot, and later slots that
@@ -60,6 +63,9 @@ def experts(
         x, expert_ids, probs, w_up, w_down, up_bias, down_bias, fp8, name, alpha, limit, capacity, num_experts,
         peers.size, rows_per_pair,
     )  # fmt: skip
+    adapters = adapters_of(OP, up_lora, down_lora)
+    if adapters is not None:
+        ops._check_adapters(w_up, w_down, *adapters, OP)
     if rows_per_pair is None:
         sent, received, num_slots = _exchange_sizes(sizes, peers)
         slot_of_row = slot_of_row.narrow(0, 0, sum(sent))
@@ -78,5 +84,6 @@ def experts(
     ids, weights = choices[:, 0::2].int() - (1 + peers.rank * share), choices[:, 1::2]
     *maps, _ = ops._route(ids, share, num_slots, 1, num_slots)
     parameters = Parameters(w_up, w_down, up_bias, down_bias)
-    results = run_layer(OP, tokens, Maps(*maps), weights, parameters, Options(activation, alpha, limit, fp8))
+    options = Options(activation, alpha, limit, fp8, adapters=adapters)
+    results = run_layer(OP, tokens, Maps(*maps), weights, parameters, options)
     return ops.unpermute(all_to_all(results, received, sent, peers), row_of_slot, slot_of_row)

@@ -9,6 +9,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ParallelStyle
 
+from .._ops.adapters import with_factors
 from .._ops.checks import Checks
 from .._ops.dispatch import check_division
 from .._ops.dtensor import divide_gradient, is_dtensor
@@ -39,6 +40,26 @@ class _ShardedLayer:
         local: dict[str, Any] = {
             name: divide_gradient(weight.to_local(), divisor) for name, weight in weights.items() if weight is not None
         }
+
+        def own_share(factor: Any) -> Tensor:
+            if is_dtensor(factor):
+                if factor.device_mesh != mesh or tuple(factor.placements) != (Shard(0),):
+                    raise ValueError(
+                        f"moe_ops.{_OP}: an adapter's factor must be a plain tensor, or a DTensor with the placement "
+                        f"Shard(0) on the experts' mesh, got {factor.placements} on {factor.device_mesh}"
+                    )
+                return divide_gradient(factor.to_local(), divisor)
+            if not isinstance(factor, Tensor) or factor.ndim != 3 or factor.shape[0] != w_up.shape[0]:
+                got = list(factor.shape) if isinstance(factor, Tensor) else type(factor).__name__
+                raise ValueError(
+                    f"moe_ops.{_OP}: an adapter's factors must have the shapes [E, r, in] and [E, out, r], for all "
+                    f"E = {w_up.shape[0]} experts, got {got}"
+                )
+            # Its gradient is zero on the other ranks, so data parallelism's mean over the ranks does the dividing.
+            share = local["w_up"].shape[0]
+            return factor.narrow(0, mesh.get_local_rank() * share, share)
+
+        options = options | {name: with_factors(options[name], own_share) for name in ("up_lora", "down_lora")}
         return experts(
             x, expert_ids, probs, **local, num_experts=w_up.shape[0], group=mesh, rows_per_pair=self.rows_per_pair,
             **options,

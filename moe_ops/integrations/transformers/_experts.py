@@ -12,10 +12,12 @@ from transformers.models.gpt_oss.modeling_gpt_oss import GptOssExperts
 
 from ... import _functions as functions
 from ..._formats import FP8_OPTIONS
-from ..._formats.operands import Maps
+from ..._formats.operands import LoRA, Maps
+from ..._ops.adapters import adapters_of
 from ..._ops.checks import Checks
 from ..._ops.layer import Options, Parameters, run_layer
 from ..._plain.activations import ACTIVATIONS
+from ._peft import fuse_adapters
 
 # Exact types, and exact methods below: a subclass or an override may compute anything.
 _CURVES = {
@@ -36,10 +38,12 @@ _GPT_OSS_GATE = GptOssExperts._apply_gate
 def register(name: str = "moe_ops", *, fp8: str | None = None) -> None:
     """Make `experts_implementation=name` run a model's experts on these ops. Call it before loading the model.
 
-    With `fp8` set to `"tensor"`, `"row"` or `"block"`, that name runs the experts' products in fp8.
+    With `fp8` set to `"tensor"`, `"row"` or `"block"`, that name runs the experts' products in fp8. If PEFT is
+    installed, its LoRA adapters on those experts, and on `moe_ops.nn`'s, run fused from then on.
     """
     Checks("integrations.transformers.register").option("fp8", fp8, FP8_OPTIONS)
     moe.ExpertsInterface.register(name, functools.partial(_forward, fp8=fp8))
+    fuse_adapters(name)
 
 
 def _named_activation(module: Any) -> str | None:
@@ -59,7 +63,14 @@ def _named_activation(module: Any) -> str | None:
 
 
 def _forward(
-    module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor, *, fp8: str | None
+    module: Any,
+    hidden_states: Tensor,
+    top_k_index: Tensor,
+    top_k_weights: Tensor,
+    *,
+    fp8: str | None,
+    up_lora: LoRA | None = None,
+    down_lora: LoRA | None = None,
 ) -> Tensor:
     # Weights are read on every call, because PEFT and FSDP put new tensors in their place.
     up = "gate_up_proj" if module.has_gate else "up_proj"
@@ -73,12 +84,22 @@ def _forward(
     if name is not None:
         clamp = {"alpha": module.alpha, "limit": module.limit} if name == "swiglu_oss" else {}
         layer = (hidden_states, top_k_index, top_k_weights, w_up, w_down)
-        y = functions.experts(*layer, activation=name, up_bias=up_bias, down_bias=down_bias, fp8=fp8, **clamp)
+        y = functions.experts(
+            *layer,
+            activation=name,
+            up_bias=up_bias,
+            down_bias=down_bias,
+            fp8=fp8,
+            up_lora=up_lora,
+            down_lora=down_lora,
+            **clamp,
+        )
         return y.to(hidden_states.dtype)
 
     *maps, _ = functions.route(top_k_index, w_up.shape[0])
     activation = module._apply_gate if module.has_gate else module.act_fn
-    options = Options(activation, 0.0, 0.0, fp8, finish=functools.partial(_normalise, module) if normalises else None)
+    finish = functools.partial(_normalise, module) if normalises else None
+    options = Options(activation, 0.0, 0.0, fp8, finish=finish, adapters=adapters_of("experts", up_lora, down_lora))
     parameters = Parameters(w_up, w_down, up_bias, down_bias)
     return run_layer("experts", hidden_states, Maps(*maps), top_k_weights, parameters, options).to(hidden_states.dtype)
 

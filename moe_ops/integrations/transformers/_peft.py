@@ -1,0 +1,142 @@
+"""Hands the adapters that PEFT puts on experts' weights to the ops, in place of a merged weight.
+
+PEFT wraps the experts once for each adapted parameter, and each wrapper passes its keywords on. So a wrapper around our
+experts adds its adapter as a keyword, and nothing is stored between calls.
+"""
+
+import functools
+import importlib.util
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..._formats.operands import LoRA
+from ..._ops.dtensor import is_dtensor
+from ...nn import Experts, GroupedLinear
+
+_OF_MODULES = {Experts: {"w_up": "up_lora", "w_down": "down_lora"}, GroupedLinear: {"weight": "lora"}}
+_OF_TRANSFORMERS = {"gate_up_proj": "up_lora", "up_proj": "up_lora", "down_proj": "down_lora"}
+# The values of `experts_implementation` that are ours.
+_implementations: set[str] = set()
+# By a module's `is_transposed`: whether PEFT's `B @ A` is `[in, out]`. Its releases differ in this.
+_flipped: dict[bool, bool] = {}
+_said: set[str] = set()
+
+
+def _say_once(reason: str) -> None:
+    if reason not in _said:
+        _said.add(reason)
+        warnings.warn(
+            f"moe_ops leaves an adapter on experts to PEFT's own code, which is slower, because {reason}.", stacklevel=2
+        )
+
+
+def _keywords_of(module: Any) -> dict[str, str] | None:
+    """The keyword that takes each weight's adapter, if the module runs on these ops."""
+    if getattr(getattr(module, "config", None), "_experts_implementation", None) in _implementations:
+        return _OF_TRANSFORMERS if hasattr(module, "has_gate") else None
+    return next((keywords for kind, keywords in _OF_MODULES.items() if isinstance(module, kind)), None)
+
+
+def _takes_keywords(module: Any) -> bool:
+    """Whether `forward` is one of ours, or the wrapper through which transformers calls an implementation."""
+    forward = type(module).forward
+    return forward is Experts.forward or forward is GroupedLinear.forward or hasattr(forward, "__wrapped__")
+
+
+def _adapter(wrapper: Any, name: str, flipped: bool) -> LoRA:
+    """Views of `lora_A`, `[E * r, in]`, and of `lora_B`, `[out, r * E]` with the expert innermost."""
+    a, b, rank = wrapper.lora_A[name].weight, wrapper.lora_B[name].weight, wrapper.r[name]
+    a, b = a.reshape(-1, rank, a.shape[1]), b.reshape(b.shape[0], rank, -1).permute(2, 0, 1)
+    return LoRA(b.mT, a.mT, wrapper.scaling[name]) if flipped else LoRA(a, b, wrapper.scaling[name])
+
+
+def _summed(adapters: list[LoRA]) -> LoRA:
+    """Adapters that add up are one of their ranks together."""
+    if len(adapters) == 1:
+        return adapters[0]
+    return LoRA(torch.cat([each.a * each.scale for each in adapters], 1), torch.cat([each.b for each in adapters], 2))
+
+
+def _obstacle(wrapper: Any, names: list[str], keywords: dict[str, str], stock_type: Any) -> str | None:
+    if type(wrapper) is not stock_type:
+        return f"{type(wrapper).__name__} may compute something other than {stock_type.__name__} does"
+    if wrapper.parameter_name not in keywords:
+        return f"{wrapper.parameter_name} is not the weight of a projection"
+    for name in names:
+        if name in wrapper.lora_variant or wrapper.lora_B[name].bias is not None:
+            return "it has a bias or is a variant of LoRA"
+        if is_dtensor(wrapper.lora_A[name].weight) or is_dtensor(wrapper.lora_B[name].weight):
+            return "its factors are DTensors"
+    return None
+
+
+def _fusing(stock_type: Any) -> Callable[..., Tensor]:
+    stock_forward = stock_type.forward
+
+    @functools.wraps(stock_forward)
+    def forward(self: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        module = self.get_base_layer()
+        keywords = _keywords_of(module)
+        if keywords is None or self.disable_adapters or self.merged or "adapter_names" in kwargs:
+            return stock_forward(self, x, *args, **kwargs)
+        names = [name for name in self.active_adapters if name in self.lora_A]
+        if not names:
+            return self.base_layer(x, *args, **kwargs)
+        obstacle = _obstacle(self, names, keywords, stock_type)
+        if not _takes_keywords(module):
+            obstacle = f"{type(module).__name__} has a forward of its own"
+        if obstacle is not None:
+            _say_once(obstacle)
+            return stock_forward(self, x, *args, **kwargs)
+        keyword, flipped = keywords[self.parameter_name], _flipped[bool(getattr(module, "is_transposed", False))]
+        given = [] if kwargs.get(keyword) is None else [kwargs[keyword]]
+        kwargs[keyword] = _summed([*given, *(_adapter(self, name, flipped) for name in names)])
+        return self.base_layer(x, *args, **kwargs)
+
+    return forward
+
+
+class _Probe(torch.nn.Module):
+    """Returns its weight as a call sees it, as `[E, out, in]`."""
+
+    def __init__(self, is_transposed: bool) -> None:
+        super().__init__()
+        self.is_transposed, self.stack = is_transposed, torch.nn.Parameter(torch.zeros(3, 4, 5))
+
+    def forward(self, x: Tensor, *, keyword: None) -> Tensor:
+        return self.stack.mT if self.is_transposed else self.stack + 0
+
+
+def _learn_layout(peft: Any, stock_type: type, is_transposed: bool) -> bool:
+    """Which reading of the factors gives the weight that PEFT's own code merges."""
+    config = peft.LoraConfig(r=2, lora_alpha=3, target_modules=[], target_parameters=["stack"], init_lora_weights=False)
+    model = peft.inject_adapter_in_model(config, torch.nn.ModuleDict({"experts": _Probe(is_transposed)})).double()
+    wrapper = model["experts"]
+    merged = wrapper(torch.zeros(1), keyword=None)
+    idle = wrapper.disable_adapters or wrapper.merged or list(wrapper.active_adapters) != ["default"]
+    if not idle and _obstacle(wrapper, ["default"], {"stack": ""}, stock_type) is None:
+        for flipped in (False, True):
+            a, b, scale = _adapter(wrapper, "default", flipped)
+            if (b @ a).shape == merged.shape and merged.any() and torch.allclose(scale * b @ a, merged):
+                return flipped
+    raise ValueError("its factors have an unknown layout")
+
+
+def fuse_adapters(implementation: str) -> None:
+    """From now on PEFT's wrappers take the fused path around our modules, and around experts of this name."""
+    _implementations.add(implementation)
+    if _flipped or importlib.util.find_spec("peft") is None:
+        return
+    try:
+        import peft
+        from peft.tuners.lora.layer import ParamWrapper
+
+        with torch.random.fork_rng(devices=[]), torch.device("cpu"), torch.inference_mode(False):
+            _flipped.update({each: _learn_layout(peft, ParamWrapper, each) for each in (False, True)})
+    except Exception as error:  # whatever an unknown release raises
+        return _say_once(f"this release of PEFT is not understood ({error!r})")
+    ParamWrapper.forward = _fusing(ParamWrapper)  # type: ignore[method-assign]

@@ -1,0 +1,186 @@
+"""PEFT's adapters on our experts, against PEFT's own code on stock experts."""
+
+import contextlib
+import copy
+import warnings
+from unittest import mock
+
+import pytest
+import torch
+
+transformers, peft = pytest.importorskip("transformers"), pytest.importorskip("peft")
+
+from peft.tuners.lora.layer import ParamWrapper  # noqa: E402
+
+import moe_ops  # noqa: E402
+from moe_ops.integrations.transformers import _peft, fuse_loss, register  # noqa: E402
+
+from ..support.compare import assert_near  # noqa: E402
+from ..support.hf_models import (  # noqa: E402
+    FAMILIES,
+    assert_same_step,
+    batch,
+    experts_of,
+    on_our_experts,
+    step,
+    stock_model,
+)
+
+
+def config_for(model, **options):
+    """By default the two projections get different ranks."""
+    experts = experts_of(model)
+    names = [f"experts.{name}" for name, weight in experts.named_parameters() if weight.ndim == 3]
+    defaults = dict(r=3, lora_alpha=5, target_parameters=names, rank_pattern={"down_proj": 2}, init_lora_weights=False)
+    return peft.LoraConfig(target_modules=[], **defaults | options)
+
+
+def pair(family="qwen3_moe", device="cpu", **options):
+    """A model on our experts, and its stock twin with the same adapters."""
+    base = stock_model(family, device)
+    model, stock = (peft.get_peft_model(each, config_for(base, **options)) for each in (on_our_experts(base), base))
+    model.load_state_dict(stock.state_dict())
+    return model, stock
+
+
+@contextlib.contextmanager
+def merging():
+    """Yields a function that lists the modules whose weight PEFT's own code has merged for a call."""
+    parametrize = torch.nn.utils.parametrize
+    with mock.patch.object(parametrize, "register_parametrization", wraps=parametrize.register_parametrization) as spy:
+        yield lambda: [call.args[0] for call in spy.call_args_list]
+
+
+def assert_fused(model, stock, inputs=None, call=None):
+    with merging() as merged:
+        output = assert_same_step(model, stock, inputs or batch(), call)
+    assert experts_of(stock) in merged() and experts_of(model) not in merged()
+    return output
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_family_matches_stock(plain, family):
+    assert_fused(*pair(family))
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss"])
+def test_on_the_kernels(kernels, family):
+    assert_fused(*pair(family, kernels.device), batch(kernels.device))
+    kernels.assert_ran("up_projection", "narrow_wgrad")
+    assert not kernels.ran("wgrad")
+
+
+def test_an_activation_that_is_not_fused(plain):
+    model, stock = pair()
+    experts_of(model).act_fn = experts_of(stock).act_fn = torch.nn.Softplus()
+    assert_fused(model, stock)
+
+
+def test_switching_adapters(plain):
+    (model, stock), inputs = pair(target_parameters=["experts.down_proj"], use_rslora=True), batch()
+    for each in (model, stock):
+        each.add_adapter("second", config_for(each, target_parameters=["experts.down_proj"], lora_alpha=1))
+    model.load_state_dict(stock.state_dict())
+    losses = []
+    for active in (["default"], ["second"], ["default", "second"]):
+        for each in (model, stock):
+            each.base_model.set_adapter(active)
+        losses.append(assert_fused(model, stock, inputs).loss.item())
+    with torch.no_grad():
+        with model.disable_adapter(), stock.disable_adapter():
+            assert_near(bare := model(**inputs).logits, stock(**inputs).logits, 1e-5)
+        adapted = model(**inputs).logits
+        model.merge_adapter()
+        assert_near(model(**inputs).logits, adapted, 1e-5)
+        model.unmerge_adapter()
+        assert_near(model(**inputs).logits, adapted, 1e-5)
+        assert_near(model.merge_and_unload()(**inputs).logits, adapted, 1e-5)
+    assert len(set(losses)) == 3 and not torch.allclose(bare, adapted, atol=1e-4)
+
+
+def test_saved_adapters_load_both_ways(plain, tmp_path):
+    base, inputs = stock_model("gpt_oss"), batch()
+    for source, target in ((on_our_experts(base), copy.deepcopy(base)), (copy.deepcopy(base), on_our_experts(base))):
+        saved = peft.get_peft_model(source, config_for(base))
+        saved.save_pretrained(tmp_path)
+        assert_near(peft.PeftModel.from_pretrained(target, tmp_path)(**inputs).logits, saved(**inputs).logits, 1e-5)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_gradient_checkpointing(plain, reentrant):
+    model, stock = pair()
+    model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    model.enable_input_require_grads()
+    assert_fused(model, stock)
+
+
+def test_it_compiles_whole_and_once(plain):
+    (model, stock), graphs = pair(), []
+
+    def backend(graph, inputs):
+        graphs.append([str(node.target) for node in graph.graph.nodes if str(node.target).startswith("moe.")])
+        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+    compiled = torch.compile(fuse_loss(model), backend=backend, fullgraph=True)
+    for _ in range(2):
+        assert_same_step(model, stock, batch(), compiled)
+    assert graphs == [["moe.experts", "moe.linear_cross_entropy"]]
+
+
+def test_fp32_adapters_over_bf16_get_fp32_gradients(plain):
+    base = on_our_experts(stock_model().bfloat16())
+    model = peft.get_peft_model(base, config_for(base))
+    trained, seen = [each for each in model.parameters() if each.requires_grad], []
+    for each in trained:
+        each.register_hook(lambda grad: seen.append((grad.dtype, grad.is_contiguous())))
+    step(model, batch())
+    assert seen == [(torch.float32, True)] * 4
+
+
+def test_what_is_not_fused_runs_pefts_code_and_says_so_once(plain, monkeypatch):
+    monkeypatch.setattr(_peft, "_said", set())
+    model, stock = pair("gpt_oss", target_parameters=["experts.gate_up_proj", "experts.down_proj_bias"])
+    with warnings.catch_warnings(record=True) as said, merging() as merged:
+        warnings.simplefilter("always")
+        for _ in range(2):
+            assert_same_step(model, stock, batch())
+    assert ["down_proj_bias is not" in str(each.message) for each in said if "moe_ops" in str(each.message)] == [True]
+    assert merged().count(experts_of(model)) == 2
+
+
+def test_an_unknown_release_is_left_alone(monkeypatch):
+    def doubled(self, x, **keywords):
+        return 2 * stock_forward(self, x, **keywords)
+
+    register()
+    stock_forward = ParamWrapper.forward.__wrapped__
+    monkeypatch.setattr(ParamWrapper, "forward", doubled)
+    monkeypatch.setattr(_peft, "_flipped", {})
+    monkeypatch.setattr(_peft, "_said", set())
+    state = torch.get_rng_state()
+    with pytest.warns(UserWarning, match="this release of PEFT is not understood"):
+        register()
+    assert ParamWrapper.forward is doubled and torch.equal(torch.get_rng_state(), state)
+
+
+@pytest.mark.parametrize("kind", ["MoE", "GroupedLinear"])
+def test_our_own_modules(plain, kind):
+    register()
+    if kind == "MoE":
+        module, targets, arguments = moe_ops.nn.MoE(16, 8, 4, 2), ["experts.w_up", "experts.w_down"], ()
+    else:
+        module, targets, arguments = moe_ops.nn.GroupedLinear(4, 16, 16), ["weight"], (torch.tensor([2, 2, 5, 9]),)
+    config = peft.LoraConfig(r=3, target_modules=[], target_parameters=targets, init_lora_weights=False)
+    model, x = peft.inject_adapter_in_model(config, torch.nn.ModuleDict({"part": module})), torch.randn(9, 16)
+
+    def results():
+        y = model["part"](x, *arguments)
+        y = y if kind == "GroupedLinear" else y[0]
+        return y, *torch.autograd.grad(y.square().sum(), [each for each in model.parameters() if each.requires_grad])
+
+    with merging() as merged:
+        ours = results()
+    assert not merged() and len(ours) == 1 + 2 * len(targets)
+    with mock.patch.object(ParamWrapper, "forward", ParamWrapper.forward.__wrapped__):
+        for actual, expected in zip(ours, results(), strict=True):
+            assert_near(actual, expected, 1e-5)
