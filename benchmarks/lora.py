@@ -1,0 +1,202 @@
+"""Rank-16 adapters on both projections: the layer against itself frozen, and a model under PEFT against stock."""
+
+import collections
+import functools
+import statistics
+import time
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.profiler import ProfilerActivity, profile
+
+import moe_ops
+
+from . import timing
+from .shapes import LAYERS, Row, check, choices, randn, weights
+from .timing import Work, peak_mib
+
+RANK, SCALE, MODEL_LAYERS = 16, 2.0, 4
+# Relative. In bf16 a few tokens with near-tied scores go to other experts, which the gradients show.
+LOSS_TOLERANCE, GRADIENT_TOLERANCE = 2e-3, 0.25
+
+
+def _wall_ms(works: Mapping[str, Work], steps: int, rounds: int = 4) -> dict[str, float]:
+    """Medians over blocks of consecutive steps. The card's clock follows its power draw, so the order alternates."""
+    times: dict[str, list[float]] = {name: [] for name in works}
+    steps, rounds = (1, 1) if timing.single_run else (steps, rounds)
+    for turn in range(rounds):
+        for name in reversed(list(works)) if turn % 2 else works:
+            works[name]()
+            torch.cuda.synchronize()
+            start = time.perf_counter()
+            for _ in range(steps):
+                works[name]()
+            torch.cuda.synchronize()
+            times[name].append(1e3 * (time.perf_counter() - start) / steps)
+    return {name: statistics.median(values) for name, values in times.items()}
+
+
+def _kernels(work: Work, steps: int) -> list[tuple[str, float]]:
+    """The name and the milliseconds of all that the device runs in some steps, in order."""
+    work()
+    torch.cuda.synchronize()
+    with profile(activities=[ProfilerActivity.CUDA]) as profiler:
+        for _ in range(steps):
+            work()
+        torch.cuda.synchronize()
+    events = [each for each in profiler.events() or () if each.device_type == torch.autograd.DeviceType.CUDA]
+    events.sort(key=lambda each: each.time_range.start)
+    return [(each.name, each.time_range.elapsed_us() / 1e3) for each in events]
+
+
+def _kernel_ms(work: Work, steps: int = 2) -> float:
+    return sum(ms for _, ms in _kernels(work, steps)) / steps
+
+
+def _factors(w: Tensor) -> list[Tensor]:
+    """In fp32 and in PEFT's layout, with an update as large as the weight, so that the check sees it."""
+    experts, cols, depth = w.shape
+    a = torch.randn(experts, RANK, depth, device=w.device) * depth**-0.5
+    b = torch.randn(cols, RANK, experts, device=w.device) * RANK**-0.5 / SCALE
+    return [a.requires_grad_(), b.permute(2, 0, 1).requires_grad_()]
+
+
+def _merged_layer(x: Tensor, ids: Tensor, probs: Tensor, w_up: Tensor, w_down: Tensor) -> Tensor:
+    """In PyTorch's own ops."""
+    experts, order = ids.flatten().sort(stable=True)
+    ends = torch.bincount(experts, minlength=len(w_up)).cumsum(0).int()
+    tokens = order // ids.shape[1]
+    gate, up = F.grouped_mm(x[tokens], w_up.mT, offs=ends).chunk(2, 1)
+    rows = F.grouped_mm(F.silu(gate) * up, w_down.mT, offs=ends)
+    return (rows[order.argsort()].view(*ids.shape, -1) * probs.unsqueeze(2)).sum(1).to(x.dtype)
+
+
+def layer_step(tokens: int) -> Iterator[Row]:
+    """Both steps make the gradients of the tokens and of the probabilities."""
+    shape = LAYERS["qwen3-30b"]._replace(T=tokens)
+    (ids, probs), (w_up, w_down) = choices(shape), weights(shape)
+    x, probs, upstream = randn(tokens, shape.H).requires_grad_(), probs.requires_grad_(), randn(tokens, shape.H)
+    up, down = _factors(w_up), _factors(w_down)
+
+    def step(y: Tensor, *factors: Tensor) -> list[Tensor]:
+        return [y.detach(), *torch.autograd.grad(y, (x, probs, *factors), upstream)]
+
+    def frozen() -> list[Tensor]:
+        return step(moe_ops.experts(x, ids, probs, w_up, w_down))
+
+    def adapted() -> list[Tensor]:
+        up_lora, down_lora = (moe_ops.LoRA(a, b, SCALE) for a, b in (up, down))
+        return step(moe_ops.experts(x, ids, probs, w_up, w_down, up_lora=up_lora, down_lora=down_lora), *up, *down)
+
+    merged = ((w + SCALE * b @ a).to(w.dtype) for w, (a, b) in ((w_up, up), (w_down, down)))
+    check("the adapted layer", adapted(), step(_merged_layer(x, ids, probs, *merged), *up, *down))
+    check("the frozen layer", frozen(), step(_merged_layer(x, ids, probs, w_up, w_down)))
+    works: dict[str, Work] = {"frozen": frozen, "adapted": adapted}
+    wall, steps = _wall_ms(works, 40 if tokens <= 4096 else 15), 5
+    launches = {name: _kernels(work, steps) for name, work in works.items()}
+    inside = {name: sum(ms for _, ms in each) / steps for name, each in launches.items()}
+    yield {
+        "table": "LoRA, the layer's step",
+        "tokens": tokens,
+        "frozen ms": wall["frozen"],
+        "adapted ms": wall["adapted"],
+        "ratio": wall["adapted"] / wall["frozen"],
+        "frozen, in kernels": inside["frozen"],
+        "adapted, in kernels": inside["adapted"],
+        "ratio in kernels": inside["adapted"] / inside["frozen"],
+    }
+    for name, each in launches.items():
+        by_place = collections.defaultdict(list)
+        for place, (kernel, ms) in enumerate(each):
+            by_place[place % max(len(each) // steps, 1), kernel].append(ms)
+        for (_, kernel), times in by_place.items():
+            row = {"tokens": tokens, "layer": name, "kernel": kernel[:40], "µs": 1e3 * statistics.median(times)}
+            yield {"table": "LoRA, the layer's launches", **row}
+
+
+def _adapted_model(sizes: Mapping[str, int], device: str) -> Any:
+    import peft
+    import transformers
+
+    from moe_ops.integrations.transformers import register
+
+    register()
+    config = transformers.Qwen3MoeConfig(**sizes, num_hidden_layers=MODEL_LAYERS, norm_topk_prob=True, use_cache=False)
+    targets = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
+    lora = peft.LoraConfig(r=RANK, lora_alpha=int(SCALE * RANK), target_modules=[], target_parameters=targets)
+    with torch.device(device):
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16, attn_implementation="sdpa")
+        model = peft.get_peft_model(model, lora).train()
+    for name, parameter in model.named_parameters():
+        if "lora_B" in name:
+            torch.nn.init.normal_(parameter, std=0.02)
+    return model
+
+
+def model_step(counts: tuple[int, ...], *, compiled: bool = False) -> Iterator[Row]:
+    """Qwen3-30B-A3B's layers and vocabulary. Stock is `grouped_mm` experts; ours adds `fuse_loss` to our experts.
+
+    The contenders are one model, switched between blocks, so they have the same weights. Stock is always eager.
+    """
+    from moe_ops.integrations.transformers import fuse_loss, unfuse_loss
+
+    from .hf_model import FULL
+
+    model, current = _adapted_model(FULL, "cuda"), ["stock"]
+    model.set_experts_implementation("grouped_mm")
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+
+    def loss_of(tokens: Tensor) -> Tensor:
+        return model(input_ids=tokens, labels=tokens).loss
+
+    def step(name: str, tokens: Tensor, loss_of: Callable[[Tensor], Tensor]) -> list[Tensor]:
+        if name != current[0]:
+            model.set_experts_implementation("moe_ops" if name == "ours" else "grouped_mm")
+            (fuse_loss if name == "ours" else unfuse_loss)(model)
+            current[0] = name
+        loss = loss_of(tokens)
+        loss.backward()
+        gradients = [parameter.grad for parameter in trained]
+        for parameter in trained:
+            parameter.grad = None
+        return [loss.detach(), *gradients]
+
+    ours = torch.compile(loss_of, fullgraph=True, dynamic=False) if compiled else loss_of
+    for count in counts:
+        tokens = torch.randint(FULL["vocab_size"], (max(count // 2048, 1), min(count, 2048)), device="cuda")
+        works = {
+            "stock": functools.partial(step, "stock", tokens, loss_of),
+            "ours": functools.partial(step, "ours", tokens, ours),
+        }
+        (expected_loss, *expected), (loss, *gradients) = works["stock"](), works["ours"]()
+        check("the loss", [loss], [expected_loss], LOSS_TOLERANCE)
+        error = check("the adapters' gradients", gradients, expected, GRADIENT_TOLERANCE)
+        del gradients, expected
+        wall = _wall_ms(works, 5)
+        inside, peak = ({name: measure(work) for name, work in works.items()} for measure in (_kernel_ms, peak_mib))
+        yield {
+            "table": f"LoRA under PEFT, {MODEL_LAYERS} layers of Qwen3-30B-A3B",
+            "tokens": count,
+            "ours": "compiled" if compiled else "eager",
+            "stock ms": wall["stock"],
+            "ours ms": wall["ours"],
+            "speed-up": wall["stock"] / wall["ours"],
+            "stock, in kernels": inside["stock"],
+            "ours, in kernels": inside["ours"],
+            "speed-up in kernels": inside["stock"] / inside["ours"],
+            "stock MiB": peak["stock"],
+            "ours MiB": peak["ours"],
+            "memory ratio": peak["ours"] / peak["stock"],
+            "gradient error": error,
+        }
+
+
+JOBS: dict[str, Callable[[], Iterator[Row]]] = {
+    "lora-layer/2048": functools.partial(layer_step, 2048),
+    "lora-layer/16384": functools.partial(layer_step, 16384),
+    "lora-peft/eager": functools.partial(model_step, (2048, 8192)),
+    "lora-peft/compiled": functools.partial(model_step, (2048,), compiled=True),
+}
