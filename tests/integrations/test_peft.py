@@ -184,3 +184,18 @@ def test_our_own_modules(plain, kind):
     with mock.patch.object(ParamWrapper, "forward", ParamWrapper.forward.__wrapped__):
         for actual, expected in zip(ours, results(), strict=True):
             assert_near(actual, expected, 1e-5)
+
+
+def test_a_forward_of_its_own_runs_pefts_code(plain, monkeypatch):
+    class Doubled(moe_ops.nn.GroupedLinear):
+        def forward(self, rows, offsets):
+            return 2 * super().forward(rows, offsets)
+
+    register()
+    monkeypatch.setattr(_peft, "_said", set())
+    config = peft.LoraConfig(r=2, target_modules=[], target_parameters=["weight"], init_lora_weights=False)
+    wrapper = peft.inject_adapter_in_model(config, torch.nn.ModuleDict({"part": Doubled(2, 4, 6)}))["part"]
+    x = torch.randn(3, 4)
+    with pytest.warns(UserWarning, match="Doubled has a forward of its own"):
+        y = wrapper(x, torch.tensor([3, 3]))
+    assert_near(y, 2 * x @ (wrapper.get_param() + wrapper.get_delta_weight("default"))[0].T, 1e-5)

@@ -62,8 +62,10 @@ def _summed(adapters: list[LoRA]) -> LoRA:
 
 
 def _obstacle(wrapper: Any, names: list[str], keywords: dict[str, str], stock_type: Any) -> str | None:
-    if type(wrapper) is not stock_type:
-        return f"{type(wrapper).__name__} may compute something other than {stock_type.__name__} does"
+    kind = type(wrapper)
+    # `fully_shard` gives a module a subclass that computes the same.
+    if kind is not stock_type and not (kind.__name__ == f"FSDP{stock_type.__name__}" and stock_type in kind.__bases__):
+        return f"{kind.__name__} may compute something other than {stock_type.__name__} does"
     if wrapper.parameter_name not in keywords:
         return f"{wrapper.parameter_name} is not the weight of a projection"
     for name in names:
