@@ -124,8 +124,8 @@ def _narrow(problem: Problem, card: Card) -> Choice:
 
 def _narrow_wgrad(problem: Problem, card: Card) -> Choice:
     width = problem.width
-    side = 128 if width == 2 else 64
-    tiles = Tiles(_narrowed(side, problem.depth), block_for(problem.cols, side, 16), 128 // width, 4, 3)
+    rows = _narrowed(128 if width == 2 else 64, problem.depth)
+    tiles = Tiles(rows, block_for(problem.cols, 64, 16), 128 // width, 4, 3)
     return Choice("narrow_wgrad", tiles, "reading the rows is all the work, so several programs share an SM")
 
 

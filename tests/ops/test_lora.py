@@ -13,7 +13,7 @@ from moe_ops import LoRA
 
 from ..support import reference
 from ..support.cases import Maker
-from ..support.compare import TOLERANCE, assert_matches, assert_near, in_float64
+from ..support.compare import TOLERANCE, assert_matches, assert_near, in_float64, trained
 from ..support.fp8 import LAYER
 from ..support.paths import running_on
 
@@ -101,10 +101,10 @@ def test_frozen_weights_without_tma_and_compiled(name):
     assert [each.stride() for each in gradients[2:]] == [each.stride() for each in factors]
 
 
-@pytest.mark.parametrize("trained", range(4))
-def test_one_factor_trains_alone(path, trained):
+@pytest.mark.parametrize("place", range(4))
+def test_one_factor_trains_alone(path, place):
     args, options = frozen(layer(path.maker(), tokens=5, sizes=(16, 8)))
-    [*options["up_lora"][:2], *options["down_lora"][:2]][trained].requires_grad_()
+    [*options["up_lora"][:2], *options["down_lora"][:2]][place].requires_grad_()
     _, gradients = check_layer(moe_ops.experts, args, options)
     assert len(gradients) == 1
 
@@ -254,3 +254,39 @@ def test_the_product_names_the_shape_that_it_expects():
     m = Maker(FP32, "cpu")
     with pytest.raises(ValueError, match=r"grouped_mm: lora.a must have shape \[E, r, in\] = \[3, r, 16\]"):
         moe_ops.grouped_mm(m.data(4, 16), m.data(E, 16, 8), m.ints([1, 2, 4]), lora=adapter(m, 16, 8, 2))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "settings",
+    [
+        dict(tokens=6000, sizes=(2048, 768), ranks=(16, 16)),
+        dict(tokens=3000, sizes=(512, 2304), ranks=(256, 40), bias=True),
+        dict(tokens=3000, sizes=(2880, 1440), ranks=(8, 72), transposed=True, activation="swiglu_oss"),
+    ],
+    ids=["gathered", "permuted", "GPT-OSS"],
+)
+def test_full_tiles_repeat_their_bits_in_a_cuda_graph(kernels, settings):
+    (*inputs, w_up, w_down), options = layer(kernels.maker(), **settings)
+    args = (*inputs, *frozen((w_up, w_down)))
+    # The clamp's slope jumps at its limit, which rounding would cross.
+    options["limit"] = 100.0
+    check_layer(moe_ops.experts, args, options)
+    upstream = torch.randn_like(args[0])
+
+    def step():
+        y = moe_ops.experts(*args, **options)
+        return y.detach(), *torch.autograd.grad(y, trained((args, options)), upstream)
+
+    # Leaves that no earlier pass has used, since autograd remembers the stream of that pass.
+    args, options = tree_map_only(torch.Tensor, lambda t: t.detach().requires_grad_(t.requires_grad), (args, options))
+    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        expected = step()
+    with torch.cuda.graph(graph, stream=stream):
+        results = step()
+    graph.replay()
+    torch.cuda.synchronize()
+    assert all(map(torch.equal, results, expected))
+    kernels.assert_ran(*KERNELS, "up_projection")

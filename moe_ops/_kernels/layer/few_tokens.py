@@ -69,7 +69,8 @@ def _add_factors(
     cols, inside = tile_columns(tile, P)
     a = factors.a + expert * factors.a_expert
     b = factors.b + expert * factors.b_expert + cols.to(tl.int64) * factors.b_col
-    for base in range(0, L.RANK, L.BR):
+    # Stages of `a` in fp32 would not fit in shared memory.
+    for base in tl.range(0, L.RANK, L.BR, num_stages=1):
         ranks = (base + tl.arange(0, L.BR)).to(tl.int64)
         projected = tl.zeros((P.BM, L.BR), P.SUM)
         for depth in tl.range(0, P.K, P.BK, num_stages=2):
@@ -188,11 +189,11 @@ def _configs(product: Multiplication, choice: Choice, num_slots: int) -> list[Co
     return [Config(num_slots * cdiv(product.cols, tiles.cols), constants, tiles.warps, tiles.stages)]
 
 
-def _adapter_arguments(adapter: LoRA | None) -> dict[str, Any]:
+def _adapter_arguments(x: Tensor, adapter: LoRA | None) -> dict[str, Any]:
     if adapter is None:
         return dict(factors=None, L=None)
     a, b, scale = adapter
-    widest = 32 if a.element_size() <= 4 else 16
+    widest = 32 if x.element_size() == 2 and a.element_size() <= 4 else 16
     constants = Adapting(RANK=a.shape[1], SCALE=scale, BR=block_for(padded_rank(adapter), widest))
     return dict(factors=Factors._make([a, *a.stride(), b, *b.stride()]), L=constants)
 
@@ -202,7 +203,7 @@ def few_tokens(run: Runner, x: Tensor, expert_ids: Tensor, probs: Tensor, mlps: 
     (tokens, top_k), (_, inner, width) = expert_ids.shape, mlps.down.data.shape
     num_slots, ids = tokens * top_k, run.contiguous(expert_ids)
     activated = run.empty((num_slots, inner), x.dtype)
-    of_up, of_down = _adapter_arguments(mlps.up.adapter), _adapter_arguments(mlps.down.adapter)
+    of_up, of_down = _adapter_arguments(x, mlps.up.adapter), _adapter_arguments(x, mlps.down.adapter)
     mlps = Mlps(mlps.up._replace(adapter=None), mlps.activation, mlps.down._replace(adapter=None))
     up, down = up_product(run, Rows(x), mlps), Multiplication(run, Rows(activated), mlps.down)
     up_choice = choose(run, up.problem("few_up")._replace(rows=run.hint(num_slots)))
