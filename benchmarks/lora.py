@@ -1,6 +1,8 @@
 """Rank-16 adapters on both projections: the layer against itself frozen, and a model under PEFT against stock."""
 
 import collections
+import contextlib
+import copy
 import functools
 import statistics
 import time
@@ -18,9 +20,10 @@ from . import timing
 from .shapes import LAYERS, Row, check, choices, randn, weights
 from .timing import Work, peak_mib
 
-RANK, SCALE, MODEL_LAYERS = 16, 2.0, 4
-# Relative. In bf16 a few tokens with near-tied scores go to other experts, which the gradients show.
-LOSS_TOLERANCE, GRADIENT_TOLERANCE = 2e-3, 0.25
+RANK, SCALE, MODEL_LAYERS, VOCABULARY = 16, 2.0, 4, 1024
+# Relative. In bf16 a few tokens with near-tied scores go to other experts, which the gradients show unless the choices
+# are pinned. Four layers of bf16 round more than one does.
+LOSS_TOLERANCE, GRADIENT_TOLERANCE, PINNED_TOLERANCE = 2e-3, 0.25, 0.08
 
 
 def _wall_ms(works: Mapping[str, Work], steps: int, rounds: int = 4) -> dict[str, float]:
@@ -126,7 +129,8 @@ def _adapted_model(sizes: Mapping[str, int], device: str) -> Any:
     register()
     config = transformers.Qwen3MoeConfig(**sizes, num_hidden_layers=MODEL_LAYERS, norm_topk_prob=True, use_cache=False)
     targets = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
-    lora = peft.LoraConfig(r=RANK, lora_alpha=int(SCALE * RANK), target_modules=[], target_parameters=targets)
+    attention = ["q_proj", "k_proj", "v_proj", "o_proj"]
+    lora = peft.LoraConfig(r=RANK, lora_alpha=int(SCALE * RANK), target_modules=attention, target_parameters=targets)
     with torch.device(device):
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16, attn_implementation="sdpa")
         model = peft.get_peft_model(model, lora).train()
@@ -136,45 +140,72 @@ def _adapted_model(sizes: Mapping[str, int], device: str) -> Any:
     return model
 
 
-def model_step(counts: tuple[int, ...], *, compiled: bool = False) -> Iterator[Row]:
-    """Qwen3-30B-A3B's layers and vocabulary. Stock is `grouped_mm` experts; ours adds `fuse_loss` to our experts.
+@contextlib.contextmanager
+def _same_choices(stock: Any, ours: Any) -> Iterator[None]:
+    """A pass of `ours` takes the experts that the pass of `stock` before it chose."""
+    chosen = collections.deque[Tensor]()
 
-    The contenders are one model, switched between blocks, so they have the same weights. Stock is always eager.
-    """
-    from moe_ops.integrations.transformers import fuse_loss, unfuse_loss
+    def record(router: Any, inputs: Any, output: tuple[Tensor, ...]) -> None:
+        chosen.append(output[2])
 
-    from .hf_model import FULL
+    def replay(router: Any, inputs: Any, output: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        logits, ids = output[0], chosen.popleft()
+        return logits, logits.gather(1, ids).float().softmax(1).to(output[1].dtype), ids
 
-    model, current = _adapted_model(FULL, "cuda"), ["stock"]
-    model.set_experts_implementation("grouped_mm")
-    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    with contextlib.ExitStack() as hooks:
+        for model, hook in ((stock, record), (ours, replay)):
+            for layer in model.get_decoder().layers:
+                hooks.enter_context(layer.mlp.gate.register_forward_hook(hook))
+        yield
 
+
+def _joined(gradients: list[Tensor]) -> list[Tensor]:
+    return [torch.cat([each.flatten() for each in gradients])]
+
+
+def _train(loss_of: Callable[[Tensor], Tensor], trained: list[Tensor], tokens: Tensor) -> list[Any]:
+    """The loss, and the adapters' gradients."""
+    loss = loss_of(tokens)
+    loss.backward()
+    gradients = [parameter.grad for parameter in trained]
+    for parameter in trained:
+        parameter.grad = None
+    return [loss.detach(), *gradients]
+
+
+def _trainer(model: Any, *, compiled: bool) -> Callable[[Tensor], list[Any]]:
     def loss_of(tokens: Tensor) -> Tensor:
         return model(input_ids=tokens, labels=tokens).loss
 
-    def step(name: str, tokens: Tensor, loss_of: Callable[[Tensor], Tensor]) -> list[Tensor]:
-        if name != current[0]:
-            model.set_experts_implementation("moe_ops" if name == "ours" else "grouped_mm")
-            (fuse_loss if name == "ours" else unfuse_loss)(model)
-            current[0] = name
-        loss = loss_of(tokens)
-        loss.backward()
-        gradients = [parameter.grad for parameter in trained]
-        for parameter in trained:
-            parameter.grad = None
-        return [loss.detach(), *gradients]
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    return functools.partial(
+        _train, torch.compile(loss_of, fullgraph=True, dynamic=False) if compiled else loss_of, trained
+    )
 
-    ours = torch.compile(loss_of, fullgraph=True, dynamic=False) if compiled else loss_of
+
+def model_step(counts: tuple[int, ...], *, compiled: bool = False) -> Iterator[Row]:
+    """Qwen3-30B-A3B's layers with adapters on the attention and the experts, in sequences of 2,048 tokens.
+
+    The two models differ in `experts_implementation` alone, and stock is always eager. The vocabulary is small, so that
+    the head does not count.
+    """
+    from .hf_model import FULL
+
+    stock = _adapted_model(FULL | {"vocab_size": VOCABULARY}, "cuda")
+    ours = copy.deepcopy(stock)
+    stock.set_experts_implementation("grouped_mm")
+    ours.set_experts_implementation("moe_ops")
+    trainers = {"stock": _trainer(stock, compiled=False), "ours": _trainer(ours, compiled=compiled)}
     for count in counts:
-        tokens = torch.randint(FULL["vocab_size"], (max(count // 2048, 1), min(count, 2048)), device="cuda")
-        works = {
-            "stock": functools.partial(step, "stock", tokens, loss_of),
-            "ours": functools.partial(step, "ours", tokens, ours),
-        }
-        (expected_loss, *expected), (loss, *gradients) = works["stock"](), works["ours"]()
-        check("the loss", [loss], [expected_loss], LOSS_TOLERANCE)
-        error = check("the adapters' gradients", gradients, expected, GRADIENT_TOLERANCE)
-        del gradients, expected
+        tokens = torch.randint(VOCABULARY, (max(count // 2048, 1), min(count, 2048)), device="cuda")
+        works = {name: functools.partial(trainer, tokens) for name, trainer in trainers.items()}
+        with _same_choices(stock, ours):
+            expected, results = works["stock"](), _trainer(ours, compiled=False)(tokens)
+        error = check("the loss and the adapters' gradients", results, expected, PINNED_TOLERANCE)
+        results = works["ours"]()
+        check("the loss", results[:1], expected[:1], LOSS_TOLERANCE)
+        check("the adapters' gradients", _joined(results[1:]), _joined(expected[1:]), GRADIENT_TOLERANCE)
+        del results, expected
         wall = _wall_ms(works, 5)
         inside, peak = ({name: measure(work) for name, work in works.items()} for measure in (_kernel_ms, peak_mib))
         yield {
