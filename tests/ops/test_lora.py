@@ -101,6 +101,22 @@ def test_frozen_weights_without_tma_and_compiled(name):
     assert [each.stride() for each in gradients[2:]] == [each.stride() for each in factors]
 
 
+def test_a_wide_layer_permutes_and_fuses_the_activations_gradient(kernels):
+    (*inputs, w_up, w_down), options = layer(kernels.maker(), tokens=50, sizes=(16, 2064), ranks=(3, 72))
+    check_layer(moe_ops.experts, (*inputs, *frozen((w_up, w_down))), options)
+    kernels.assert_ran("permute", "activation_gradient")
+
+
+def test_any_strides_and_dtypes(eager):
+    m = eager.maker()
+    (x, *rest), _ = layer(m, sizes=(32, 8), ranks=(0, 0))
+    shared, sliced = m.data(1, 4, 32, scale=0.1).expand(E, 4, 32), m.data(E, 16, 8, dtype=FP64)[..., ::2]
+    expert_last = m.data(4, 8, E, scale=0.2, dtype=torch.float16).permute(2, 0, 1)
+    options = dict(up_lora=LoRA(shared, sliced, 1), down_lora=LoRA(expert_last, m.data(E, 32, 4), -0.5))
+    check_layer(moe_ops.experts, (x.mT.contiguous().mT, *rest), options)
+    eager.assert_ran(*KERNELS)
+
+
 @pytest.mark.parametrize("place", range(4))
 def test_one_factor_trains_alone(path, place):
     args, options = frozen(layer(path.maker(), tokens=5, sizes=(16, 8)))
