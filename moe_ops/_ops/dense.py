@@ -1,4 +1,7 @@
-"""Dense products with fp32 sums, and row scaling, for the loss's chunk loops. On CUDA the products go to cuBLAS."""
+"""Dense products with fp32 sums, and row scaling, for the head's chunk loops.
+
+On CUDA the products go to cuBLAS, unless a `count` on the device says how many rows there are.
+"""
 
 import contextlib
 from collections.abc import Iterator
@@ -9,7 +12,7 @@ from torch import Tensor
 from .. import _kernels
 from .._plain import loss as plain
 from .._runtime.dtypes import sum_dtype
-from .library import inner, pin
+from .library import inner, ops, pin
 
 
 @contextlib.contextmanager
@@ -49,13 +52,65 @@ def write_product(out: Tensor, a: Tensor, b: Tensor) -> None:
         out.copy_(total)
 
 
+def add_input_gradient(total: Tensor, grad: Tensor, w: Tensor, count: Tensor | None, *, first: bool) -> None:
+    """`total += grad @ w`. With `first`, the rows from `count` on become zeros."""
+    if count is None:
+        add_product(total, grad, w, first=first)
+    else:
+        ops._add_counted_product_(total, grad, w, count, first)
+
+
+def weight_gradient(grad: Tensor, x: Tensor, count: Tensor | None, dtype: torch.dtype) -> Tensor:
+    """`grad.T @ x`."""
+    if count is not None:
+        return ops._wgrad(grad, x, count, dtype, None, None, 1).squeeze_(0)
+    out = x.new_empty(grad.shape[1], x.shape[1], dtype=dtype)
+    write_product(out, grad.T, x)
+    return out
+
+
+def add_weight_gradient(total: Tensor, grad: Tensor, x: Tensor, count: Tensor | None) -> None:
+    if count is None:
+        add_product(total, grad.T, x)
+    else:
+        ops._wgrad_add_(total.unsqueeze(0), grad, x, count)
+
+
+@inner(
+    "_add_counted_product_(Tensor(a!) total, Tensor a, Tensor b, Tensor count, bool first) -> ()",
+    plain=plain.add_counted_product,
+    program=lambda: _kernels.head.dense.add_counted_product,
+    varying=("total", "a"),
+)
+def _add_counted_product(b: Tensor) -> None:
+    """`total` is contiguous, and has at least one row."""
+    pin(*b.shape)
+
+
 @inner(
     "_scale_rows(Tensor matrix, Tensor factors, ScalarType dtype) -> Tensor",
     plain=plain.scale_rows,
-    program=lambda: _kernels.head.logit_grad.scale_rows,
+    program=lambda: _kernels.head.dense.scale_rows,
+    varying=("matrix", "factors"),
+)
+@inner(
+    "_amplify_rows(Tensor matrix, Tensor? factors, Tensor gain, ScalarType dtype) -> Tensor",
+    plain=plain.scale_rows,
+    program=lambda: _kernels.head.dense.scale_rows,
     varying=("matrix", "factors"),
 )
 def _scale_rows(matrix: Tensor, dtype: torch.dtype) -> Tensor:
-    """`matrix * factors[:, None]` as `dtype`, in one pass."""
+    """`matrix * factors[:, None]`, times the one element of `gain`, as `dtype` and in one pass."""
     pin(matrix.shape[1])
     return matrix.new_empty(matrix.shape, dtype=dtype)
+
+
+def input_gradient(grad: Tensor, w: Tensor, factors: Tensor, count: Tensor | None) -> Tensor:
+    """`factors[:, None] * (grad @ w)`, rounded once."""
+    unscaled = grad.new_empty(grad.shape[0], w.shape[1], dtype=factors.dtype)
+    add_input_gradient(unscaled, grad, w, count, first=True)
+    return ops._scale_rows(unscaled, factors, w.dtype)
+
+
+def joined(parts: list[Tensor]) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(parts)

@@ -1,4 +1,7 @@
-"""Per-token statistics of a linear head's logits, and their backward pass, which recomputes slices of the logits."""
+"""Per-token statistics of a linear head's logits, and their backward pass, which recomputes slices of the logits.
+
+With a frozen head, forward can instead keep each token's gradient of its log-probability, which backward only scales.
+"""
 
 from typing import Any
 
@@ -6,52 +9,74 @@ import torch
 from torch import Tensor
 
 from .. import _kernels
-from .._formats.operands import Head, Upstream
 from .._plain import loss as plain
+from .._plain.head import FLOOR, Head, Pulls, Stats, Wants
 from .._runtime.dtypes import sum_dtype
-from .dense import add_product, write_product
+from .dense import add_input_gradient, add_weight_gradient, input_gradient, joined, weight_gradient, write_product
+from .head import HEAD, HEAD_BUNDLES, fake_head_gradients, head_flags, head_gradients, padded_width, taken
 from .library import backward_of, inner, ops, pin
 
-HEAD = "Tensor x, Tensor w, Tensor? bias, Tensor labels, float softcap, float scale"
-HEAD_BUNDLES: dict[str, Any] = dict(head=Head, upstream=Upstream)
+_WANTS = "bool want_total, bool want_entropy, bool want_squares"
+_STATS = ", ".join(["Tensor"] * len(Stats._fields))
+_PULLS = "Tensor lse, Tensor spread, Tensor at_label, Tensor? d_entropy, Tensor? d_total, Tensor? top, Tensor? at_top"
 # A slice of the logits' gradient covers at most this many bytes and tokens.
 _SLICE_BYTES = 192 << 20
 _SLICE_TOKENS = 1 << 16
-
-
-def padded_width(vocabulary: int) -> int:
-    """The row length of a matrix of logits. Aligned rows allow wide loads and TMA."""
-    return -(-vocabulary // 64) * 64
+# The rows of exponentials that a frozen head holds at once: enough tiles of the input's gradient to fill a card.
+_FROZEN_ROWS = 2048
 
 
 @inner(
-    f"_logit_stats({HEAD}, Tensor? class_weight, bool want_total, bool want_entropy, Tensor? master)"
-    " -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
-    plain=plain.logit_stats,
-    program=lambda: _kernels.head.logits.logit_stats,
+    f"_token_stats({HEAD}, Tensor? class_weight, {_WANTS}, Tensor? master) -> ({_STATS})",
+    plain=plain.token_stats,
+    program=lambda: _kernels.head.rows.token_stats,
     varying=("x", "labels"),
     bundles=HEAD_BUNDLES,
 )
-def _logit_stats(x: Tensor, w: Tensor) -> tuple[Tensor, ...]:
-    """The log-sum-exp, the label's logit, the class-weighted total of the logits, the entropy and the argmax.
-
-    A label outside the vocabulary picks 0, and so is whatever is not wanted. A `softcap` of 0 means none.
-    """
+def _token_stats(x: Tensor, w: Tensor) -> tuple[Tensor, ...]:
     pin(x.shape[1], *w.shape)
-    floats = (x.new_empty(x.shape[0], dtype=sum_dtype(x.dtype)) for _ in range(4))
-    return *floats, x.new_empty(x.shape[0], dtype=torch.int64)
+    dtypes = (torch.int64 if name == "argmax" else sum_dtype(x.dtype) for name in Stats._fields)
+    return tuple(x.new_empty(x.shape[0], dtype=dtype) for dtype in dtypes)
 
 
 @inner(
-    f"_logit_grad({HEAD}, Tensor? class_weight, Tensor lse, Tensor d_lse, Tensor d_picked, Tensor? d_total,"
-    " Tensor? d_entropy) -> Tensor",
-    plain=plain.logit_grad,
-    program=lambda: _kernels.head.logit_grad.logit_grad,
-    varying=("x", "labels", *Upstream._fields),
+    f"_stats_and_exps({HEAD}, {_WANTS}, int width) -> ({_STATS}, Tensor, Tensor)",
+    plain=plain.stats_and_exps,
+    program=lambda: _kernels.head.rows.stats_and_exps,
+    varying=("x", "labels"),
     bundles=HEAD_BUNDLES,
 )
-def _logit_grad(x: Tensor, w: Tensor) -> Tensor:
-    """`p * (d_lse - d_entropy * log p) + d_picked * onehot + d_total * class_weight`, back through the softcap."""
+def _stats_and_exps(x: Tensor, w: Tensor, width: int) -> tuple[Tensor, ...]:
+    """The last two are a matrix and row factors, whose product is the gradient of `logprob` for the raw logits."""
+    return *_token_stats(x, w), x.new_empty(x.shape[0], width), x.new_empty(x.shape[0], dtype=sum_dtype(x.dtype))
+
+
+def _stats_and_direction(head: Head, wants: Wants) -> tuple[Tensor, ...]:
+    x, w = head.x, head.w
+    chunks = []
+    for start in range(0, x.shape[0], _FROZEN_ROWS):
+        part = head.rows(slice(start, start + _FROZEN_ROWS))
+        *stats, exps, factors = ops._stats_and_exps(*part, *wants, padded_width(w.shape[0]))
+        chunks.append((*stats, input_gradient(exps[:, : w.shape[0]], w, factors, part.count)))
+        del exps
+    return tuple(joined(list(parts)) for parts in zip(*chunks, strict=True)) if chunks else _frozen_stats(x, w)
+
+
+@inner(f"_frozen_stats({HEAD}, {_WANTS}) -> ({_STATS}, Tensor)", everywhere=_stats_and_direction, bundles=HEAD_BUNDLES)
+def _frozen_stats(x: Tensor, w: Tensor) -> tuple[Tensor, ...]:
+    """The statistics, and the gradient of each token's `logprob` for its input."""
+    return *_token_stats(x, w), x.new_empty(x.shape)
+
+
+@inner(
+    f"_stats_grad({HEAD}, Tensor? class_weight, {_PULLS}) -> Tensor",
+    plain=plain.stats_grad,
+    program=lambda: _kernels.head.logit_grad.stats_grad,
+    varying=("x", "labels", *Pulls._fields),
+    bundles=HEAD_BUNDLES,
+)
+def _stats_grad(x: Tensor, w: Tensor) -> Tensor:
+    """What `Pulls` describes, back through the cap but not through the scale."""
     return x.new_empty(x.shape[0], w.shape[0])
 
 
@@ -59,56 +84,65 @@ def _part(tensor: Tensor | None, part: slice) -> Tensor | None:
     return None if tensor is None else tensor[part]
 
 
-def _fp16_gain(upstream: Upstream, class_weight: Tensor | None) -> Tensor:
+def _gradients_in(pulls: Pulls) -> dict[str, Tensor]:
+    return {name: each for name, each in pulls._asdict().items() if each is not None and name not in ("lse", "top")}
+
+
+def _fp16_gain(pulls: Pulls, class_weight: Tensor | None) -> Tensor:
     """A power of two that lifts the logits' gradient into fp16's range, however small the upstream one is."""
-    _, *grads = upstream
-    d_total = upstream.d_total
-    peaks = [grad.abs().amax() for grad in grads if grad is not None]
-    if d_total is not None and class_weight is not None:
-        peaks.append(d_total.abs().amax() * class_weight.abs().amax())
+    peaks = [grad.abs().amax() for grad in _gradients_in(pulls).values()]
+    if pulls.d_total is not None and class_weight is not None:
+        peaks.append(pulls.d_total.abs().amax() * class_weight.abs().amax())
     return torch.exp2((10 - torch.stack(peaks).amax().log2().ceil()).clamp(max=100))
 
 
 def _stats_backward(
-    head: Head, class_weight: Tensor | None, upstream: Upstream, w_dtype: torch.dtype, wanted: list[bool]
+    head: Head, class_weight: Tensor | None, pulls: Pulls, w_dtype: torch.dtype, wanted: list[bool]
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Walks the vocabulary, so that each slice of the weight's gradient is written once and only `dx` is summed."""
-    x, w, bias, labels, softcap, scale = head
-    lse, *grads = upstream
+    x, w = head.x, head.w
     tokens, vocabulary = x.shape[0], w.shape[0]
     want_x, want_w, want_bias = wanted
     wide = sum_dtype(x.dtype)
-    dx = x.new_zeros(tokens if want_x else 0, x.shape[1], dtype=wide)
+    if tokens == 0:
+        dx, dw, d_bias = fake_head_gradients(x, w, w_dtype, wanted)
+        return dx, dw.zero_(), d_bias.zero_()
+    dx = x.new_empty(tokens if want_x else 0, x.shape[1], dtype=wide)
     dw = x.new_empty(vocabulary if want_w else 0, x.shape[1], dtype=w_dtype)
     d_bias = x.new_zeros(vocabulary if want_bias else 0, dtype=wide)
-    if tokens == 0:
-        return dx.to(x.dtype), dw.zero_(), d_bias
 
-    factor: Tensor | None = None
+    gain, factor = head.scale, None
     if x.dtype == torch.float16:
-        gain = _fp16_gain(upstream, class_weight)
-        factor = scale / gain
-    grads = [None if grad is None else grad * (scale if factor is None else gain) for grad in grads]
+        gain = _fp16_gain(pulls, class_weight)
+        factor = (1 if head.scale is None else head.scale) / gain
+    if gain is not None:
+        pulls = pulls._replace(**{name: grad * gain for name, grad in _gradients_in(pulls).items()})
 
-    chunks = [slice(start, start + _SLICE_TOKENS) for start in range(0, tokens, _SLICE_TOKENS)]
+    slices = [slice(start, start + _SLICE_TOKENS) for start in range(0, tokens, _SLICE_TOKENS)]
+    chunks = [(rows, head.rows(rows), [_part(each, rows) for each in pulls]) for rows in slices]
     width = max(256, _SLICE_BYTES // (min(tokens, _SLICE_TOKENS) * x.element_size()) // 256 * 256)
     direct = len(chunks) == 1 and factor is None
     for start in range(0, vocabulary, width):
         classes = slice(start, start + width)
         total = None if direct or not want_w else torch.zeros_like(dw[classes], dtype=wide)
-        for chunk in chunks:
-            grad = ops._logit_grad(
-                x[chunk], w[classes], _part(bias, classes), labels[chunk] - start, softcap, scale,
-                _part(class_weight, classes), lse[chunk], *(_part(each, chunk) for each in grads),
-            )  # fmt: skip
+        for rows, part, own_pulls in chunks:
+            assert part.labels is not None
+            part = part._replace(w=w[classes], bias=_part(head.bias, classes), labels=part.labels - start)
+            shifted = Pulls._make(own_pulls)
+            shifted = shifted if shifted.top is None else shifted._replace(top=shifted.top - start)
+            grad = ops._stats_grad(*part, _part(class_weight, classes), *shifted)
             if want_x:
-                add_product(dx[chunk], grad, w[classes])
+                add_input_gradient(dx[rows], grad, part.w, part.count, first=start == 0)
             if total is not None:
-                add_product(total, grad.T, x[chunk])
-            elif want_w:
+                add_weight_gradient(total, grad, part.x, part.count)
+            elif want_w and part.count is None:
                 write_product(dw[classes], grad.T, x)
-            if want_bias:
+            elif want_w:
+                dw[classes] = weight_gradient(grad, x, part.count, w_dtype)
+            if want_bias and part.count is None:
                 d_bias[classes] += grad.sum(0, dtype=wide)
+            elif want_bias:
+                d_bias[classes] += ops._group_sum(grad, part.count, wide, None, None, 1).squeeze(0)
             del grad
         if total is not None:
             dw[classes] = total if factor is None else total.mul_(factor)
@@ -118,67 +152,72 @@ def _stats_backward(
     return dx.to(x.dtype), dw, d_bias
 
 
-def fake_head_gradients(
-    x: Tensor, w: Tensor, w_dtype: torch.dtype, wanted: list[bool]
-) -> tuple[Tensor, Tensor, Tensor]:
-    want_x, want_w, want_bias = wanted
-    return (
-        x.new_empty(x.shape[0] if want_x else 0, x.shape[1]),
-        x.new_empty(w.shape[0] if want_w else 0, x.shape[1], dtype=w_dtype),
-        x.new_empty(w.shape[0] if want_bias else 0, dtype=sum_dtype(x.dtype)),
-    )
-
-
 inner(
-    f"_logit_stats_backward({HEAD}, Tensor? class_weight, Tensor lse, Tensor d_lse, Tensor d_picked, Tensor? d_total,"
-    " Tensor? d_entropy, ScalarType w_dtype, bool[] wanted) -> (Tensor, Tensor, Tensor)",
+    f"_token_stats_backward({HEAD}, Tensor? class_weight, {_PULLS}, ScalarType w_dtype, bool[] wanted)"
+    " -> (Tensor, Tensor, Tensor)",
     everywhere=_stats_backward,
     bundles=HEAD_BUNDLES,
 )(fake_head_gradients)
 
 
-def head_flags(wanted: set[str]) -> list[bool]:
-    """Whether the input, the weight and the bias want a gradient, as the head's ops take it."""
-    return ["x" in wanted, bool(wanted & {"w", "master"}), "bias" in wanted]
+def _pulls(labels: Tensor, stats: Stats, grads: dict[str, Tensor]) -> Pulls:
+    """`grads` holds the gradients that exist, by the statistic's name."""
+    zero = torch.zeros_like(stats.lse)
+    d_lse, d_entropy = grads.get("lse", zero), grads.get("entropy")
+    d_logprob, d_top = grads.get("logprob", zero), grads.get("top_logprob", zero)
+    if "top_logprob" in grads:
+        same = labels == stats.argmax
+        d_logprob, d_top = d_logprob + torch.where(same, d_top, 0), torch.where(same, 0, d_top)
 
+    def at(log_p: Tensor, own: Tensor, other: Tensor) -> Tensor:
+        """The gradient of a class whose log-probability has the gradient `own`."""
+        pull = d_lse - other
+        if d_entropy is not None:
+            pull = pull - d_entropy * (log_p.clamp(min=-1e4) + stats.entropy)
+        return log_p.exp() * pull - own * log_p.expm1()
 
-def head_gradients(gradients: tuple[Tensor, Tensor, Tensor], bias: Tensor | None) -> dict[str, Tensor]:
-    dx, dw, d_bias = gradients
-    return {"x": dx, "w": dw, "master": dw, "bias": d_bias if bias is None else d_bias.to(bias.dtype)}
+    spread = d_lse - d_logprob - d_top
+    has_top = d_entropy is not None or "top_logprob" in grads
+    return Pulls(
+        lse=stats.lse.clamp(min=FLOOR),
+        spread=spread if d_entropy is None else spread - d_entropy * stats.entropy,
+        at_label=at(stats.logprob, d_logprob, d_top),
+        d_entropy=d_entropy,
+        d_total=grads.get("total"),
+        top=stats.argmax if has_top else None,
+        at_top=at(stats.top_logprob, d_top, d_logprob) if has_top else None,
+    )
 
 
 def _save(
     ctx: Any,
     output: tuple[Tensor, ...],
     head: Head,
-    class_weight: Tensor | None,
-    want_total: bool,
-    want_entropy: bool,
-    master: Tensor | None,
+    wants: Wants,
+    class_weight: Tensor | None = None,
+    master: Tensor | None = None,
 ) -> None:
-    x, w, bias, labels, ctx.softcap, ctx.scale = head
-    lse, _, _, entropy, _ = output
-    ctx.has_total, ctx.has_entropy, ctx.w_dtype = want_total, want_entropy, (w if master is None else master).dtype
-    ctx.save_for_backward(x, w, bias, labels, class_weight, lse, entropy)
+    results = iter(output)
+    stats, direction = taken(Stats, results), next(results, None)
+    ctx.w_dtype = (head.w if master is None else master).dtype
+    ctx.made = dict(logprob=True, lse=True, entropy=wants.entropy, top_logprob=wants.entropy, total=wants.total)
+    ctx.mark_non_differentiable(stats.squares, *([] if direction is None else [direction]))
+    ctx.save_for_backward(*head, *stats._replace(total=None, squares=None), class_weight, direction)
 
 
-@backward_of("_logit_stats", setup=_save)
-def _gradient(
-    ctx: Any,
-    wanted: set[str],
-    d_lse: Tensor | None,
-    d_picked: Tensor | None,
-    d_total: Tensor | None,
-    d_entropy: Tensor | None,
-    _: None,
-) -> dict[str, Tensor]:
-    x, w, bias, labels, class_weight, lse, entropy = ctx.saved_tensors
-    d_lse, d_picked = (torch.zeros_like(lse) if grad is None else grad for grad in (d_lse, d_picked))
-    d_total, d_entropy = d_total if ctx.has_total else None, d_entropy if ctx.has_entropy else None
-    if d_entropy is not None:
-        d_lse = d_lse - d_entropy * entropy
-    gradients = ops._logit_stats_backward(
-        x, w, bias, labels, ctx.softcap, ctx.scale, class_weight, lse, d_lse, d_picked, d_total, d_entropy,
-        ctx.w_dtype, head_flags(wanted),
-    )  # fmt: skip
-    return head_gradients(gradients, bias)
+@backward_of("_token_stats", setup=_save)
+@backward_of("_frozen_stats", setup=_save)
+def _gradient(ctx: Any, wanted: set[str], *upstream: Tensor | None) -> dict[str, Tensor]:
+    saved = iter(ctx.saved_tensors)
+    head, stats = taken(Head, saved), taken(Stats, saved)
+    class_weight, direction = saved
+    named = zip(Stats._fields, upstream, strict=False)
+    grads = {name: grad for name, grad in named if grad is not None and ctx.made.get(name)}
+    if "logprob" in grads:
+        # A product, so that the NaN that a stray label brings reaches the gradients.
+        grads["logprob"] = grads["logprob"] * ((head.labels >= 0) & (head.labels < head.w.shape[0]))
+    if direction is not None and wanted == {"x"} and set(grads) == {"logprob"}:
+        return {"x": ops._scale_rows(direction, grads["logprob"], direction.dtype)}
+    pulls = _pulls(head.labels, stats, grads)
+    gradients = ops._token_stats_backward(*head, class_weight, *pulls, ctx.w_dtype, head_flags(wanted))
+    return head_gradients(gradients, head.bias)

@@ -5,11 +5,14 @@ import math
 import torch
 from torch import Tensor
 
+from .._plain.head import FLOOR, Stats, Wants
 from .._runtime.dtypes import sum_dtype
 from .checks import Checks
 from .collectives import Peers, gather_for_all, sum_gradient
+from .head import Linear, Rule
+from .labels import mark
 from .library import composite, inner, ops
-from .loss import check_loss_options, checked_head, flat_labels, reduce_sum, token_losses, token_weights
+from .loss import Terms, check_labelled_head, check_loss_options
 
 OP = "parallel.linear_cross_entropy"
 # A shard's bounds travel beside its statistics, as floats, which hold whole numbers exactly up to here.
@@ -37,6 +40,23 @@ def _refuse_bad_shards(bounds: Tensor, vocabulary: int) -> None:
 )
 def _fake_covers_once(bounds: Tensor) -> Tensor:
     return bounds.new_empty((), dtype=torch.bool)
+
+
+def _whole_logprob(labels: Tensor, bounds: Tensor, lse: Tensor, logprob: Tensor) -> Tensor:
+    """From each rank's `[W, T]`: the label's share of its shard, times that shard's share of the whole.
+
+    Both logarithms are at most 0, so nothing cancels, as the label's logit less the whole log-sum-exp would.
+    """
+    starts, ends = bounds.long().unsqueeze(2).unbind(1)
+    owns = (labels >= starts) & (labels < ends)
+    own = torch.where(owns, lse, 0).sum(0)
+    # Leaving out the peak's own gradient is exact, since the result does not depend on it.
+    peak = lse.detach().amax(0)
+    others = torch.where(owns, 0, (lse - peak).exp()).sum(0)
+    leads = own == peak
+    ratio = others * torch.where(leads, peak - own, 0).exp()
+    behind = torch.where(leads, 1, others + (own - peak).clamp(max=0).exp()).log() + (peak - own)
+    return torch.where(labels >= 0, torch.where(owns, logprob, 0).sum(0) - torch.where(leads, ratio.log1p(), behind), 0)
 
 
 @composite(
@@ -76,24 +96,26 @@ def _sharded_loss(
         # A stand-in class keeps this rank in the autograd graph, and so in backward's collective.
         weight_shard = torch.cat([weight_shard, weight_shard.new_zeros(1, weight_shard.shape[1])])
         bias_shard = None if bias_shard is None else torch.cat([bias_shard, bias_shard.new_zeros(1)])
-    head = checked_head(check, sum_gradient(input, peers), weight_shard, target, bias_shard, softcap, logit_scale)
+    linear, rule = Linear(sum_gradient(input, peers), weight_shard, bias_shard), Rule(softcap, logit_scale)
+    check_labelled_head(check, linear, target, rule)
     check_loss_options(check, vocab_size, weight, reduction, label_smoothing, z_loss)
+    head, master = linear.head(rule)
     wide = sum_dtype(head.x.dtype)
     class_weight = None if weight is None else weight.to(wide)
-    labels = flat_labels(OP, target, vocab_size, ignore_index)
+    marks = mark(OP, target, vocab_size, ignore_index, wide, class_weight=class_weight, mean=reduction == "mean")
 
     smooths = label_smoothing > 0 and classes > 0
     shard_weight = class_weight[vocab_start:vocab_end] if smooths and class_weight is not None else None
-    lse, picked, total = head.stats(labels - vocab_start, shard_weight, total=smooths)[:3]
-    if classes == 0:
-        lse = lse - math.inf
-    bounds = [lse.new_full((1,), bound) for bound in (vocab_start, vocab_end)]
-    gathered = gather_for_all(torch.cat([*bounds, lse, picked, total]), peers)
+    head = head._replace(labels=marks.labels - vocab_start)
+    stats = Stats(*ops._token_stats(*head, shard_weight, *Wants(total=smooths), master))
+    lse = (stats.lse - math.inf if classes == 0 else stats.lse).clamp(min=FLOOR)
+    ends = [lse.new_full((1,), bound) for bound in (vocab_start, vocab_end)]
+    gathered = gather_for_all(torch.cat([*ends, lse, stats.logprob, stats.total]), peers)
 
     # Every rank adds the same numbers in the same order, so that all get the same bits.
-    lse, picked, total = gathered[:, 2:].unflatten(1, (3, labels.shape[0])).unbind(1)
-    stats = lse.logsumexp(0), picked.sum(0), total.sum(0)
-    weights = token_weights(labels, class_weight, wide)
-    weights = torch.where(ops._covers_once(gathered[:, :2].detach(), vocab_size), weights, math.nan)
-    losses = token_losses(stats, labels, weights, class_weight, vocab_size, label_smoothing, z_loss)
-    return losses.view(target.shape) if reduction == "none" else reduce_sum(losses.sum(), weights, reduction)
+    bounds = gathered[:, :2].detach()
+    lse, logprob, total = gathered[:, 2:].unflatten(1, (3, marks.labels.shape[0])).unbind(1)
+    marks = marks._replace(weights=torch.where(ops._covers_once(bounds, vocab_size), marks.weights, math.nan))
+    terms = Terms(vocab_size, class_weight, label_smoothing, z_loss)
+    losses = terms.losses(marks, _whole_logprob(marks.labels, bounds, lse, logprob), lse.logsumexp(0), total.sum(0))
+    return losses.view(target.shape) if reduction == "none" else losses.sum() * marks.share.squeeze(0)

@@ -10,22 +10,24 @@ import torch
 from torch import Tensor
 
 from .. import _kernels
-from .._formats.operands import Head
 from .._plain import loss as plain
+from .._plain.head import Head, Weighting
 from .._runtime.dtypes import sum_dtype
-from .dense import add_product, write_product
+from .dense import add_weight_gradient, input_gradient, joined, weight_gradient
+from .head import HEAD, HEAD_BUNDLES, fake_head_gradients, head_flags, head_gradients, padded_width, taken
 from .library import backward_of, inner, ops, pin
-from .logits import HEAD, HEAD_BUNDLES, fake_head_gradients, head_flags, head_gradients, padded_width
+
+_WEIGHTING = "Tensor token_weight, Tensor? share, Tensor? z_loss"
 
 
 @inner(
-    f"_logit_exps({HEAD}, Tensor token_weight, float z_loss, int width) -> (Tensor, Tensor, Tensor)",
-    plain=plain.logit_exps,
-    program=lambda: _kernels.head.logits.logit_exps,
+    f"_loss_exps({HEAD}, {_WEIGHTING}, int width) -> (Tensor, Tensor, Tensor)",
+    plain=plain.loss_exps,
+    program=lambda: _kernels.head.rows.loss_exps,
     varying=("x", "labels", "token_weight"),
     bundles=HEAD_BUNDLES,
 )
-def _logit_exps(x: Tensor, width: int) -> tuple[Tensor, Tensor, Tensor]:
+def _loss_exps(x: Tensor, width: int) -> tuple[Tensor, Tensor, Tensor]:
     """Each token's loss, then a `[T, width]` matrix and row factors whose product is the raw logits' gradient."""
     losses, factors = (x.new_empty(x.shape[0], dtype=sum_dtype(x.dtype)) for _ in range(2))
     return losses, x.new_empty(x.shape[0], width), factors
@@ -36,10 +38,6 @@ def _kept_rows(x: Tensor) -> int:
     return x.shape[1] * sum_dtype(x.dtype).itemsize // x.element_size()
 
 
-def _weight_sum(stash: Tensor, w: Tensor) -> Tensor:
-    return stash.flatten().view(sum_dtype(stash.dtype))[: w.numel()].view(w.shape)
-
-
 def _chunk_rows(x: Tensor) -> int:
     """Equal chunks, long enough that traffic on the fp32 sum hides behind their product."""
     tokens = x.shape[0]
@@ -47,8 +45,8 @@ def _chunk_rows(x: Tensor) -> int:
     return -(-tokens // (count * 128)) * 128
 
 
-def _fake_summed_loss(x: Tensor, w: Tensor, wanted: list[bool]) -> tuple[Tensor, ...]:
-    """The loss, its gradients for `x` and the bias, the row factors, and a stash for the weight's gradient.
+def fake_early_gradients(x: Tensor, w: Tensor, wanted: list[bool]) -> tuple[Tensor, ...]:
+    """The gradients for `x` and the bias, the row factors, and a stash for the weight's gradient.
 
     The stash holds the exponentials if they fit, and backward then multiplies them. Otherwise it holds the finished
     sum. One shape serves both cases, so a graph with a dynamic token count needs no guard.
@@ -57,7 +55,6 @@ def _fake_summed_loss(x: Tensor, w: Tensor, wanted: list[bool]) -> tuple[Tensor,
     want_x, want_w, want_bias = wanted
     wide = sum_dtype(x.dtype)
     return (
-        x.new_empty((), dtype=wide),
         x.new_empty(x.shape[0] if want_x else 0, x.shape[1]),
         x.new_empty(w.shape[0] if want_bias else 0, dtype=wide),
         x.new_empty(x.shape[0], dtype=wide),
@@ -65,46 +62,82 @@ def _fake_summed_loss(x: Tensor, w: Tensor, wanted: list[bool]) -> tuple[Tensor,
     )
 
 
-def _summed_loss(head: Head, token_weight: Tensor, z_loss: float, wanted: list[bool]) -> tuple[Tensor, ...]:
-    x, w, bias, labels, softcap, scale = head
-    tokens, vocabulary = x.shape[0], w.shape[0]
-    want_x, want_w, want_bias = wanted
-    wide, width = sum_dtype(x.dtype), padded_width(vocabulary)
-    keeps = want_w and tokens <= _kept_rows(x)
-    sums = want_w and not keeps
-    losses, factors = (x.new_empty(tokens, dtype=wide) for _ in range(2))
-    dx = x.new_empty(tokens if want_x else 0, x.shape[1])
-    d_bias = x.new_zeros(vocabulary if want_bias else 0, dtype=wide)
-    stash = x.new_empty(_kept_rows(x) if sums else 0, width)
-    if sums:
-        stash.flatten()[_kept_rows(x) * vocabulary :].zero_()
+class EarlyGradients:
+    """Gathers what `fake_early_gradients` describes from the chunks of the logits' gradient, taken in order."""
 
-    step = max(tokens, 1) if keeps or tokens == 0 else _chunk_rows(x)
+    def __init__(self, head: Head, wanted: list[bool]) -> None:
+        self.x, self.w, self.wanted = head.x, head.w, wanted
+        self.want_x, self.want_w, self.want_bias = wanted
+        self.keeps = self.want_w and head.x.shape[0] <= _kept_rows(head.x)
+        self.dx: list[Tensor] = []
+        self.factors: list[Tensor] = []
+        self.d_bias: Tensor | None = None
+        self.stash: Tensor | None = None
+
+    def _summed(self, total: Tensor | None, grad: Tensor, right: Tensor, count: Tensor | None) -> Tensor:
+        if total is None:
+            return weight_gradient(grad, right, count, sum_dtype(grad.dtype))
+        add_weight_gradient(total, grad, right, count)
+        return total
+
+    def add(self, rows: slice, part: Head, padded: Tensor, factors: Tensor) -> None:
+        """The gradient of these rows' raw logits is `padded * factors[:, None]`. Its padding is zeros."""
+        x, w, count = part.x, part.w, part.count
+        grad = padded if padded.shape[1] == w.shape[0] else padded[:, : w.shape[0]]
+        self.factors.append(factors)
+        if self.want_x:
+            self.dx.append(input_gradient(grad, w, factors, count))
+        if self.want_bias:
+            self.d_bias = self._summed(self.d_bias, grad, factors.to(x.dtype).unsqueeze(1), count)
+        if self.keeps and x.shape[0] == self.x.shape[0]:
+            self.stash = padded
+        elif self.keeps:
+            self.stash = x.new_empty(self.x.shape[0], padded.shape[1]) if self.stash is None else self.stash
+            self.stash[rows] = padded
+        elif self.want_w:
+            self.stash = self._summed(self.stash, padded, ops._scale_rows(x, factors, x.dtype), count)
+
+    def results(self) -> tuple[Tensor, ...]:
+        x, stash = self.x, self.stash
+        if not self.factors:
+            return tuple(each.zero_() for each in fake_early_gradients(x, self.w, self.wanted))
+        if stash is None:
+            stash = x.new_empty(0, padded_width(self.w.shape[0]))
+        elif not self.keeps:
+            stash = stash.view(x.dtype).view(_kept_rows(x), -1)
+        dx = joined(self.dx) if self.want_x else x.new_empty(0, x.shape[1])
+        factors = joined(self.factors)
+        return dx, factors.new_empty(0) if self.d_bias is None else self.d_bias.squeeze_(1), factors, stash
+
+
+def _reduce_loss(head: Head, weighting: Weighting, wanted: list[bool]) -> tuple[Tensor, ...]:
+    tokens, width = head.x.shape[0], padded_width(head.w.shape[0])
+    gradients, losses = EarlyGradients(head, wanted), []
+    step = max(tokens, 1) if gradients.keeps or tokens == 0 else _chunk_rows(head.x)
     for start in range(0, tokens, step):
-        chunk = slice(start, start + step)
-        losses[chunk], exps, factors[chunk] = ops._logit_exps(
-            x[chunk], w, bias, labels[chunk], softcap, scale, token_weight[chunk], z_loss, width
-        )
-        grad = exps[:, :vocabulary]
-        if want_x:
-            unscaled = torch.empty_like(dx[chunk], dtype=wide)
-            write_product(unscaled, grad, w)
-            dx[chunk] = ops._scale_rows(unscaled, factors[chunk], x.dtype)
-            del unscaled
-        if want_bias:
-            add_product(d_bias.unsqueeze(0), factors[chunk].to(x.dtype).unsqueeze(0), grad)
-        if sums:
-            scaled = ops._scale_rows(x[chunk], factors[chunk], x.dtype)
-            add_product(_weight_sum(stash, w), grad.T, scaled, first=start == 0)
-        if keeps:
-            stash = exps
-        del exps, grad
-    return losses.sum(), dx, d_bias, factors, stash
+        rows = slice(start, start + step)
+        part = head.rows(rows)
+        weights = weighting if part is head else weighting._replace(token_weight=weighting.token_weight[rows])
+        loss, exps, factors = ops._loss_exps(*part, *weights, width)
+        losses.append(loss)
+        gradients.add(rows, part, exps, factors)
+        del exps
+    return (joined(losses) if losses else weighting.token_weight).sum(), *gradients.results()
 
 
-def _summed_loss_backward(
+@inner(
+    f"_reduced_loss({HEAD}, {_WEIGHTING}, bool[] wanted, Tensor? master) -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
+    everywhere=_reduce_loss,
+    bundles=HEAD_BUNDLES,
+)
+def _reduced_loss(x: Tensor, w: Tensor, wanted: list[bool]) -> tuple[Tensor, ...]:
+    return x.new_empty((), dtype=sum_dtype(x.dtype)), *fake_early_gradients(x, w, wanted)
+
+
+def _scale_gradients(
     x: Tensor,
     w: Tensor,
+    count: Tensor | None,
     upstream: Tensor,
     dx: Tensor,
     d_bias: Tensor,
@@ -117,50 +150,44 @@ def _summed_loss_backward(
     if not want_w:
         dw = x.new_empty(0, x.shape[1], dtype=w_dtype)
     elif x.shape[0] <= _kept_rows(x):
-        dw = x.new_empty(w.shape, dtype=w_dtype)
-        write_product(dw, stash[:, : w.shape[0]].T, ops._scale_rows(x, factors * upstream, x.dtype))
+        dw = weight_gradient(stash[:, : w.shape[0]], ops._amplify_rows(x, factors, upstream, x.dtype), count, w_dtype)
     else:
-        dw = ops._scale_rows(_weight_sum(stash, w), upstream.expand(w.shape[0]), w_dtype)
-    dx = dx if want_x else dx[:0]
+        summed = stash.flatten().view(factors.dtype)[: w.numel()].view(w.shape)
+        dw = ops._amplify_rows(summed, None, upstream, w_dtype)
     return (
-        ops._scale_rows(dx, upstream.expand(dx.shape[0]), x.dtype),
+        ops._amplify_rows(dx, None, upstream, x.dtype) if want_x else x.new_empty(0, x.shape[1]),
         dw,
-        (d_bias if want_bias else d_bias[:0]) * upstream,
+        d_bias * upstream if want_bias else d_bias.new_empty(0),
     )
 
 
 inner(
-    f"_summed_loss({HEAD}, Tensor token_weight, float z_loss, bool[] wanted, Tensor? master)"
-    " -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
-    everywhere=_summed_loss,
-    bundles=HEAD_BUNDLES,
-)(_fake_summed_loss)
-inner(
-    "_summed_loss_backward(Tensor x, Tensor w, Tensor upstream, Tensor dx, Tensor d_bias, Tensor factors, Tensor stash,"
-    " ScalarType w_dtype, bool[] wanted) -> (Tensor, Tensor, Tensor)",
-    everywhere=_summed_loss_backward,
+    "_reduced_loss_backward(Tensor x, Tensor w, Tensor? count, Tensor upstream, Tensor dx, Tensor d_bias,"
+    " Tensor factors, Tensor stash, ScalarType w_dtype, bool[] wanted) -> (Tensor, Tensor, Tensor)",
+    everywhere=_scale_gradients,
 )(fake_head_gradients)
 
 
+def lacks(wanted: list[bool], made: list[bool]) -> bool:
+    """Whether backward needs a gradient that forward did not make, as in a program exported with other flags."""
+    return any(want and not have for want, have in zip(wanted, made, strict=True))
+
+
 def _save(
-    ctx: Any,
-    output: tuple[Tensor, ...],
-    head: Head,
-    token_weight: Tensor,
-    z_loss: float,
-    wanted: list[bool],
-    master: Tensor | None,
+    ctx: Any, output: tuple[Tensor, ...], head: Head, weighting: Weighting, wanted: list[bool], master: Tensor | None
 ) -> None:
-    x, w, bias, labels, ctx.softcap, ctx.scale = head
-    ctx.z_loss, ctx.made, ctx.w_dtype = z_loss, wanted, (w if master is None else master).dtype
-    ctx.mark_non_differentiable(*output[1:])
-    ctx.save_for_backward(x, w, bias, labels, token_weight, *output[1:])
+    _, *early = output
+    ctx.made, ctx.w_dtype = wanted, (head.w if master is None else master).dtype
+    ctx.mark_non_differentiable(*early)
+    ctx.save_for_backward(*head, *weighting, *early)
 
 
-@backward_of("_summed_loss", setup=_save)
+@backward_of("_reduced_loss", setup=_save)
 def _gradient(ctx: Any, names: set[str], upstream: Tensor, *unused: None) -> dict[str, Tensor]:
-    x, w, bias, labels, token_weight, *made = ctx.saved_tensors
+    saved = iter(ctx.saved_tensors)
+    head, weighting, early = taken(Head, saved), taken(Weighting, saved), list(saved)
     wanted = head_flags(names)
-    if any(want and not have for want, have in zip(wanted, ctx.made, strict=True)):  # exported with other flags
-        made = ops._summed_loss(x, w, bias, labels, ctx.softcap, ctx.scale, token_weight, ctx.z_loss, wanted, None)[1:]
-    return head_gradients(ops._summed_loss_backward(x, w, upstream, *made, ctx.w_dtype, wanted), bias)
+    if lacks(wanted, ctx.made):
+        _, *early = ops._reduced_loss(*head, *weighting, wanted, None)
+    gradients = ops._reduced_loss_backward(head.x, head.w, head.count, upstream, *early, ctx.w_dtype, wanted)
+    return head_gradients(gradients, head.bias)

@@ -19,6 +19,8 @@ class LinearCrossEntropyLoss(WideBuffer):
 
     weight: Tensor | None
     _buffer_name = "weight"
+    # For a module that was pickled without it.
+    skip_ignored = False
 
     def __init__(
         self,
@@ -34,6 +36,7 @@ class LinearCrossEntropyLoss(WideBuffer):
         logit_scale: float = 1.0,
         z_loss: float = 0.0,
         low_memory: bool = False,
+        skip_ignored: bool = False,
         device: Device = None,
         dtype: torch.dtype | None = None,
     ) -> None:
@@ -45,6 +48,7 @@ class LinearCrossEntropyLoss(WideBuffer):
         self._register_wide_buffer(weight, self.linear.weight.device)
         self.reduction, self.ignore_index, self.label_smoothing = reduction, ignore_index, label_smoothing
         self.softcap, self.logit_scale, self.z_loss, self.low_memory = softcap, logit_scale, z_loss, low_memory
+        self.skip_ignored = skip_ignored
 
     def reset_parameters(self) -> None:
         reset_linear(self.linear.weight, self.linear.bias)
@@ -67,6 +71,7 @@ class LinearCrossEntropyLoss(WideBuffer):
             logit_scale=self.logit_scale,
             z_loss=self.z_loss,
             low_memory=self.low_memory,
+            skip_ignored=self.skip_ignored,
         )
 
     def logits(self, input: Tensor) -> Tensor:
@@ -81,5 +86,5 @@ class LinearCrossEntropyLoss(WideBuffer):
     def extra_repr(self) -> str:
         return described(
             self, "reduction", ignore_index=-100, label_smoothing=0.0, softcap=None, logit_scale=1.0, z_loss=0.0,
-            low_memory=False,
+            low_memory=False, skip_ignored=False,
         )  # fmt: skip

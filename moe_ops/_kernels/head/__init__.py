@@ -1,5 +1,5 @@
 """A linear head's logits, reduced in the epilogue of their product."""
 
-from . import logit_grad, logits
+from . import dense, divergence, logit_grad, marks, rows
 
-__all__ = ["logit_grad", "logits"]
+__all__ = ["dense", "divergence", "logit_grad", "marks", "rows"]

@@ -1,108 +1,85 @@
-"""The gradient of recomputed logits, and the row scaling around the loss's dense products."""
+"""The gradient of recomputed logits."""
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..._formats.operands import Head, Upstream
-from ..._runtime.runner import Config, Runner, block_for, cdiv
-from ..common.tiles import banded, halves, open_output, store_rows, store_tile
+from ..._plain.head import Head, Pulls
+from ..._runtime.runner import Runner
+from ..common.tiles import banded, halves, open_output, store_rows
 from ..gemm.loading import Left, Operands, Right, open_rows, open_weights
 from ..gemm.product import multiply
-from .operands import dense_tile, load_labels, plan_head, through_softcap, to_logits
+from .operands import (
+    Settings,
+    capped,
+    counted_rows,
+    dense_tile,
+    is_column,
+    load_labels,
+    plan_head,
+    power,
+    through_cap,
+    times,
+)
 
 
 @triton.jit(do_not_specialize=["x_rows"])
 def logit_grad_kernel(
     x: Left,
     w: Right,
-    labels: tl.tensor,
+    head: Settings,
     class_weight: tl.tensor,
-    upstream: Upstream,
+    pulls: Pulls,
     out: tl.tensor,
     x_rows: tl.tensor,
-    SOFTCAP: tl.constexpr,
-    SCALE: tl.constexpr,
     P: tl.constexpr,
 ) -> None:
     COL_TILES: tl.constexpr = (P.N + P.BN - 1) // P.BN
     operands = Operands(x, w, x_rows, open_rows(x, x_rows, P), open_weights(w, P))
     output = open_output(out, P.N, P.N, P)
-    end = tl.cast(x_rows, tl.int32)
+    end = counted_rows(head.live, x_rows)
     row_tiles = tl.cdiv(end, P.BM)
 
     for index in tl.range(tl.program_id(0), row_tiles * COL_TILES, tl.num_programs(0), flatten=P.FLATTEN):
         row_tile, col_tile = banded(index, row_tiles, COL_TILES, 16)
         tile = dense_tile(row_tile, col_tile, end, P)
         rows, live = tile.sources, tile.live
-        total = multiply(operands, tile, P)
-        lanes = tl.arange(0, P.BN)[None, :]
-        cols = col_tile * P.BN + lanes
-        logits = to_logits(total, SOFTCAP, SCALE)
-        log_probs = logits - tl.load(upstream.lse + rows, live, other=0.0)[:, None]
-        probs = tl.exp2(log_probs * 1.4426950408889634)
-        grad = probs * tl.load(upstream.d_lse + rows, live, other=0.0)[:, None]
-        if upstream.d_entropy is not None:
-            grad -= (
-                tl.where(probs == 0, 0.0, probs * log_probs)
-                * tl.load(upstream.d_entropy + rows, live, other=0.0)[:, None]
-            )
-        if upstream.d_total is not None:
-            spread = tl.load(upstream.d_total + rows, live, other=0.0)[:, None]
-            grad += spread if class_weight is None else spread * tl.load(class_weight + cols, cols < P.N, other=0.0)
-        place = load_labels(labels, rows, live, P.N) - col_tile * P.BN
-        grad = tl.where(
-            lanes == place[:, None], grad + tl.load(upstream.d_picked + rows, live, other=0.0)[:, None], grad
-        )
-        low, high = halves(through_softcap(grad, logits, SOFTCAP))
-        store_rows(output, low, tile.first, end, col_tile * P.BN)
-        store_rows(output, high, tile.first, end, col_tile * P.BN + P.BN // 2)
+        sides = halves(times(multiply(operands, tile, P), head.scale))
+        lse = tl.load(pulls.lse + rows, live, other=0.0)[:, None]
+        spread = tl.load(pulls.spread + rows, live, other=0.0)[:, None]
+        label = load_labels(head.labels, rows, live, P.N)
+        at_label = tl.load(pulls.at_label + rows, live, other=0.0)[:, None]
+        if pulls.d_entropy is not None:
+            d_entropy = tl.load(pulls.d_entropy + rows, live, other=0.0)[:, None]
+        if pulls.at_top is not None:
+            top = load_labels(pulls.top, rows, live, P.N)
+            at_top = tl.load(pulls.at_top + rows, live, other=0.0)[:, None]
+        if pulls.d_total is not None:
+            even = tl.load(pulls.d_total + rows, live, other=0.0)[:, None]
+
+        # Half a tile at a time leaves registers for the parts of the cap.
+        lanes = tl.arange(0, P.BN // 2)[None, :]
+        for side in tl.static_range(2):
+            first_col = col_tile * P.BN + side * (P.BN // 2)
+            log_probs = capped(sides[side], head.cap) - lse
+            if pulls.d_entropy is None:
+                grad = power(log_probs) * spread
+            else:
+                # Below the bound the probability is 0 in any dtype, and -inf would make that NaN.
+                grad = power(log_probs) * (spread - tl.maximum(log_probs, -1e4) * d_entropy)
+            if pulls.at_top is not None:
+                grad = tl.where(is_column(lanes, top - first_col), at_top, grad)
+            grad = tl.where(is_column(lanes, label - first_col), at_label, grad)
+            if pulls.d_total is not None:
+                cols = first_col + lanes
+                grad += even if class_weight is None else even * tl.load(class_weight + cols, cols < P.N, other=0.0)
+            store_rows(output, through_cap(grad, sides[side], head.cap), tile.first, end, first_col)
 
 
-def logit_grad(run: Runner, head: Head, class_weight: Tensor | None, upstream: Upstream) -> Tensor:
+def stats_grad(run: Runner, head: Head, class_weight: Tensor | None, pulls: Pulls) -> Tensor:
     out = run.empty((head.x.shape[0], head.w.shape[0]), head.x.dtype)
-    product, choice, arguments = plan_head(run, "logit_grad", head, class_weight)
-    arguments.update(upstream=Upstream._make(map(run.dense, upstream)), out=out)
+    crowded = head.cap is not None and pulls.at_top is not None
+    product, choice, arguments = plan_head(run, "logit_grad", head, narrow=crowded or class_weight is not None)
+    arguments.update(class_weight=run.dense(class_weight), pulls=Pulls._make(map(run.dense, pulls)), out=out)
     run.launch(logit_grad_kernel, arguments, product.configs(choice, tma_store=run.tma_reads(out)))
-    return out
-
-
-@triton.jit(do_not_specialize=["num_rows"])
-def scale_rows_kernel(
-    matrix: tl.tensor,
-    factors: tl.tensor,
-    out: tl.tensor,
-    num_rows: tl.tensor,
-    strides: tl.tuple,
-    factor_stride: tl.tensor,
-    N: tl.constexpr,
-    BM: tl.constexpr,
-    BN: tl.constexpr,
-) -> None:
-    rows = (tl.program_id(0).to(tl.int64) * BM + tl.arange(0, BM))[:, None]
-    factor = tl.load(factors + rows * factor_stride, rows < num_rows)
-    for col in range(0, N, BN):
-        cols = (col + tl.arange(0, BN))[None, :]
-        mask = (rows < num_rows) & (cols < N)
-        values = tl.load(matrix + rows * strides[0] + cols.to(tl.int64) * strides[1], mask)
-        store_tile(out, rows, cols, values.to(factor.dtype) * factor, mask, N)
-
-
-def scale_rows(run: Runner, matrix: Tensor, factors: Tensor, dtype: torch.dtype) -> Tensor:
-    num_rows, width = matrix.shape
-    out = run.empty((num_rows, width), dtype)
-    if not run.is_empty(out):
-        arguments = dict(
-            matrix=matrix,
-            factors=factors,
-            out=out,
-            num_rows=num_rows,
-            strides=matrix.stride(),
-            factor_stride=factors.stride(0),
-            N=width,
-        )
-        cols = block_for(width, 256)
-        config = Config(cdiv(num_rows, 2048 // cols), dict(BM=2048 // cols, BN=cols))
-        run.launch(scale_rows_kernel, arguments, [config], result="out")
     return out

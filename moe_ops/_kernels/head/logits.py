@@ -1,20 +1,54 @@
-"""A linear head's logits, reduced in the epilogue of their GEMM to statistics or to exponentials."""
+"""A linear head's logits, reduced in the epilogue of their GEMM to partial results for each row.
 
-import torch
+A class that holds nearly all of a row's probability would round the others out of any sum. So the label is kept out
+of the sums, and where the entropy or the argmax is wanted, so is the greatest of the other classes.
+"""
+
+from typing import Any, NamedTuple
+
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..._formats.operands import Head
+from ..._plain.head import Head
 from ..._runtime.dtypes import sum_dtype
-from ..._runtime.runner import Config, Runner, block_for, cdiv
-from ..common.tiles import banded, halves, open_output, store_rows
+from ..._runtime.runner import Runner, block_for, cdiv
+from ..common.tiles import banded, halves, open_output, quarters, store_rows
 from ..gemm.loading import Left, Operands, Right, open_rows, open_weights
 from ..gemm.product import multiply
-from .operands import dense_tile, load_labels, plan_head, through_softcap, to_logits
+from .operands import (
+    Settings,
+    capped,
+    counted_rows,
+    dense_tile,
+    is_column,
+    load_labels,
+    plan_head,
+    power,
+    through_cap,
+    times,
+)
 
-# The fields of a partial result: shift, sum of exponentials, label's logit, total, sum of e * (logit - shift), argmax.
-_FIELDS = 6
+
+class Partials(NamedTuple):
+    """`[T, SPLITS]` each, over a split's classes other than the label. All but the first two may be `None`."""
+
+    peak: Any
+    mass: Any  # the sum of e = exp(logit - peak); with `best`, that class's 1 is left out
+    picked: Any  # the label's logit before the cap, or 0
+    total: Any  # of the logits, the label's included
+    best: Any  # the argmax, counted from the split's first class
+    moment: Any  # the sum of e * (logit - peak)
+    squares: Any  # the sum of e * e, without the best class
+
+
+class Layout(NamedTuple):
+    N: int
+    WIDTH: int  # of a stored row
+    SPAN: int  # the tiles in a split
+    SPLITS: int
+    SPLIT_WIDTH: int
+    BLOCK: int  # a power of two that covers the splits
 
 
 @triton.jit
@@ -34,182 +68,162 @@ def _pick(tile: tl.tensor, place: tl.tensor) -> tl.tensor:
     return tl.sum(tl.where(tl.arange(0, near.shape[1])[None, :] == wanted, near, 0.0), 1)
 
 
+@triton.jit
+def _capped_unless_marked(masked: tl.tensor, cap: tl.tensor) -> tl.tensor:
+    logits = masked
+    if cap is not None:
+        logits = tl.where(masked == -(2.0**102), masked, capped(masked, cap))
+    return logits
+
+
+@triton.jit
+def stored_shift(peak: tl.tensor) -> tl.tensor:
+    """Exponentials of ordinary logits fit bf16 unshifted, so a row's tiles nearly always agree on a shift."""
+    return tl.where(tl.abs(peak) < 40, 0.0, peak)
+
+
 @triton.jit(do_not_specialize=["x_rows"])
 def logit_stats_kernel(
     x: Left,
     w: Right,
-    labels: tl.tensor,
+    head: Settings,
     class_weight: tl.tensor,
-    partials: tl.tensor,
+    partials: Partials,
     exps: tl.tensor,
+    raw: tl.tensor,
     x_rows: tl.tensor,
-    WIDTH: tl.constexpr,
-    FIELDS: tl.constexpr,
-    SPAN: tl.constexpr,
-    SPLITS: tl.constexpr,
-    TOTAL: tl.constexpr,
-    ENTROPY: tl.constexpr,
-    SOFTCAP: tl.constexpr,
-    SCALE: tl.constexpr,
+    L: tl.constexpr,
     P: tl.constexpr,
 ) -> None:
-    """A program folds `SPAN` neighbouring tiles into one of a row's `SPLITS` partial results, as an online softmax."""
+    """A program folds `SPAN` neighbouring tiles into one partial result, as an online softmax.
+
+    `exps` receives the exponentials times the cap's slope, with 0 for the label, and `raw` the logits before the cap.
+    """
     operands = Operands(x, w, x_rows, open_rows(x, x_rows, P), open_weights(w, P))
     if exps is not None:
-        tl.static_assert(SPAN == 1)
-        output = open_output(exps, WIDTH, WIDTH, P)
-    end = tl.cast(x_rows, tl.int32)
+        tl.static_assert(L.SPAN == 1)
+        output = open_output(exps, L.WIDTH, L.WIDTH, P)
+    if raw is not None:
+        if P.TMA_STORE:
+            shape = [tl.cast(x_rows, tl.int32), L.WIDTH]
+            raw_tiles = tl.make_tensor_descriptor(raw, shape, [L.WIDTH, 1], [P.BM, P.BN // 4])
+    end = counted_rows(head.live, x_rows)
     row_tiles = tl.cdiv(end, P.BM)
-    spans = tl.cdiv(tl.maximum(row_tiles * SPLITS - tl.program_id(0), 0), tl.num_programs(0))
+    spans = tl.cdiv(tl.maximum(row_tiles * L.SPLITS - tl.program_id(0), 0), tl.num_programs(0))
 
     peak = tl.zeros((P.BM,), P.SUM)
     mass = tl.zeros((P.BM,), P.SUM)
     picked = tl.zeros((P.BM,), P.SUM)
     summed = tl.zeros((P.BM,), P.SUM)
     moment = tl.zeros((P.BM,), P.SUM)
+    squares = tl.zeros((P.BM,), P.SUM)
     best = tl.zeros((P.BM,), tl.int32)
-    for step in tl.range(0, spans * SPAN, flatten=P.FLATTEN):
-        row_tile, split = banded(tl.program_id(0) + step // SPAN * tl.num_programs(0), row_tiles, SPLITS, 16)
-        col_tile = split * SPAN + step % SPAN
+    for step in tl.range(0, spans * L.SPAN, flatten=P.FLATTEN):
+        turn = tl.program_id(0) + step // L.SPAN * tl.num_programs(0)
+        row_tile, split = banded(turn, row_tiles, L.SPLITS, 16)
+        col_tile = split * L.SPAN + step % L.SPAN
         tile = dense_tile(row_tile, col_tile, end, P)
         rows = tile.sources
-        total = multiply(operands, tile, P)
-        lanes = tl.arange(0, P.BN)[None, :]
-        cols = col_tile * P.BN + lanes
-        logits = to_logits(total, SOFTCAP, SCALE)
-        fresh = True if SPAN == 1 else step % SPAN == 0
-
-        place = load_labels(labels, rows, rows < end, P.N) - col_tile * P.BN
         # No branch may read the product first: Triton would wait for it only there, and ptxas would serialise the loop.
-        picked = tl.where(fresh, 0.0, picked) + _pick(logits, place[:, None])
-        if TOTAL:
-            counted = logits if class_weight is None else logits * tl.load(class_weight + cols, cols < P.N, other=0.0)
-            summed = tl.where(fresh, 0.0, summed) + tl.sum(tl.where(cols < P.N, counted, 0.0), 1)
-        masked = (
-            logits if SPLITS * SPAN * P.BN == P.N else tl.where(lanes < P.N - col_tile * P.BN, logits, float("-inf"))
-        )
+        uncapped = times(multiply(operands, tile, P), head.scale)
+        lanes = tl.arange(0, P.BN)[None, :]
+        edge = P.N - col_tile * P.BN
+        fresh = True if L.SPAN == 1 else step % L.SPAN == 0
+        spot = rows.to(tl.int64) * L.SPLITS + split
+        done = (rows < end) & (step % L.SPAN == L.SPAN - 1)
+
+        if raw is not None:
+            parts = quarters(uncapped)
+            for part in tl.static_range(4):
+                first_col = col_tile * P.BN + part * (P.BN // 4)
+                if P.TMA_STORE:
+                    raw_tiles.store([tile.first, first_col], parts[part])
+                else:
+                    part_cols = (first_col + tl.arange(0, P.BN // 4))[None, :]
+                    pointers = raw + rows.to(tl.int64)[:, None] * L.WIDTH + part_cols
+                    tl.store(pointers, parts[part], tile.live[:, None] & (part_cols < L.WIDTH))
+
+        # Only one tile is cut, and at a known column, so this costs no comparison for each element.
+        exists = tl.where(lanes < P.N % P.BN, edge > 0, edge >= P.BN)
+        kept = exists
+        others = tl.minimum(edge, P.BN)
+        if head.labels is not None:
+            place = load_labels(head.labels, rows, rows < end, P.N) - col_tile * P.BN
+            others -= ((place >= 0) & (place < P.BN)).to(tl.int32)
+            if L.SPLITS * L.SPAN * P.BN == P.N:
+                kept = ~is_column(lanes, place)
+            else:
+                kept = exists & ~is_column(lanes, place)
+            if partials.picked is not None:
+                picked = tl.where(fresh, 0.0, picked) + _pick(uncapped, place[:, None])
+                tl.store(partials.picked + spot, picked, done)
+
+        # The cap rises, so the peak is found before it, and only one tile stays in registers.
+        # The mark of a class that is left out is exact in any dtype, below the floor of peaks, and not a bias of -inf.
+        masked = tl.where(kept, uncapped, -(2.0**102))
+        greatest = tl.max(masked, 1)
+        if partials.best is not None:
+            is_best = masked == greatest[:, None]
+            if head.cap is not None:
+                if w.bias is not None:  # a cap lifts -inf above the mark
+                    is_best = (is_best | (greatest < -1e30)[:, None]) & kept
+            lane = tl.min(tl.where(is_best, lanes, P.BN - 1), 1)
+        if head.cap is not None:
+            greatest = tl.where(others > 0, capped(greatest, head.cap), float("-inf"))
+        if partials.total is not None:
+            counted = capped(uncapped, head.cap)
+            if class_weight is not None:
+                counted *= tl.load(class_weight + col_tile * P.BN + lanes, lanes < edge, other=0.0)
+            summed = tl.where(fresh, 0.0, summed) + tl.sum(tl.where(exists, counted, 0.0), 1)
+            tl.store(partials.total + spot, summed, done)
 
         # A finite floor keeps a tile of -inf logits from giving NaN.
+        tile_peak = tl.maximum(greatest, -1e30)
         old_peak = tl.where(fresh, -1e30, peak)
         old_mass = tl.where(fresh, 0.0, mass)
-        tile_peak = tl.max(masked, 1)
         peak = tl.maximum(old_peak, tile_peak)
-        if exps is not None:
-            # Exponentials of ordinary logits fit bf16 unshifted, so a row's tiles nearly always agree on a shift.
-            peak = tl.where(tl.abs(peak) < 40, 0.0, peak)
-        powers = tl.exp2((masked - peak[:, None]) * 1.4426950408889634)
-        mass = tl.sum(powers, 1)
-        if SPAN > 1:
-            decay = tl.exp(old_peak - peak)
-            mass += old_mass * decay
-        if ENTROPY:
-            carried = tl.exp(old_peak - peak) * (tl.where(fresh, 0.0, moment) + (old_peak - peak) * old_mass)
-            moment = carried + tl.sum(tl.where(powers == 0, 0.0, powers * (masked - peak[:, None])), 1)
-            lowest = col_tile * P.BN + tl.min(tl.where(masked == tile_peak[:, None], lanes, P.BN - 1), 1)
-            best = tl.where(fresh | (tile_peak > old_peak), lowest, best)
-
-        fields = partials + rows.to(tl.int64) * (FIELDS * SPLITS) + split
-        done = (rows < end) & (step % SPAN == SPAN - 1)
-        tl.store(fields, peak, done)
-        tl.store(fields + SPLITS, mass, done)
-        tl.store(fields + 2 * SPLITS, picked, done)
-        if TOTAL:
-            tl.store(fields + 3 * SPLITS, summed, done)
-        if ENTROPY:
-            tl.store(fields + 4 * SPLITS, moment, done)
-            tl.store(fields + 5 * SPLITS, best - split * (SPAN * P.BN), done)
-        if exps is not None:
-            low, high = halves(through_softcap(powers, logits, SOFTCAP))
-            store_rows(output, low, tile.first, end, col_tile * P.BN)
-            store_rows(output, high, tile.first, end, col_tile * P.BN + P.BN // 2)
-
-
-@triton.jit
-def _merge(fields: tl.tensor, inside: tl.tensor, SPLITS: tl.constexpr) -> tl.tuple:
-    """A row's partial shifts, the greatest of them, its sum of exponentials under that one, and its label's logit."""
-    shifts = tl.load(fields, inside, other=-1e30)
-    shift = tl.max(shifts)
-    mass = tl.sum(tl.load(fields + SPLITS, inside, other=0.0) * tl.exp(shifts - shift))
-    return shifts, shift, mass, tl.sum(tl.load(fields + 2 * SPLITS, inside, other=0.0))
-
-
-@triton.jit
-def merge_stats_kernel(
-    partials: tl.tensor,
-    lse: tl.tensor,
-    picked: tl.tensor,
-    total: tl.tensor,
-    entropy: tl.tensor,
-    argmax: tl.tensor,
-    N: tl.constexpr,
-    FIELDS: tl.constexpr,
-    SPLITS: tl.constexpr,
-    SPLIT_WIDTH: tl.constexpr,
-    TOTAL: tl.constexpr,
-    ENTROPY: tl.constexpr,
-    BLOCK: tl.constexpr,
-) -> None:
-    row = tl.program_id(0).to(tl.int64)
-    splits = tl.arange(0, BLOCK)
-    inside = splits < SPLITS
-    fields = partials + row * (FIELDS * SPLITS) + splits
-    shifts, shift, mass, logit = _merge(fields, inside, SPLITS)
-    tl.store(lse + row, shift + tl.log(mass))
-    tl.store(picked + row, logit)
-    tl.store(total + row, tl.sum(tl.load(fields + 3 * SPLITS, inside, other=0.0)) if TOTAL else 0.0)
-    if ENTROPY:
-        masses = tl.load(fields + SPLITS, inside, other=0.0)
-        moments = tl.load(fields + 4 * SPLITS, inside, other=0.0) + (shifts - shift) * masses
-        tl.store(entropy + row, tl.log(mass) - tl.sum(tl.exp(shifts - shift) * moments) / mass)
-        places = splits * SPLIT_WIDTH + tl.load(fields + 5 * SPLITS, inside, other=0.0).to(tl.int32)
-        tl.store(argmax + row, tl.min(tl.where(inside & (shifts == shift), tl.minimum(places, N - 1), N - 1)))
-    else:
-        tl.store(entropy + row, 0.0)
-        tl.store(argmax + row, 0)
-
-
-@triton.jit
-def finish_exps_kernel(
-    partials: tl.tensor,
-    labels: tl.tensor,
-    token_weight: tl.tensor,
-    exps: tl.tensor,
-    losses: tl.tensor,
-    factors: tl.tensor,
-    N: tl.constexpr,
-    WIDTH: tl.constexpr,
-    FIELDS: tl.constexpr,
-    SPLITS: tl.constexpr,
-    SPLIT_WIDTH: tl.constexpr,
-    SOFTCAP: tl.constexpr,
-    SCALE: tl.constexpr,
-    Z_LOSS: tl.constexpr,
-    BLOCK: tl.constexpr,
-) -> None:
-    """Turns a row of exponentials into the logits' gradient over one factor. Usually one element changes."""
-    row = tl.program_id(0).to(tl.int64)
-    splits = tl.arange(0, BLOCK)
-    fields = partials + row * (FIELDS * SPLITS)
-    shifts, shift, mass, logit = _merge(fields + splits, splits < SPLITS, SPLITS)
-    label = load_labels(labels, row, row >= 0, N)
-    weight = tl.load(token_weight + row)
-    lse = tl.where(label >= 0, shift + tl.log(mass), 0.0)
-    tl.store(losses + row, weight * (lse - logit) + Z_LOSS * lse * lse)
-
-    if tl.max(((shifts != shift) & (splits < SPLITS)).to(tl.int32)) > 0:
-        for start in range(0, N, 4096):
-            cols = start + tl.arange(0, 4096)
-            decay = tl.exp(tl.load(fields + cols // SPLIT_WIDTH, cols < N, other=0.0) - shift)
-            pointers = exps + row * WIDTH + cols
-            tl.store(pointers, tl.load(pointers, cols < WIDTH, other=0.0).to(decay.dtype) * decay, cols < WIDTH)
-        tl.debug_barrier()
-
-    # The softmax's coefficient divides the label's term, so where the z-loss cancels it, a negligible one stands in.
-    pull = weight + (2 * Z_LOSS) * lse
-    pull = tl.where(pull == 0, weight * 1e-12, pull)
-    patch = tl.exp(logit - shift) - tl.where(weight == 0, 0.0, mass * (weight / pull))
-    tl.store(exps + row * WIDTH + label, through_softcap(patch, logit, SOFTCAP), label >= 0)
-    tl.store(factors + row, pull * SCALE / mass)
+        if partials.best is None:
+            if exps is not None:
+                peak = stored_shift(peak)
+            mass = old_mass * tl.exp(old_peak - peak) if L.SPAN > 1 else tl.zeros_like(peak)
+            # Half a tile at a time leaves registers for the parts of the cap.
+            sides = halves(masked)
+            for side in tl.static_range(2):
+                powers = power(_capped_unless_marked(sides[side], head.cap) - peak[:, None])
+                if exps is not None:
+                    stored = through_cap(powers, sides[side], head.cap).to(exps.dtype.element_ty)
+                mass += tl.sum(powers, 1)
+                if exps is not None:
+                    store_rows(output, stored, tile.first, end, col_tile * P.BN + side * (P.BN // 2))
+        else:
+            gaps = _capped_unless_marked(masked, head.cap) - tile_peak[:, None]
+            powers = power(gaps)
+            if exps is not None:
+                lifted = powers * tl.exp(tile_peak - stored_shift(tile_peak))[:, None]
+                low, high = halves(through_cap(lifted, masked, head.cap).to(exps.dtype.element_ty))
+            lesser = tl.where(is_column(lanes, lane), 0.0, powers)
+            tile_mass = tl.sum(lesser, 1)
+            old_decay, decay = tl.exp(old_peak - peak), tl.exp(tile_peak - peak)
+            # Of the two best classes, the lower joins the sums.
+            beaten = tl.minimum(old_decay, decay)
+            mass = old_mass * old_decay + tile_mass * decay + beaten
+            best = tl.where(fresh | (tile_peak > old_peak), step % L.SPAN * P.BN + lane, best)
+            tl.store(partials.best + spot, best, done)
+            if partials.moment is not None:
+                finite = gaps if w.bias is None else tl.maximum(gaps, -1e30)
+                tile_moment = tl.sum(lesser * finite, 1) + (tile_peak - peak) * (tile_mass + 1)
+                old_moment = tl.where(fresh, 0.0, moment) + (old_peak - peak) * (old_mass + 1)
+                moment = old_moment * old_decay + tile_moment * decay
+                tl.store(partials.moment + spot, moment, done)
+            if partials.squares is not None:
+                squares = tl.where(fresh, 0.0, squares) * old_decay * old_decay
+                squares += tl.sum(lesser * lesser, 1) * decay * decay + beaten * beaten
+                tl.store(partials.squares + spot, squares, done)
+            if exps is not None:
+                store_rows(output, low, tile.first, end, col_tile * P.BN)
+                store_rows(output, high, tile.first, end, col_tile * P.BN + P.BN // 2)
+        tl.store(partials.peak + spot, peak, done)
+        tl.store(partials.mass + spot, mass, done)
 
 
 def _span(col_tiles: int, row_tiles: int, programs: int) -> int:
@@ -218,72 +232,31 @@ def _span(col_tiles: int, row_tiles: int, programs: int) -> int:
     return min(range(longest, longest // 2, -1), key=lambda span: cdiv(col_tiles, span) * span)
 
 
-def _partials(
+def partial_results(
     run: Runner,
     head: Head,
+    fields: set[str],
     *,
     class_weight: Tensor | None = None,
-    total: bool = False,
-    entropy: bool = False,
     exps: Tensor | None = None,
-) -> tuple[Tensor, dict[str, int]]:
-    """Launch the GEMM. Returns its partial results, and the constants with which to read them."""
+    raw: Tensor | None = None,
+) -> tuple[Partials, Layout]:
+    """Launches the GEMM. `fields` names the optional `Partials` to make."""
     tokens, vocabulary = head.x.shape[0], head.w.shape[0]
-    product, choice, arguments = plan_head(run, "logit_stats", head, class_weight)
-    tiles = choice.tiles
-    col_tiles = cdiv(vocabulary if exps is None else exps.shape[1], tiles.cols)
-    span = _span(col_tiles, cdiv(run.hint(tokens), tiles.rows), run.card.sms) if exps is None else 1
-    layout = dict(FIELDS=_FIELDS if entropy else 4 if total else 3, SPLITS=cdiv(col_tiles, span))
-    partials = run.empty((tokens, layout["FIELDS"], layout["SPLITS"]), sum_dtype(head.x.dtype))
-    arguments.update(
-        partials=partials,
-        exps=exps,
-        WIDTH=0 if exps is None else exps.shape[1],
-        SPAN=span,
-        TOTAL=total,
-        ENTROPY=entropy,
-        **layout,
+    # Under a cap, these would spill a wide tile's registers.
+    crowded = head.cap is not None and "moment" in fields and (exps is not None or "total" in fields)
+    product, choice, arguments = plan_head(run, "logit_stats", head, narrow=crowded or class_weight is not None)
+    tiles, stored = choice.tiles, raw if exps is None else exps
+    width = vocabulary if stored is None else stored.shape[1]
+    col_tiles = cdiv(width, tiles.cols)
+    span = _span(col_tiles, cdiv(run.hint(tokens), tiles.rows), run.card.sms) if stored is None else 1
+    splits = cdiv(col_tiles, span)
+    layout = Layout(vocabulary, width, span, splits, span * tiles.cols, triton.next_power_of_2(splits))
+    made = {"peak", "mass", *fields}
+    partials = Partials._make(
+        run.empty((tokens, splits), sum_dtype(head.x.dtype)) if name in made else None for name in Partials._fields
     )
-    run.launch(
-        logit_stats_kernel, arguments, product.configs(choice, tma_store=exps is not None and run.tma_reads(exps))
-    )
-    block = triton.next_power_of_2(layout["SPLITS"])
-    return partials, dict(N=vocabulary, SPLIT_WIDTH=span * tiles.cols, BLOCK=block, **layout)
-
-
-def logit_stats(
-    run: Runner, head: Head, class_weight: Tensor | None, want_total: bool, want_entropy: bool
-) -> tuple[Tensor, ...]:
-    x = head.x
-    tokens = x.shape[0]
-    stats = {name: run.empty((tokens,), sum_dtype(x.dtype)) for name in ("lse", "picked", "total", "entropy")}
-    stats["argmax"] = run.empty((tokens,), torch.int64)
-    if not run.is_empty(x):
-        partials, constants = _partials(run, head, class_weight=class_weight, total=want_total, entropy=want_entropy)
-        arguments = dict(partials=partials, TOTAL=want_total, ENTROPY=want_entropy, **stats)
-        run.launch(merge_stats_kernel, arguments, [Config(tokens, constants, warps=1)])
-    return tuple(stats.values())
-
-
-def logit_exps(
-    run: Runner, head: Head, token_weight: Tensor, z_loss: float, width: int
-) -> tuple[Tensor, Tensor, Tensor]:
-    x = head.x
-    tokens = x.shape[0]
-    exps = run.empty((tokens, width), x.dtype)
-    losses, factors = (run.empty((tokens,), sum_dtype(x.dtype)) for _ in range(2))
-    partials, constants = _partials(run, head, exps=exps)
-    arguments = dict(
-        partials=partials,
-        labels=run.contiguous(head.labels),
-        token_weight=run.contiguous(token_weight),
-        exps=exps,
-        losses=losses,
-        factors=factors,
-        WIDTH=width,
-        SOFTCAP=head.softcap,
-        SCALE=head.scale,
-        Z_LOSS=z_loss,
-    )
-    run.launch(finish_exps_kernel, arguments, [Config(tokens, constants)], updates=("exps",))
-    return losses, exps, factors
+    arguments.update(class_weight=run.dense(class_weight), partials=partials, exps=exps, raw=raw, L=layout)
+    tma_store = stored is not None and head.x.element_size() == 2 and run.tma_reads(stored, widest=4)
+    run.launch(logit_stats_kernel, arguments, product.configs(choice, tma_store=tma_store))
+    return partials, layout
