@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch.fx import Node
 
-from moe_ops._ops.library import FP8_DTYPES
+from moe_ops._runtime.dtypes import FP8_DTYPES
 
 from .. import report
 from .activation import match_activation

@@ -37,10 +37,8 @@ class Operands(NamedTuple):
     def kept(self, rewrite: Rewrite, *, dtype: torch.dtype, activated: Node, saved_probs: bool = False) -> "Operands":
         """The separate steps save copies of most of these, and the fused op the tensors themselves or their casts."""
         x, w_up, w_down = (value_of(node) for node in (self.x, self.w_up, self.w_down))
-        # Only `no_grad` code can write to a trained leaf, and autograd then raises.
-        is_trained_leaf = x.is_leaf and x.requires_grad
         return Operands(
-            x=rewrite.kept(self.x, was_saved=x.dtype != dtype, is_read=w_up.requires_grad and not is_trained_leaf),
+            x=rewrite.kept(self.x, was_saved=x.dtype != dtype, is_read=w_up.requires_grad),
             probs=rewrite.kept(self.probs, was_saved=saved_probs),
             w_up=rewrite.kept(self.w_up, was_saved=w_up.dtype != dtype or x.requires_grad, is_read=False),
             w_down=rewrite.kept(self.w_down, was_saved=w_down.dtype != dtype or needs_grad(activated)),

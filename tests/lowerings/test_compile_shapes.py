@@ -42,7 +42,8 @@ def test_handwritten_layer_keeps_only_the_pre_activation(kernels):
         torch.compile(handwritten, fullgraph=True)(*inputs)
     given = {tensor.data_ptr() for tensor in inputs}
     assert [tensor.shape for tensor in saved if tensor.is_floating_point() and tensor.data_ptr() not in given] == [
-        (26, 48)
+        (13, 16),  # the tokens, copied because the caller may write to its own
+        (26, 48),
     ]
 
 

@@ -37,8 +37,9 @@ return v7
 v0 = moe.route(ids, 4, 1, None)
 v1 = transpose(w_up.mT, 1, 2)
 v2 = transpose(w_down.mT, 1, 2)
-v3 = moe._routed_experts(x, v0[0], v0[1], v0[2], probs, v1, v2, None, None, swiglu, 1.702, 7.0, False, None)
-return v3""",
+v3 = moe_compiled.snapshot(x)
+v4 = moe._routed_experts(v3, v0[0], v0[1], v0[2], probs, v1, v2, None, None, swiglu, 1.702, 7.0, False, None)
+return v4""",
     )
 
 

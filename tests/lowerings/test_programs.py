@@ -84,9 +84,10 @@ def test_the_caller_writes_to_the_tokens_before_backward(kernels):
     layer = torch.compile(handwritten, fullgraph=True)
 
     def ours(x, *weights):
-        x = x.clone()
-        x += layer(x, *weights)
-        return x
+        out = layer(x, *weights) + x
+        with torch.no_grad():
+            x.mul_(2)
+        return out
 
     with generated_code() as codes:
         assert_matches(ours, lambda x, *w: x + reference.experts(x, *w), layer_inputs(kernels.device), tolerance=1.5e-2)
