@@ -12,6 +12,7 @@ from torch._inductor.virtualized import V
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from moe_ops._ops.external import DIRECT_CALL
 from moe_ops._runtime import devices, external
 from moe_ops._runtime.runner import Config, Runner, map_parts
 
@@ -223,6 +224,7 @@ def _call_externally(
     first, *others = (inputs[name] for name in reads)
     writes = [inputs[name] for name in written]
     ir.FallbackKernel.create(torch.ops.moe._launch.default, first, others, writes, sizes, description)
+    V.graph.operations[-1].python_kernel_name = DIRECT_CALL
 
 
 def _source(name: str, argument: Any, symbols: list[sympy.Expr], used: dict[str, Any]) -> str:

@@ -17,9 +17,8 @@ import torch
 from torch import Tensor
 
 from .._runtime import devices
-from .._runtime.compat import is_traced
+from .._runtime.compat import guarded, is_traced
 from .._runtime.compiler import install_lowerings
-from .._runtime.dtypes import FP8_DTYPES  # noqa: F401
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 Bundles = Mapping[str, Callable[..., Any]]
@@ -180,6 +179,37 @@ def inner(
     return register
 
 
+def _register_publicly(name: str, backward: Callable[..., Any], setup_context: Callable[..., None]) -> None:
+    torch.library.register_autograd(f"moe::{name}", backward, setup_context=setup_context, lib=_library)
+
+
+@guarded(_register_publicly)
+def _register_autograd(name: str, backward: Callable[..., Any], setup_context: Callable[..., None]) -> None:
+    """The same, less a walk through the schema at every call, which is a fifth of a small step's host time."""
+    op, below_autograd = getattr(ops, name).default, torch._C._AutoDispatchBelowAutograd
+    any_requires_grad = torch._C._any_requires_grad
+    with below_autograd():  # a changed signature fails now, under the guard
+        any_requires_grad(None)
+
+    def run(*arguments: Any) -> Any:
+        with below_autograd():
+            return op(*arguments)
+
+    def forward(ctx: Any, *arguments: Any) -> Any:
+        output = run(*arguments)
+        setup_context(ctx, arguments, output)
+        return output
+
+    methods = dict(forward=staticmethod(forward), backward=staticmethod(backward))
+    function: Any = type(f"moe{name}", (torch.autograd.Function,), methods)
+
+    def differentiable(*arguments: Any) -> Any:
+        tracks = torch.is_grad_enabled() and any_requires_grad(*arguments)
+        return function.apply(*arguments) if tracks else run(*arguments)
+
+    _library.impl(name, differentiable, "Autograd")
+
+
 def backward_of(name: str, *, setup: Callable[..., None]) -> Callable[[_Function], _Function]:
     """Give an inner op its gradient.
 
@@ -201,7 +231,7 @@ def backward_of(name: str, *, setup: Callable[..., None]) -> Callable[[_Function
             ctx.set_materialize_grads(False)
             save(ctx, output, inputs)
 
-        torch.library.register_autograd(f"moe::{name}", backward, setup_context=setup_context, lib=_library)
+        _register_autograd(name, backward, setup_context)
         return function
 
     return register

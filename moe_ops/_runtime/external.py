@@ -1,13 +1,11 @@
 """A launch as text, so that compiled code can call one that no template can hold, in any later process too."""
 
-import functools
 import importlib
 import json
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import triton.language as tl
-from torch import Tensor
 
 from .eager import Executor
 from .runner import Config, Runner
@@ -56,8 +54,8 @@ def describe(kernel: Any, arguments: Mapping[str, Any], config: Config) -> str:
     return json.dumps({"kernel": _path(kernel.fn), "arguments": named, "shape": shape}, separators=(",", ":"))
 
 
-@functools.cache
-def _executor(description: str, tensors: int, sizes: int) -> Executor:
+def executor_for(description: str, count: int) -> Executor:
+    """Makes the launch, given its `count` operands."""
     launch = json.loads(description)
 
     def program(run: Runner, operands: Sequence[Any]) -> None:
@@ -65,8 +63,4 @@ def _executor(description: str, tensors: int, sizes: int) -> Executor:
         arguments = {name: _decode(value, operands) for name, value in launch["arguments"].items()}
         run.launch(_find(launch["kernel"]), arguments, [Config(programs, {}, warps, stages)])
 
-    return Executor(program, dict.fromkeys(range(tensors + sizes), 0))
-
-
-def launch(description: str, tensors: Sequence[Tensor], sizes: Sequence[int]) -> None:
-    _executor(description, len(tensors), len(sizes))(tensors[0].device, (*tensors, *sizes))
+    return Executor(program, dict.fromkeys(range(count), 0))

@@ -1,7 +1,9 @@
 """Eager launches, each bound in advance to the binary that its plan needs."""
 
+import contextvars
 import functools
 import inspect
+import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
@@ -54,13 +56,22 @@ def _marked(name: str, part: Any) -> Any:
     return tl.constexpr(part) if isinstance(part, (int, float, str)) else part
 
 
+class Binary(NamedTuple):
+    """A compiled kernel's launcher, and what it takes between the stream and the kernel's arguments."""
+
+    run: Callable[..., None]
+    handles: tuple[Any, ...]
+    # The bytes that each program needs for the tensor descriptors that it makes.
+    scratch: int
+
+
 class Launch:
     """One launch of a plan. `examples` are arguments that Triton treats as it would those of every call."""
 
     def __init__(self, kernel: Any, examples: Mapping[str, Any], config: Config) -> None:
         self.kernel, self.examples, self.config = kernel, examples, config
         # Without a binary, calls go through Triton's own dispatch and must pass tensors. With one they pass addresses.
-        self.binary: Any = None
+        self.binary: Binary | None = None
 
     def keywords(self, arguments: Iterable[Any]) -> dict[str, Any]:
         """For Triton's own dispatch. Its compiler needs each number in a constant tuple to be marked as constant."""
@@ -76,14 +87,23 @@ class Launch:
         if self.binary is None:
             self.kernel[programs, 1, 1](**self.keywords(arguments))
         else:
-            self.binary[programs, 1, 1](*arguments, stream=stream)
+            self.binary.run(programs, 1, 1, stream, *self.binary.handles, *arguments)
 
 
 @guarded(lambda launch: None)
-def _loaded_binary(launch: Launch) -> Any:
-    binary = launch.kernel.warmup(grid=(1, 1, 1), **launch.keywords(launch.examples.values()))
-    if binary is not None:  # the interpreter compiles nothing
-        inspect.signature(binary[1, 1, 1]).bind(stream=None)
+def _loaded_binary(launch: Launch) -> Binary | None:
+    compiled = launch.kernel.warmup(grid=(1, 1, 1), **launch.keywords(launch.examples.values()))
+    if compiled is None:  # the interpreter compiles nothing
+        return None
+    # As in Inductor's code, there are no launch hooks and no metadata for them.
+    run = compiled.run  # loads it
+    binary = Binary(
+        run, (compiled.function, compiled.packed_metadata, None, None, None), compiled.metadata.global_scratch_size
+    )
+    # A launch of no programs does nothing, but fails if the launcher wants other arguments.
+    addresses = map_parts(lambda _, part: 0 if isinstance(part, Pointer) else part, "", (*launch.examples.values(),))
+    triton.set_allocator(lambda size, alignment, stream: None)
+    binary.run(0, 1, 1, 0, *binary.handles, *addresses)
     return binary
 
 
@@ -92,11 +112,17 @@ def bind(launches: Sequence[Launch], device: torch.device) -> None:
 
     def load(launch: Launch) -> None:
         with torch.cuda.device(device):
-            launch.binary = _loaded_binary(launch)
+            launch.binary = contextvars.copy_context().run(_loaded_binary, launch)
 
-    if device.type == "cuda" and launches:
-        with ThreadPoolExecutor(len(launches)) as pool:
-            list(pool.map(load, launches))
+    if device.type != "cuda" or not launches:
+        return
+    current_stream(device.index)  # starts Triton's driver, once
+    # Triton's front end changes the warning filters, and from several threads it may not put them back.
+    with warnings.catch_warnings(), ThreadPoolExecutor(len(launches)) as pool:
+        attempts = [pool.submit(load, launch) for launch in launches]
+    for launch, attempt in zip(launches, attempts, strict=True):
+        if attempt.exception() is not None:  # some releases of Python's parser fail in threads
+            load(launch)
 
 
 def scratch_allocator(device: torch.device) -> Callable[[int, int, int | None], torch.Tensor]:

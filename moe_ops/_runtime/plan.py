@@ -4,6 +4,7 @@ That function is generated source, with the sizes that vary as variables. So one
 counts, at the cost of straight-line Python.
 """
 
+import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, cast
@@ -15,8 +16,12 @@ from torch import Tensor
 from .devices import Card
 from .dtypes import FP8_BITS
 from .launch import Launch, Pointer, bind, scratch_allocator, signature_of
-from .runner import Config, Runner, map_parts
+from .runner import Config, Runner, cdiv, map_parts
 from .sizes import Size, value_of
+
+# Temporaries up to this size share one allocation, which spares the host. Larger ones are freed as early as can be.
+POOLED_BYTES = 32 << 20
+_ALIGNMENT = 256
 
 
 class Described:
@@ -68,6 +73,9 @@ class Planner(Runner):
         self._conditions: dict[str, None] = {}
         self._steps: list[_Step] = []
         self._temporaries: list[str] = []
+        # The bytes of each temporary that only launches touch, and those of them that are addresses in the pool.
+        self._poolable: dict[str, int] = {}
+        self._pooled: set[str] = set()
         self._notes: list[str] = []
         self._globals: dict[str, Any] = {}
 
@@ -82,12 +90,19 @@ class Planner(Runner):
 
     def _make(self, shape: Sequence[int], dtype: torch.dtype, source: str, *reads: str) -> Tensor:
         self._temporaries.append(variable := f"made{len(self._temporaries)}")
-        self._steps.append(_Step(lambda: f"{variable} = {source}", {variable, *reads}))
+        self._steps.append(
+            _Step(lambda: "" if variable in self._pooled else f"{variable} = {source}", {variable, *reads})
+        )
         return cast(Tensor, Described(variable, shape, _dense_strides(shape), dtype, True))
 
+    def _allocator(self, dtype: torch.dtype) -> str:
+        device = self.device
+        return self._named(lambda shape: allocate(shape, dtype, device))
+
     def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-        make = self._named(lambda shape: allocate(shape, dtype, self.device))
-        return self._make(shape, dtype, f"{make}({tuple(shape)})")
+        made = self._make(shape, dtype, f"{self._allocator(dtype)}({tuple(shape)})")
+        self._poolable[cast(Described, made).variable] = math.prod(shape) * dtype.itemsize
+        return made
 
     def like(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         return cast(Tensor, Described("", shape, _dense_strides(shape), dtype, True))
@@ -100,6 +115,7 @@ class Planner(Runner):
         source, shape, strides = cast(Described, tensor).variable, tensor.shape, tensor.stride()
         if all(a == b or size <= 1 for size, a, b in zip(shape, strides, _dense_strides(shape), strict=True)):
             return tensor
+        self._poolable.pop(source, None)
         return self._make(shape, tensor.dtype, f"{source}.as_strided({shape}, {strides}).contiguous()", source)
 
     def hint(self, size: int) -> int:
@@ -125,6 +141,8 @@ class Planner(Runner):
 
     def _source(self, argument: Any, launch: Launch) -> str:
         if isinstance(argument, Described):
+            if argument.variable in self._pooled:
+                return argument.variable
             if launch.binary is not None:
                 return f"{argument.variable}.data_ptr()"
             dtype = self._passed_dtype(argument)
@@ -164,15 +182,37 @@ class Planner(Runner):
 
         self._steps.append(_Step(line, variables))
 
+    def _prologue(self, results: Sequence[str]) -> list[str]:
+        """Provides for Triton's scratch memory and, if the launches take addresses, for the small temporaries."""
+        set_allocator = self._named(triton.set_allocator)
+        scratch = [
+            each.config.programs * each.binary.scratch for each in self.launches if each.binary and each.binary.scratch
+        ]
+        if any(each.binary is None for each in self.launches):
+            return [f"{set_allocator}({self._named(scratch_allocator(self.device))})"]
+        sizes = {name: size for name, size in self._poolable.items() if name not in results and size <= POOLED_BYTES}
+        if scratch:  # launches on one stream can share it
+            sizes["scratch"] = max(scratch)
+        self._pooled = set(sizes)
+        if not sizes:
+            return []
+        *starts, total = itertools.accumulate(
+            (cdiv(size, _ALIGNMENT) * _ALIGNMENT for size in sizes.values()), initial=0
+        )
+        lines = [f"pool = {self._allocator(torch.uint8)}({total!r})", "address = pool.data_ptr()"]
+        lines += [f"{name} = address + {start!r}" for name, start in zip(sizes, starts, strict=True)]
+        return lines + [f"{set_allocator}(lambda size, alignment, stream: scratch)"] * bool(scratch)
+
     def finish(self, parameters: Sequence[str], returned: Any) -> Plan:
         """`parameters` are the variables of the arguments, and `returned` is what the program returned."""
         bind(self.launches, self.device)
         results = [each.variable for each in ([returned] if isinstance(returned, Described) else returned or ())]
         last_use = {variable: step for step in self._steps for variable in step.variables}
-        lines = [f"{self._named(triton.set_allocator)}({self._named(scratch_allocator(self.device))})"]
+        lines = self._prologue(results)
+        freed = [name for name in self._temporaries if name not in (*results, *self._pooled)]
         for step in self._steps:
             lines.append(step.line())
-            lines += [f"del {name}" for name in self._temporaries if last_use[name] is step and name not in results]
+            lines += [f"del {name}" for name in freed if last_use[name] is step]
         lines.append(f"return {', '.join(results)}")
         source = f"def holds({', '.join(self._sizes)}): return {' and '.join(self._conditions) or True}\n"
         source += "\n    ".join([f"def run({', '.join(['stream', *parameters, *self._sizes])}):", *lines])

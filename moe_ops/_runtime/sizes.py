@@ -13,6 +13,8 @@ _Operation = Callable[[Any, Any], Any]
 
 def _arithmetic(symbol: str, operation: _Operation, *, reflected: bool = False) -> _Operation:
     def apply(self: "Size", other: Any) -> "Size":
+        if type(other) is int and other == {"+": 0, "*": 1}.get(symbol):
+            return self
         left, right = (other, self) if reflected else (self, other)
         return Size(operation(value_of(left), value_of(right)), f"({left!r} {symbol} {right!r})", self.conditions)
 

@@ -30,6 +30,7 @@ def valid(op):
     scaled = dict(xq=floats(R, H).to(FP8), wq=floats(E, H, I).to(FP8), x_scale=floats(R, 1), w_scale=floats(E, 1, I))
     return {
         "route": dict(expert_ids=ints(T, k), num_experts=E),
+        "top_k": dict(logits=floats(T, E), k=k, selection_bias=floats(E)),
         "route_mask": dict(mask=ints(T, E).bool(), num_rows=R),
         "permute": dict(x=floats(T, H), routing=routing),
         "permute_probs": dict(probs=probs, routing=routing),

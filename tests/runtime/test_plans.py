@@ -1,0 +1,84 @@
+"""What a call costs the host, counted: plans, dispatches and launches."""
+
+import random
+from unittest import mock
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import moe_ops
+from moe_ops._runtime.sizes import Size
+
+from ..support import reference
+from ..support.compare import assert_matches, trained
+from ..support.graphs import layer_inputs
+
+pytest.importorskip("triton")
+from moe_ops._runtime import eager
+
+
+def step(*arguments):
+    y = moe_ops.experts(*arguments)
+    return torch.autograd.grad(y, trained(arguments), y)
+
+
+def counting_plans():
+    eager.plans_for.cache_clear()
+    return mock.patch.object(eager, "Planner", wraps=eager.Planner)
+
+
+@pytest.mark.parametrize(("fp8", "tolerance"), [(None, 1e-2), ("row", 0.1)])
+def test_a_new_token_count_makes_no_plan(kernels, fp8, tolerance):
+    with counting_plans() as planner:
+        made = []
+        for tokens in (25, 31, 29):
+            arguments = layer_inputs(kernels.device, tokens=tokens)
+            assert_matches(moe_ops.experts, reference.experts, arguments, dict(fp8=fp8), tolerance=tolerance)
+            made.append(planner.call_count)
+    assert made[0] > 0 and made == made[:1] * 3
+
+
+def test_a_plan_serves_no_count_for_which_it_would_differ(kernels):
+    """Empty, single and padded sizes each change what a program does."""
+    with counting_plans():
+        for tokens in (40, 0, 1, 2, 70, 40, 1):
+            assert_matches(
+                moe_ops.experts, reference.experts, layer_inputs(kernels.device, tokens=tokens), tolerance=1e-2
+            )
+
+
+def test_a_size_keeps_its_formula_and_its_conditions():
+    draw = random.Random(0)
+    for value in (0, 1, 2, 3, 4, 5, 96, 97, 2**20, *(draw.randrange(10**6) for _ in range(20))):
+        conditions = {}
+        size = Size(value, "n", conditions)
+        derived, top = (3 + size * 5 - 1) // 4 % 1000, size.size_class()
+        outcome = derived > 500
+        assert eval(repr(derived), {"n": value}) == derived.value == (2 + value * 5) // 4 % 1000
+        assert value <= top <= 1.5 * value
+        for other in range(max(value - 300, 0), value + 300):
+            twin = Size(other, "n", {})
+            alike = twin.size_class() == top and ((2 + other * 5) // 4 % 1000 > 500) == outcome
+            assert eval(" and ".join(conditions), {"n": other}) == alike
+
+
+def test_a_step_is_three_dispatches(kernels):
+    seen = []
+
+    class Counting(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            seen.append(op.overloadpacket.__name__)
+            return op(*args, **(kwargs or {}))
+
+    arguments = layer_inputs(kernels.device, tokens=20)
+    with Counting():
+        step(*arguments)
+        with torch.no_grad():
+            moe_ops.experts(*(each[:16] for each in arguments))
+    assert [name for name in seen if name not in ("detach", "slice", "alias")] == [
+        "_route",
+        "_experts",
+        "_experts_backward",
+        "_few_tokens",
+    ]
