@@ -132,8 +132,9 @@ def place_kernel(
                 slots, ids = index, load_ids(choices, index, length, S.E)
                 here = (ids >= base) & (ids < base + S.BE)
                 local = tl.where(here, ids - base, 0)
-                twins = (ids[:, None] == ids[None, :]) & (lanes[None, :] < lanes[:, None])
-                rows = tl.gather(free, local, 0) + tl.sum(twins.to(tl.int32), 1)
+                # Earlier slots run down the columns, so that each thread sums a column by itself.
+                twins = (ids[:, None] == ids[None, :]) & (lanes[:, None] < lanes[None, :])
+                rows = tl.gather(free, local, 0) + tl.sum(twins.to(tl.int32), 0)
                 placed = here & (rows < tl.gather(limits, local, 0))
                 inside = (index < length) & (here | ((ids < 0) & (base == 0)))
                 free += tl.histogram(local, S.BE, here)
