@@ -28,8 +28,9 @@ class Problem(NamedTuple):
     vectors: bool = False
     # Whether Inductor has pointwise work to add to the epilogue, or the result is added to what is there.
     fused: bool = False
-    # The rank of an adapter whose product joins the reduction.
+    # The rank of an adapter whose product joins the reduction, and whether it can be loaded as the weight is.
     rank: int = 0
+    adapter_alike: bool = False
 
     @property
     def group_rows(self) -> int:

@@ -110,7 +110,7 @@ def _down_backward(problem: Problem, card: Card) -> Choice:
 
 def _few_tokens(problem: Problem, card: Card) -> Choice:
     width = problem.width
-    tiles = Tiles(16, 32, block_for(problem.depth, 512 // width, 16), 4, 4, residents=2 if _is_roomy(card) else 1)
+    tiles = Tiles(16, 64, block_for(problem.depth, 256 // width, 16), 4, 4, residents=2 if _is_roomy(card) else 1)
     return Choice(problem.kind, _fit(card, tiles, width), "a few tokens need no sort")
 
 

@@ -3,7 +3,7 @@
     PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 python -m tests.kernels.sanitize [case ...]
 
 Without the variable, a stray access lands in the caching allocator's pool and goes unseen. A first run without the
-sanitizer fills Triton's cache sooner. `tests/faults/test_bounds.py` runs the same cases in Triton's interpreter.
+sanitizer fills Triton's cache sooner. `tests/kernels/test_bounds.py` runs the same cases in Triton's interpreter.
 """
 
 import sys
@@ -11,6 +11,8 @@ import sys
 import torch
 
 import moe_ops
+
+from ..support.launches import pretending_card
 
 E, ROWS = 3, 100
 # Widths that TMA can address, and widths that leave only pointers.
@@ -109,6 +111,20 @@ def fp8_layers(device, width, inner):
     layers(device, width, inner, "block")
 
 
+def few_tokens(device, width, inner):
+    x, probs, ids = data(device, 7, width), data(device, 7, 3), torch.randint(-2, E + 2, (7, 3), device=device)
+    ids[0, 0], ids[1, 1] = 2**40, -(2**40)
+    with torch.no_grad():
+        moe_ops.experts(x, ids, probs, data(device, E, 2 * inner, width), data(device, E, width, inner))
+
+
+def hand_scheduled_layers(device):
+    """With tiles enough for a card of three SMs, which on Hopper selects the Gluon kernels."""
+    with pretending_card(device, sms=3):
+        layers(device, 248, 232)
+        products(device, 248, 232)
+
+
 def losses(device, width, vocabulary):
     w, bias = data(device, vocabulary, width), data(device, vocabulary)
     for tokens in (17, ROWS):  # fewer and more than 2 * H, which take different schedules
@@ -124,13 +140,16 @@ def losses(device, width, vocabulary):
 
 CASES = {"routing": (routing, ())} | {
     f"{case.__name__}-{name}": (case, widths)
-    for case in (moves, products, layers, wide_layers, losses, fp8_products, fp8_layers)
+    for case in (moves, products, layers, wide_layers, few_tokens, losses, fp8_products, fp8_layers)
     for name, widths in WIDTHS.items()
 }
-# The interpreter cannot run this kernel.
-GPU_CASES = {"large_block_products": (large_block_products, ())}
+# The interpreter cannot run these kernels.
+GPU_CASES = {"large_block_products": (large_block_products, ()), "hand_scheduled_layers": (hand_scheduled_layers, ())}
 
 if __name__ == "__main__":
+    from moe_ops._runtime import plan
+
+    plan.POOLED_BYTES = -1  # a stray access would land in a neighbour
     torch.manual_seed(0)
     cases = CASES | GPU_CASES
     for name in sys.argv[1:] or cases:

@@ -1,41 +1,27 @@
 """Block-scaled products large enough for the Gluon kernel, which only Hopper runs."""
 
 import math
-from unittest import mock
 
 import pytest
 import torch
 
 import moe_ops
 
-from ..support import HAS_GPU, reference
+from ..support import reference
 from ..support.cases import Maker
 from ..support.compare import assert_matches, assert_near
 from ..support.fp8 import BLOCKS, LAYER, assert_rows_near, dequantized, scaled_case
+from ..support.launches import needs_gluon, pretending_card
 from ..support.paths import generated_code, op_calls_in, templates_in
 
-pytest.importorskip("triton")
-from moe_ops._kernels import select
-from moe_ops._runtime import plan
-
-pytestmark = [
-    pytest.mark.gpu,
-    pytest.mark.skipif(
-        HAS_GPU and not (torch.cuda.get_device_capability() == (9, 0) and select.knows_gluon()),
-        reason="needs Hopper, and a known release of Gluon",
-    ),
-]
+pytestmark = [pytest.mark.gpu, needs_gluon()]
 # Empty groups, one row, a tile's first half alone, and rows past the end.
 ROWS, ENDS = 5000, [0, 1, 65, 65, 200, 4301, 4987]
 
 
 def through_the_triton_kernel(*args, **options):
-    plan.plan_for.cache_clear()
-    try:
-        with mock.patch.object(select, "knows_gluon", lambda: False):
-            return moe_ops.scaled_grouped_mm(*args, **options)
-    finally:
-        plan.plan_for.cache_clear()
+    with pretending_card("cuda", no_gluon="it is the reference"):
+        return moe_ops.scaled_grouped_mm(*args, **options)
 
 
 @pytest.mark.parametrize(
@@ -80,18 +66,18 @@ def test_no_group_has_rows(kernels):
     kernels.assert_ran("block_mm")
 
 
-def test_a_compiled_layer_calls_the_op_for_any_token_count(kernels):
+def test_a_compiled_layer_calls_the_kernel_for_any_token_count(kernels):
     make = Maker(torch.bfloat16, "cuda")
     weights = make.data(4, 1024, 512, scale=1 / 22), make.data(4, 512, 512, scale=1 / 22)
     compiled = torch.compile(moe_ops.experts, fullgraph=True, dynamic=True)
     with generated_code() as codes:
-        for tokens, kernel in ((6000, "block_mm"), (37, "grouped_mm")):
+        for tokens in (6000, 37):
             kernels.launched.clear()
             args = (make.data(tokens, 512), make.ids(tokens, 2, 4), make.probs(tokens, 2), *weights)
             assert_matches(compiled, reference.experts, args, dict(fp8="block"), tolerance=LAYER)
-            assert kernels.launched == ["schedule", kernel] * 4
-    assert [op_calls_in(code) for code in codes] == [["_fp8_mm"] * 2, ["_scaled_mm"] * 2]
-    assert "quantize" in templates_in(codes[0])
+            assert kernels.launched == ["block_mm"] * 4
+    assert [op_calls_in(code) for code in codes] == [["_launch"] * 2] * 2
+    assert {"quantize", "schedule"} <= set(templates_in(codes[0]))
 
 
 @pytest.mark.xdist_group("large")

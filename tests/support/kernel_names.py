@@ -3,12 +3,17 @@
 # `Path.assert_ran(job)` needs one of the job's kernels to have run. A name that is not here is a kernel's own.
 JOBS = {
     "route": {"place"},
-    "activation_gradient": {"activation_backward", "down_backward"},
+    "activation_gradient": {"activation_backward", "down_backward", "hopper_down_backward"},
+    "grouped_mm": {"grouped_mm", "hopper_product"},
+    "up_projection": {"up_projection", "hopper_up_projection"},
+    "wgrad": {"wgrad", "hopper_wgrad"},
 }
 # What one compiled call of `route` or `route_mask` launches.
 ROUTE_TEMPLATES = ["count", "place"]
 # The loss's chunk loops launch these themselves, in compiled code too.
 LOOP_KERNELS = {"logit_stats", "finish_exps", "logit_grad", "scale_rows"}
+# No template holds these, so compiled code calls them.
+HAND_SCHEDULED = {"block_mm", "hopper_product", "hopper_up_projection", "hopper_down_backward", "hopper_wgrad"}
 
 
 def kernels_for(job):

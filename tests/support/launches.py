@@ -5,6 +5,7 @@ import math
 from typing import NamedTuple
 from unittest import mock
 
+import pytest
 import torch
 
 from moe_ops._ops import library
@@ -96,3 +97,9 @@ def forcing_plain():
 def unchecked_values():
     """Bad offsets, row maps and labels reach the kernels, as they do on a GPU."""
     return mock.patch.object(devices, "checks_values", lambda device: False)
+
+
+def needs_gluon():
+    """A mark for tests of the hand-scheduled kernels."""
+    card = devices.card_of(torch.device("cuda", 0)) if torch.cuda.is_available() else devices.INTERPRETER
+    return pytest.mark.skipif(card.capability != 90 or bool(card.no_gluon), reason=card.no_gluon or "needs Hopper")

@@ -17,7 +17,7 @@ import torch
 
 from . import HAS_TRITON, INTERPRETED, KERNEL_DEVICE, launches
 from .cases import Maker
-from .kernel_names import LOOP_KERNELS, kernels_for
+from .kernel_names import HAND_SCHEDULED, LOOP_KERNELS, kernels_for
 
 # The paths that are open. The last is in force, and alone records.
 _open = []
@@ -58,7 +58,8 @@ class Path:
             assert not seen and not self.templates(), "kernels ran on the plain path"
             return
         if self.name == "compiled":
-            assert seen <= LOOP_KERNELS, f"{seen - LOOP_KERNELS} ran outside the compiled code"
+            outside = seen - LOOP_KERNELS - HAND_SCHEDULED
+            assert not outside, f"{outside} ran outside the compiled code"
             seen |= self.templates()
         missing = [job for job in jobs if not kernels_for(job) & seen]
         assert not missing, f"{missing} did not run, and {sorted(seen)} did"
@@ -184,7 +185,7 @@ def templates_in(code):
 
 def op_calls_in(code):
     """Our ops that Inductor's wrapper code calls rather than lowers."""
-    return re.findall(r"^\s*(?:\w+ = )?torch\.ops\.moe\.(\w+)\.default\(", code, re.MULTILINE)
+    return re.findall(r"^\s*(?:\w+ = )?torch\.ops\.moe\.(\w+)\.(?:default|directly)\(", code, re.MULTILINE)
 
 
 @contextlib.contextmanager

@@ -32,6 +32,12 @@ def sigmoid(value: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _limit(DTYPE: tl.constexpr, A: tl.constexpr) -> tl.tensor:
+    """A comparison would round the bare number to fp32, and Gluon has no `full` without a layout."""
+    return tl.cast(0, DTYPE) + A.limit
+
+
+@triton.jit
 def _curve(value: tl.tensor, A: tl.constexpr) -> tl.tuple:
     """A curve and its slope. Comparisons stand in for `minimum` and `maximum`, which would hide a NaN."""
     if A.curve == "silu":
@@ -56,7 +62,7 @@ def _curve(value: tl.tensor, A: tl.constexpr) -> tl.tuple:
         slope = 2 * positive
     else:
         tl.static_assert(A.curve == "clamped_silu")
-        limit = tl.full((), A.limit, value.dtype)
+        limit = _limit(value.dtype, A)
         capped = tl.where(value > limit, limit, value)
         gate = sigmoid(capped * A.alpha)
         result = capped * gate
@@ -71,7 +77,7 @@ def activate(gate: tl.tensor, up: tl.tensor, A: tl.constexpr) -> tl.tuple:
     if A.layout == "ungated":
         return curve, slope, slope
     elif A.curve == "clamped_silu":
-        limit = tl.full((), A.limit, up.dtype)
+        limit = _limit(up.dtype, A)
         factor = tl.where(up > limit, limit, tl.where(up < -limit, -limit, up)) + 1
         return curve * factor, slope * factor, tl.where(tl.abs(up) > limit, 0.0, curve)
     else:

@@ -143,6 +143,7 @@ class Multiplication:
             layout=self.layout,
             vectors=self.weight.bias is not None,
             rank=self.rank,
+            adapter_alike=self._joins(self._weight_order()),
         )
 
     def arguments(self) -> dict[str, Any]:

@@ -4,18 +4,60 @@ from ..._runtime.devices import Card
 from ..._runtime.runner import cdiv
 from ..problem import Choice, Problem, Tiles
 
+# For each job: the stages, and why its kernel is the faster one.
+_JOBS = {
+    "product": (4, "a warpgroup of its own loads ahead"),
+    "up_projection": (3, "the activation runs beside the next tile's product"),
+    "down_backward": (3, "the activation's gradient runs beside the next tile's product"),
+    "wgrad": (4, "a warpgroup of its own gathers the tokens"),
+}
+
+
+def _tile_sides(problem: Problem) -> tuple[int, int]:
+    """The sizes of the result along a tile's short side and along its long one."""
+    if problem.kind != "wgrad":
+        return max(problem.rows, 128 * problem.groups), problem.cols
+    short, long = (problem.cols, problem.depth) if problem.gathered == "right" else (problem.depth, problem.cols)
+    return problem.groups * cdiv(short, 128) * 128, long
+
+
+def _obstacle(problem: Problem, card: Card) -> str:
+    if card.no_gluon:
+        return card.no_gluon
+    if not (problem.aligned_rows and problem.other_order and problem.depth):
+        return "TMA cannot read the operands"
+    if problem.rank and not problem.adapter_alike:
+        return "its adapter cannot be loaded as its weight is"
+    height, width = _tile_sides(problem)
+    if width <= 128 or cdiv(width, 256) * 256 > 1.2 * cdiv(width, 128) * 128:
+        return "a tile 256 wide would be wasted"
+    few_rows = problem.kind != "wgrad" and problem.group_rows <= (16 if problem.width == 2 else 32)
+    if few_rows or cdiv(height, 128) * cdiv(width, 256) < card.sms:
+        return "there are too few rows"
+    return ""
+
+
+def _obstacle_in_16_bits(problem: Problem) -> str:
+    if problem.fused:
+        return "more work joins its epilogue"
+    gated = problem.kind == "up_projection" and problem.layout != "ungated"
+    if problem.depth % 8 or problem.cols % (16 if gated else 8):
+        return "its widths are not multiples of 16 bytes"
+    if problem.kind == "up_projection" and problem.layout == "halves" and problem.other_order != "nk":
+        return "gate and up are not rows of the stored weight"
+    return ""
+
 
 def hand_scheduled(problem: Problem, card: Card) -> Choice | str:
     """The choice, or else what stands in its way. That is empty if there is no such kernel for the problem."""
-    if card.capability != 90 or problem.kind != "product" or problem.summing != "blockwise":
+    if card.capability != 90 or problem.kind not in _JOBS or problem.out_width == 8:
         return ""
-    if card.no_gluon:
-        return card.no_gluon
-    if not (problem.aligned_rows and problem.other_order == "nk" and problem.depth) or problem.out_width == 8:
-        return "TMA cannot read the operands"
-    if problem.cols <= 128 or cdiv(problem.cols, 256) * 256 > 1.2 * cdiv(problem.cols, 128) * 128:
-        return "a tile 256 wide would be wasted"
-    if problem.group_rows <= 32 or cdiv(problem.rows, 128) * cdiv(problem.cols, 256) < card.sms:
-        return "there are too few rows"
-    reason = "two warpgroups take turns to multiply and to scale"
-    return Choice("block_mm", Tiles(128, 256, 128, 4, 4), reason, hand_scheduled=True)
+    if problem.summing == "blockwise":
+        reason = "two warpgroups take turns to multiply and to scale"
+        choice = Choice("block_mm", Tiles(128, 256, 128, 4, 4), reason, hand_scheduled=True)
+        return _obstacle(problem, card) or (choice if problem.other_order == "nk" else "its reduction is not dense")
+    if problem.width != 2:
+        return ""
+    stages, reason = _JOBS[problem.kind]
+    choice = Choice(f"hopper_{problem.kind}", Tiles(128, 256, 64, 4, stages), reason, hand_scheduled=True)
+    return _obstacle(problem, card) or _obstacle_in_16_bits(problem) or choice

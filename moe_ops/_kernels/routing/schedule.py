@@ -67,13 +67,19 @@ def _list_row_tiles(offsets: tl.tensor, lists: Lists, num_rows: tl.tensor, L: tl
 
 
 @triton.jit
+def place_in_band(entry: tl.tuple, tile: tl.tensor, COL_TILES: tl.constexpr, BM: tl.constexpr) -> tl.tuple:
+    expert, band_start, end, place = entry
+    height = place >> 8
+    within = (place & 255) * COL_TILES + tile % COL_TILES
+    return expert, band_start + within % height * BM, end, within // height
+
+
+@triton.jit
 def locate(table: tl.tensor, tile: tl.tensor, COL_TILES: tl.constexpr, BM: tl.constexpr) -> tl.tuple:
     """The expert, first row, group end and column tile of the `tile`-th output tile."""
     entry = table + 4 * (1 + tile // COL_TILES)
-    place = tl.load(entry + 3)
-    height = place >> 8
-    within = (place & 255) * COL_TILES + tile % COL_TILES
-    return tl.load(entry), tl.load(entry + 1) + within % height * BM, tl.load(entry + 2), within // height
+    numbers = tl.load(entry), tl.load(entry + 1), tl.load(entry + 2), tl.load(entry + 3)
+    return place_in_band(numbers, tile, COL_TILES, BM)
 
 
 @triton.jit

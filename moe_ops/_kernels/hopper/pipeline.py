@@ -1,0 +1,194 @@
+"""The main loop of the hand-scheduled 16-bit products, in Gluon, Triton's lower-level language. `S` is a `Schedule`.
+
+A program has a warpgroup for each role. The *loader* takes 128 x 256 tiles from a work list, posts each one's `Place`,
+and fills a ring of stages. Two *multipliers* sum 64 rows each. They either store their sums through TMA, or hand them
+to a *finisher*, which runs an epilogue while they go on to the next tile.
+
+Every buffer has two barriers, one for "full" and one for "free". A new barrier counts as having ended an odd phase, so
+the first round's wait for a free buffer returns at once.
+"""
+
+from typing import Any, NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia import hopper
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier
+from triton.language import debug_barrier
+
+# The loader may be so many tiles ahead of the finisher.
+PLACES = gl.constexpr(4)
+_EVERY_THREAD = gl.constexpr(gl.BlockedLayout([4], [32], [4], [0]))
+
+
+class Schedule(NamedTuple):
+    """`[rows, K] @ [E, K, N]` by groups, or if `WGRAD`, the `[E, K, N]` sums of `[rows, K].T @ [rows, N]`."""
+
+    E: int
+    K: int
+    N: int
+    WGRAD: bool
+    # The choices of each token if the left operand is gathered, else 0.
+    TOP_K: int
+    # Whether the right operand's reduction is its dense dimension.
+    DENSE_DEPTH: bool
+    PAIRED: bool
+    # Whether there is a finisher. If not, the multipliers store so many columns at a time, transposed if asked.
+    HANDS_OVER: bool
+    PIECE: int
+    TRANSPOSED: bool
+    STAGES: int
+    # An adapter's padded rank. Its product is further steps of the same loop.
+    RANK: int = 0
+
+
+class Place(NamedTuple):
+    """A tile. An expert of -1 ends the list."""
+
+    expert: Any
+    first: Any  # the tile's first row, or for a weight gradient the group's
+    end: Any  # of the group
+    corner: Any  # the column tile, plus 2**16 times a weight gradient's row tile
+
+
+class Ring(NamedTuple):
+    lefts: Any
+    rights: Any
+    filled: Any
+    freed: Any
+    places: Any
+    posted: Any
+    taken: Any
+
+
+@gluon.jit
+def barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr) -> gl.shared_memory_descriptor:
+    made = gl.allocate_shared_memory(gl.int64, (COUNT, 1), mbarrier.MBarrierLayout())
+    for each in gl.static_range(COUNT):
+        mbarrier.init(made.index(each), count=ARRIVALS)
+    return made
+
+
+@gluon.jit
+def arrive(barrier: gl.shared_memory_descriptor) -> None:
+    """One thread arrives for its whole warpgroup."""
+    debug_barrier()
+    mbarrier.arrive(barrier)
+
+
+@gluon.jit
+def open_ring(DTYPE: gl.constexpr, S: gl.constexpr) -> Ring:
+    SWIZZLED: gl.constexpr = gl.NVMMASharedLayout(128, 16, 2)
+    lefts = gl.allocate_shared_memory(DTYPE, (S.STAGES, 64, 128) if S.WGRAD else (S.STAGES, 128, 64), SWIZZLED)
+    rights = gl.allocate_shared_memory(DTYPE, (S.STAGES, 256, 64) if S.DENSE_DEPTH else (S.STAGES, 64, 256), SWIZZLED)
+    places = gl.allocate_shared_memory(gl.int32, (PLACES, 4), gl.SwizzledSharedLayout(1, 1, 1, [0]))
+    # Each of the loader's threads arrives when its gathered rows are in.
+    filled, freed = barriers(S.STAGES, 129 if S.TOP_K else 1), barriers(S.STAGES, 2)
+    posted, taken = barriers(PLACES, 1), barriers(PLACES, 3 if S.HANDS_OVER else 2)
+    hopper.fence_async_shared()
+    return Ring(lefts, rights, filled, freed, places, posted, taken)
+
+
+@gluon.jit
+def post(ring: Ring, count: gl.tensor, place: Place) -> None:
+    slot, fields = count % PLACES, gl.arange(0, 4, _EVERY_THREAD)
+    low, high = gl.where(fields == 0, place.expert, place.first), gl.where(fields == 2, place.end, place.corner)
+    mbarrier.wait(ring.taken.index(slot), (count // PLACES + 1) % 2)
+    ring.places.index(slot).store(gl.where(fields < 2, low, high))
+    arrive(ring.posted.index(slot))
+
+
+@gluon.jit
+def unpacked(values: gl.tensor) -> gl.tuple:
+    """Four numbers as scalars."""
+    fields = gl.arange(0, 4, values.type.layout)
+    return (
+        gl.sum(gl.where(fields == 0, values, 0)),
+        gl.sum(gl.where(fields == 1, values, 0)),
+        gl.sum(gl.where(fields == 2, values, 0)),
+        gl.sum(gl.where(fields == 3, values, 0)),
+    )
+
+
+@gluon.jit
+def take(ring: Ring, count: gl.tensor) -> Place:
+    slot = count % PLACES
+    mbarrier.wait(ring.posted.index(slot), count // PLACES % 2)
+    expert, first, end, corner = unpacked(ring.places.index(slot).load(_EVERY_THREAD))
+    arrive(ring.taken.index(slot))
+    return Place(expert, first, end, corner)
+
+
+@gluon.jit
+def steps_of(place: Place, S: gl.constexpr) -> gl.tensor:
+    if S.WGRAD:
+        return (place.end - place.first + 63) // 64
+    else:
+        return (S.K + 63) // 64 + (S.RANK + 63) // 64
+
+
+@gluon.jit
+def weight_columns(place: Place, lanes: gl.tensor, S: gl.constexpr) -> gl.tensor:
+    """The weight's columns at some of a tile's 256. A paired tile takes 128 from each half of the weight."""
+    col_tile = place.corner & 0xFFFF
+    if S.PAIRED:
+        return col_tile * 128 + lanes % 128 + lanes // 128 * (S.N // 2)
+    else:
+        return col_tile * 256 + lanes
+
+
+@gluon.jit
+def _first_sums(bias: gl.tensor, place: Place, DTYPE: gl.constexpr, S: gl.constexpr) -> gl.tensor:
+    """Starting from the bias needs no registers beside the sums'."""
+    # An instruction 256 wide needs 154 registers in every thread at launch, which allows three warpgroups at most.
+    SUMS: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 128 if S.HANDS_OVER else 256, 16])
+    total = gl.zeros((64, 256), gl.float32, SUMS)
+    if bias is not None:
+        cols = weight_columns(place, gl.arange(0, 256, gl.SliceLayout(0, SUMS)), S)
+        values = gl.load(bias + place.expert.to(gl.int64) * S.N + cols, cols < S.N, other=0.0)
+        total += values.to(DTYPE).to(gl.float32)[None, :]
+    return total
+
+
+@gluon.jit
+def _sum_steps(
+    ring: Ring, total: gl.tensor, turn: gl.tensor, steps: gl.tensor, ROW: gl.constexpr, S: gl.constexpr
+) -> gl.tensor:
+    pending = hopper.warpgroup_mma_init(total)
+    for step in range(turn, turn + steps):
+        stage = step % S.STAGES
+        mbarrier.wait(ring.filled.index(stage), step // S.STAGES % 2)
+        if S.WGRAD:
+            left = ring.lefts.index(stage).slice(ROW, 64, dim=1).permute((1, 0))
+        else:
+            left = ring.lefts.index(stage).slice(ROW, 64)
+        right = ring.rights.index(stage).permute((1, 0)) if S.DENSE_DEPTH else ring.rights.index(stage)
+        if S.TOP_K:  # gathered rows come by ordinary copies, which the tensor cores do not see by themselves
+            hopper.fence_async_shared()
+        pending = hopper.warpgroup_mma(left, right, pending, is_async=True)
+        # Waiting at once frees the stage a step sooner, and the other multiplier keeps the tensor cores busy.
+        pending = hopper.warpgroup_mma_init(hopper.warpgroup_mma_wait(0, (pending,)))
+        arrive(ring.freed.index(stage))
+    return hopper.warpgroup_mma_wait(0, (pending,))
+
+
+@gluon.jit
+def multiply(
+    ring: Ring, bias: gl.tensor, sink: gl.tuple, SINK: gl.constexpr, ROW: gl.constexpr, S: gl.constexpr
+) -> None:
+    """The multiplier of each tile's 64 rows from `ROW` on. `SINK` takes its sums.
+
+    It multiplies even where a group has no such rows. Resting would let the programs drift apart, and they would no
+    longer find each other's tiles in L2.
+    """
+    turn, count = 0, 0
+    place = take(ring, count)
+    while place.expert >= 0:
+        steps = steps_of(place, S)
+        total = _sum_steps(ring, _first_sums(bias, place, ring.lefts.dtype, S), turn, steps, ROW, S)
+        SINK(sink, total, place, count, ROW, S)
+        turn = (turn + steps) % (2 * S.STAGES)
+        count += 1
+        place = take(ring, count)
+    if not S.HANDS_OVER:  # shared memory must outlive the stores that read it
+        hopper.tma.store_wait(0)
