@@ -14,7 +14,7 @@ from pathlib import Path
 
 import torch
 
-from . import growth, kernels, layer, loss, report, timing
+from . import growth, kernels, layer, lora, loss, report, router, small, timing
 from .shapes import HEADS, LAYERS, Row
 
 JOBS: dict[str, Callable[[], Iterator[Row]]] = {
@@ -22,7 +22,6 @@ JOBS: dict[str, Callable[[], Iterator[Row]]] = {
     for kind, function, shapes in (
         ("layer", layer.step, LAYERS),
         ("loss", loss.step, HEADS),
-        ("decode", layer.few_tokens, ["qwen3-30b"]),
         ("fp8-layer", layer.fp8_step, LAYERS),
         ("gemm", kernels.grouped_mm, LAYERS),
         ("fp8-gemm", kernels.scaled_grouped_mm, LAYERS),
@@ -32,6 +31,7 @@ JOBS: dict[str, Callable[[], Iterator[Row]]] = {
     )
     for shape in shapes
 }
+JOBS |= small.JOBS | lora.JOBS | router.JOBS
 
 
 def _fill_caches(names: list[str], workers: int) -> None:
@@ -73,7 +73,9 @@ def main() -> None:
             _fill_caches(names, options.compile_workers)
         packages = metadata.packages_distributions()
         installed = [
-            packages[name][0] for name in ("torch", "triton", "liger_kernel", "cut_cross_entropy") if name in packages
+            packages[name][0]
+            for name in ("torch", "triton", "liger_kernel", "cut_cross_entropy", "sonicmoe")
+            if name in packages
         ]
         results = {
             "card": torch.cuda.get_device_name(),

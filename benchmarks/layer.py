@@ -1,6 +1,7 @@
-"""The expert layer: a training step in bf16 and fp8, and the forward pass at a few tokens."""
+"""The expert layer: a large training step in bf16 and fp8, and the first step of a process."""
 
 import functools
+import importlib.util
 import os
 import subprocess
 import sys
@@ -15,7 +16,7 @@ from torch import Tensor
 import moe_ops
 
 from .shapes import LAYERS, Layer, Row, check, choices, randn, weights
-from .timing import Work, compare_graphed_ms, compare_ms, copy_gb_per_s, host_ms, peak_mib
+from .timing import Work, compare_graphed_ms, compare_ms, launches_us, peak_mib
 
 
 def stock_layer(x: Tensor, ids: Tensor, probs: Tensor, w_up: Tensor, w_down: Tensor) -> Tensor:
@@ -34,6 +35,20 @@ def handwritten_layer(x: Tensor, ids: Tensor, probs: Tensor, w_up: Tensor, w_dow
     routing = moe_ops.route(ids, len(w_up))
     gate, up = moe_ops.grouped_mm(moe_ops.permute(x, routing), w_up.mT, routing.offsets).chunk(2, dim=1)
     return moe_ops.unpermute(moe_ops.grouped_mm(F.silu(gate) * up, w_down.mT, routing.offsets), routing, probs)
+
+
+def sonic_layer(x: Tensor, ids: Tensor, probs: Tensor, w_up: Tensor, w_down: Tensor) -> Tensor:
+    """SonicMoE (github.com/Dao-AILab/sonic-moe), which takes one entry for each slot and the experts last."""
+    from sonicmoe.enums import ActivationType
+    from sonicmoe.functional import moe_general_routing_inputs
+
+    tokens = torch.arange(ids.numel(), dtype=torch.int32, device=x.device) // ids.shape[1]
+    routed = x, probs.flatten(), tokens, ids.flatten().int()
+    parameters = w_up.permute(1, 2, 0), None, w_down.permute(1, 2, 0), None
+    stream = torch.cuda.current_stream().cuda_stream
+    return moe_general_routing_inputs(
+        *routed, *parameters, len(w_up), stream, ActivationType.SWIGLU, concat_layout=True
+    )[0]
 
 
 class Steps:
@@ -74,6 +89,8 @@ def step(name: str) -> Iterator[Row]:
     functions["compiled"] = torch.compile(moe_ops.experts, fullgraph=True)
     if name == "qwen3-30b":
         functions["handwritten"] = torch.compile(handwritten_layer, fullgraph=True)
+    if importlib.util.find_spec("sonicmoe"):
+        functions["SonicMoE"] = sonic_layer
     works: dict[str, Work] = {}
     for routed, prefix in ((even, ""), (skewed, "skewed ")):
         expected = steps.of(functions["baseline"], routed)()
@@ -81,13 +98,15 @@ def step(name: str) -> Iterator[Row]:
             works[prefix + label] = steps.of(function, routed)
             check(prefix + label, steps.of(function, routed)(), expected)
         del expected
-    # With only a few rounds, the ratios of the large shapes differ by up to 10% between runs.
-    ms = compare_ms({"floor": steps.floor(), **works}, rounds=20)
+    timed = {label: work for label, work in works.items() if label not in ("skewed eager", "skewed handwritten")}
+    ms = compare_ms({"floor": steps.floor(), **timed})
     yield {
         "table": "Expert layer, step",
         "shape": name,
-        **{f"{label} ms": ms[label] for label in ("floor", "baseline", "eager", "compiled")},
+        **{f"{label} ms": ms[label] for label in ("floor", "baseline", "SonicMoE", "eager", "compiled") if label in ms},
+        "eager speed-up": ms["baseline"] / ms["eager"],
         "speed-up": ms["baseline"] / ms["compiled"],
+        "skewed ms": ms["skewed compiled"],
         "skewed speed-up": ms["skewed baseline"] / ms["skewed compiled"],
     }
     if name == "qwen3-30b":
@@ -98,6 +117,7 @@ def step(name: str) -> Iterator[Row]:
                 "step ms": ms[label],
                 "kept MiB": steps.kept_mib(function, even),
                 "peak MiB": peak_mib(works[label]),
+                "launches": len(launches_us(works[label])),
             }
 
 
@@ -121,35 +141,11 @@ def fp8_step(name: str) -> Iterator[Row]:
     }
 
 
-def few_tokens(name: str) -> Iterator[Row]:
-    """Each graph runs several routings in turn, so that the weights do not stay in the cache."""
-    w_up, w_down = weights(LAYERS[name])
-    stock = torch.compile(stock_layer, fullgraph=True, dynamic=False)
-    for tokens in (1, 16, 128):
-        layer = LAYERS[name]._replace(T=tokens)
-        calls = [(randn(tokens, layer.H), *choices(layer), w_up, w_down) for _ in range(8)]
-        check("experts", [moe_ops.experts(*calls[0])], [stock(*calls[0])])
-        ms = compare_graphed_ms(
-            {
-                label: lambda function=function, calls=calls: [function(*call) for call in calls]
-                for label, function in (("baseline", stock), ("ours", moe_ops.experts))
-            }
-        )
-        touched = sum(len(call[1].unique()) for call in calls) * (w_up[0].nbytes + w_down[0].nbytes)
-        yield {
-            "table": f"Forward in a CUDA graph, {name}",
-            "tokens": tokens,
-            **{f"{label} ms": value / len(calls) for label, value in ms.items()},
-            "share of copy bandwidth": touched / ms["ours"] / 1e6 / copy_gb_per_s(),
-        }
-
-
 def first_step(name: str) -> Iterator[Row]:
     with tempfile.TemporaryDirectory() as cache:
         environment = {**os.environ, "TRITON_CACHE_DIR": cache}
         output = subprocess.check_output([sys.executable, "-m", __name__, name], env=environment, text=True)
-    first, host = map(float, output.split())
-    yield {"table": "Eager layer in a fresh process", "shape": name, "first step s": first, "host ms per step": host}
+    yield {"table": "Eager layer in a fresh process", "shape": name, "first step s": float(output)}
 
 
 if __name__ == "__main__":
@@ -158,4 +154,4 @@ if __name__ == "__main__":
     start = time.perf_counter()
     work()
     torch.cuda.synchronize()
-    print(time.perf_counter() - start, host_ms(work))
+    print(time.perf_counter() - start)

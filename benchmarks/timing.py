@@ -1,6 +1,7 @@
 """Measuring time and memory on the GPU."""
 
 import functools
+import math
 import statistics
 import time
 from collections.abc import Callable, Mapping
@@ -11,36 +12,48 @@ import torch
 Work = Callable[[], object]
 # Set where only compiling and checking matter.
 single_run = False
+_SETTLING_MS, _BLOCK_MS = 70, 150
 
 
-def _event_times(work: Work, runs: int) -> list[float]:
-    """Milliseconds by CUDA events. An untimed run goes first, so that the host is ahead of the device."""
-    events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(runs)]
-    work()
-    for start, end in events:
-        start.record()
-        work()
-        end.record()
+def wall_ms(work: Work, runs: int) -> float:
+    """The time of one among so many calls in a row, from an idle card until it is idle again."""
     torch.cuda.synchronize()
-    return [start.elapsed_time(end) for start, end in events]
+    start = time.perf_counter()
+    for _ in range(runs):
+        work()
+    torch.cuda.synchronize()
+    return 1e3 * (time.perf_counter() - start) / runs
 
 
-def median_ms(work: Work, runs: int = 9) -> float:
-    work()
-    return statistics.median(_event_times(work, runs))
+def compare_ms(works: Mapping[str, Work], runs: int = 3, rounds: int = 3) -> dict[str, float]:
+    """Wall times, the host's share included: medians over rounds in which each contender has a block of its own.
 
-
-def compare_ms(works: Mapping[str, Work], runs: int = 3, rounds: int = 4) -> dict[str, float]:
-    """Medians over rounds in which the contenders take turns.
-
-    The card's clock follows its recent power draw, so every other round runs in reverse.
+    The card's clock follows its recent power draw, so contenders that took turns call by call would slow each other
+    unequally. A block has at least `runs` calls, and follows untimed ones that let the clock settle.
     """
+    rough = {name: min(wall_ms(work, 1) for _ in range(2)) for name, work in works.items()}
+    if single_run:
+        return rough
     times: dict[str, list[float]] = {name: [] for name in works}
-    runs, rounds = (1, 1) if single_run else (runs, rounds)
     for turn in range(rounds):
         for name in reversed(list(works)) if turn % 2 else works:
-            times[name] += _event_times(works[name], runs)
+            wall_ms(works[name], math.ceil(_SETTLING_MS / rough[name]))
+            times[name].append(wall_ms(works[name], max(runs, math.ceil(_BLOCK_MS / rough[name]))))
     return {name: statistics.median(values) for name, values in times.items()}
+
+
+def launches_us(work: Work, runs: int = 5) -> list[tuple[str, float]]:
+    """Each launch of a call, in order, with its mean time on the card."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        wall_ms(work, runs)
+    events = sorted(
+        (each for each in profile.events() if each.device_type.name == "CUDA"), key=lambda each: each.time_range.start
+    )
+    count = len(events) // runs
+    return [
+        (events[place].name, statistics.mean(each.device_time for each in events[place::count]))
+        for place in range(count)
+    ]
 
 
 @functools.cache
@@ -48,10 +61,10 @@ def copy_gb_per_s() -> float:
     """What a large device-to-device copy reads and writes."""
     source = torch.randn(2**28, device="cuda")
     target = torch.empty_like(source)
-    return 2 * source.nbytes / median_ms(lambda: target.copy_(source)) / 1e6
+    return 2 * source.nbytes / compare_ms({"copy": lambda: target.copy_(source)})["copy"] / 1e6
 
 
-def graphed(work: Work, pool: Any = None) -> Work:
+def graphed(work: Work, pool: Any) -> Work:
     """The work as a CUDA graph, for kernels that take less time than their launch."""
     stream = torch.cuda.Stream()
     stream.wait_stream(torch.cuda.current_stream())
@@ -70,17 +83,6 @@ def compare_graphed_ms(works: Mapping[str, Work], repeats: int = 1) -> dict[str,
         name: graphed(lambda work=work: [work() is None for _ in range(repeats)], pool) for name, work in works.items()
     }
     return {name: value / repeats for name, value in compare_ms(graphs).items()}
-
-
-def host_ms(work: Work, runs: int = 25) -> float:
-    """How long the call takes to return when calls follow each other. They are too few to fill the launch queue."""
-    times = []
-    torch.cuda.synchronize()
-    for _ in range(runs):
-        start = time.perf_counter()
-        work()
-        times.append(1e3 * (time.perf_counter() - start))
-    return statistics.median(times)
 
 
 def peak_mib(work: Work) -> float:

@@ -1,0 +1,158 @@
+"""The expert layer at the sizes where the host matters: small steps, a few tokens, and `generate`."""
+
+import functools
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import Tensor
+
+import moe_ops
+
+from .layer import Steps, stock_layer
+from .shapes import LAYERS, Layer, Row, check, choices, randn, weights
+from .timing import compare_graphed_ms, compare_ms, copy_gb_per_s, launches_us, wall_ms
+
+SHAPE = LAYERS["qwen3-30b"]
+TOKENS = (1, 4, 16, 128, 512, 2048, 4096, 16384)
+# So small that the card is never the limit.
+TINY = Layer(T=64, H=64, I=32, E=8, k=2)
+
+
+def step(tokens: int) -> Iterator[Row]:
+    steps = Steps(SHAPE._replace(T=tokens))
+    routed = choices(steps.layer)
+    functions = {
+        "PyTorch eager": stock_layer,
+        "baseline": torch.compile(stock_layer, fullgraph=True),
+        "eager": moe_ops.experts,
+        "compiled": torch.compile(moe_ops.experts, fullgraph=True),
+    }
+    works = {label: steps.of(function, routed) for label, function in functions.items()}
+    expected = works["PyTorch eager"]()
+    for label, work in works.items():
+        check(label, work(), expected)
+    del expected
+    ms = compare_ms(works)
+    faster = min(ms["PyTorch eager"], ms["baseline"])
+    yield {
+        "table": "Step by token count",
+        "tokens": tokens,
+        **{f"{label} ms": value for label, value in ms.items()},
+        **{f"{label} speed-up": faster / ms[label] for label in ("eager", "compiled")},
+    }
+
+
+def _step_at(count: int, steps: Steps, routed: tuple[Tensor, Tensor]) -> Callable[[], object]:
+    x, probs = (tensor[:count].detach().requires_grad_() for tensor in (steps.x, routed[1]))
+    ids, upstream = routed[0][:count], steps.upstream[:count]
+    return lambda: torch.autograd.grad(
+        moe_ops.experts(x, ids, probs, *steps.weights), [x, probs, *steps.weights], upstream
+    )
+
+
+def new_counts() -> Iterator[Row]:
+    """Eager steps, each at a token count that the process has not seen. Other counts compile the kernels first."""
+    for tokens in (512, 2048, 4096):
+        steps = Steps(SHAPE._replace(T=tokens + 100))
+        routed = choices(steps.layer)
+        for count in (tokens - 100, tokens, tokens + 100):
+            _step_at(count, steps, routed)()
+        works = [_step_at(count, steps, routed) for count in range(tokens - 99, tokens + 100, 2)]
+
+        def all_steps(works: list[Callable[[], object]] = works) -> None:
+            for work in works:
+                work()
+
+        wall = wall_ms(all_steps, 1) / len(works)
+        kernels = sum(us for _, us in launches_us(all_steps, 1)) / 1e3 / len(works)
+        yield {
+            "table": "Eager steps, each at a new token count",
+            "tokens, about": tokens,
+            "wall ms": wall,
+            "ms inside kernels": kernels,
+            "ratio": wall / kernels,
+        }
+
+
+def host() -> Iterator[Row]:
+    """The step of one multiplication shows what handing backward to another thread costs by itself."""
+    steps = Steps(TINY)
+    routed = choices(TINY)
+    works = {"PyTorch eager": steps.of(stock_layer, routed), "eager": steps.of(moe_ops.experts, routed)}
+    check("eager", works["eager"](), works["PyTorch eager"]())
+    works["one multiplication"] = lambda: torch.autograd.grad(steps.x * 2, steps.x, steps.upstream)
+    for threaded in (True, False):
+        with torch.autograd.set_multithreading_enabled(threaded):
+            ms = compare_ms(works)
+        yield {
+            "table": "Host time of a tiny step",
+            "backward runs in": "autograd's thread" if threaded else "the caller's thread",
+            **{f"{label} ms": value for label, value in ms.items()},
+            "ratio": ms["eager"] / ms["PyTorch eager"],
+        }
+
+
+def forward(tokens: int) -> Iterator[Row]:
+    """Each graph runs several routings in turn, so that the weights do not stay in the cache."""
+    layer = SHAPE._replace(T=tokens)
+    w_up, w_down = weights(layer)
+    functions = {"baseline": torch.compile(stock_layer, fullgraph=True), "ours": moe_ops.experts}
+    calls = [(randn(tokens, layer.H), *choices(layer), w_up, w_down) for _ in range(8)]
+    check("experts", [moe_ops.experts(*calls[0])], [functions["baseline"](*calls[0])])
+    ms = compare_graphed_ms(
+        {label: lambda each=each: [each(*call) is None for call in calls] for label, each in functions.items()}
+    )
+    touched = sum(len(call[1].unique()) for call in calls) * (w_up[0].nbytes + w_down[0].nbytes)
+    yield {
+        "table": "Forward in a CUDA graph",
+        "tokens": tokens,
+        **{f"{label} ms": value / len(calls) for label, value in ms.items()},
+        "speed-up": ms["baseline"] / ms["ours"],
+        "share of copy bandwidth": touched / ms["ours"] / 1e6 / copy_gb_per_s(),
+        "launches": len(launches_us(lambda: moe_ops.experts(*calls[0]))),
+    }
+
+
+def generate() -> Iterator[Row]:
+    """Four Qwen3-30B-A3B layers with random weights, which differ from stock in `experts_implementation` alone."""
+    import transformers
+
+    from moe_ops.integrations.transformers import register
+
+    from .hf_model import FULL
+
+    register()
+    config = transformers.Qwen3MoeConfig(**FULL, num_hidden_layers=4, norm_topk_prob=True)
+    with torch.device("cuda"):
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+    names, new_tokens = {"stock": model.config._experts_implementation, "ours": "moe_ops"}, 24
+
+    def run(label: str, prompt: Tensor, count: int = new_tokens, **options: bool) -> object:
+        model.set_experts_implementation(names[label])
+        return model.generate(
+            prompt, min_new_tokens=count, max_new_tokens=count, do_sample=False, pad_token_id=0, **options
+        )
+
+    for batch in (1, 8):
+        prompt = torch.randint(1, config.vocab_size, (batch, 16), device="cuda")
+        stock, ours = (
+            run(label, prompt, 1, output_logits=True, return_dict_in_generate=True).logits for label in names
+        )
+        # In bf16 a token with near-tied scores may go to another expert.
+        check("generate", ours, stock, 0.1)
+        ms = compare_ms({label: functools.partial(run, label, prompt) for label in names}, runs=2, rounds=5)
+        yield {
+            "table": "generate",
+            "batch": batch,
+            **{f"{label} ms per token": value / new_tokens for label, value in ms.items()},
+            "speed-up": ms["stock"] / ms["ours"],
+        }
+
+
+JOBS: dict[str, Callable[[], Iterator[Row]]] = {
+    **{f"step/{count}-tokens": functools.partial(step, count) for count in TOKENS},
+    **{f"decode/{count}-tokens": functools.partial(forward, count) for count in TOKENS},
+    "new-counts": new_counts,
+    "host": host,
+    "generate": generate,
+}
