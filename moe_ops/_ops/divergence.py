@@ -178,7 +178,7 @@ def divergence_and_entropy(
         check.same_shape("mask", mask, "input without its last dimension", shape)
     rule.check(check)
     teacher_rule.check(check, teacher.prefix)
-    check.that(bool(0 <= beta <= 1), lambda: f"beta must be in [0, 1], got {beta}")
+    check.that(bool(0 <= beta <= 1), lambda: f"beta must be in [0, 1], got {float(beta)}")
     check.option("reduction", reduction, ("mean", "sum", "none"))
 
     dtype, teacher_dtype = operand_dtype(input), operand_dtype(teacher_input)

@@ -47,11 +47,11 @@ class Rule(NamedTuple):
         # Plain comparisons leave a traced float symbolic, where `math.isfinite` would fix its value.
         softcap, scale, temperature = self
         if softcap is not None and not 0 < softcap < math.inf:
-            check.that(False, lambda: f"{prefix}softcap must be positive or None, got {softcap}")
+            check.that(False, lambda: f"{prefix}softcap must be positive or None, got {float(softcap)}")
         if not -math.inf < scale < math.inf:
-            check.that(False, lambda: f"{prefix}logit_scale must be finite, got {scale}")
+            check.that(False, lambda: f"{prefix}logit_scale must be finite, got {float(scale)}")
         if not 0 < temperature < math.inf:
-            check.that(False, lambda: f"temperature must be positive and finite, got {temperature}")
+            check.that(False, lambda: f"temperature must be positive and finite, got {float(temperature)}")
 
     def head(self, x: Tensor, w: Tensor, bias: Tensor | None) -> Head:
         """Dividing capped logits by the temperature is dividing both the scale and the cap by it."""

@@ -28,8 +28,10 @@ def check_loss_options(
     check.tensor("weight", weight, FLOATS, "V", vocabulary)
     check.that(not needs_grad(weight), lambda: "weight, the class weights, has no gradient; pass weight.detach()")
     check.option("reduction", reduction, ("mean", "sum", "none"))
-    check.that(bool(0 <= label_smoothing <= 1), lambda: f"label_smoothing must be in [0, 1], got {label_smoothing}")
-    check.that(bool(0 <= z_loss < math.inf), lambda: f"z_loss must be finite and at least 0, got {z_loss}")
+    check.that(
+        bool(0 <= label_smoothing <= 1), lambda: f"label_smoothing must be in [0, 1], got {float(label_smoothing)}"
+    )
+    check.that(bool(0 <= z_loss < math.inf), lambda: f"z_loss must be finite and at least 0, got {float(z_loss)}")
 
 
 class Terms(NamedTuple):
