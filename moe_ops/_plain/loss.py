@@ -153,3 +153,8 @@ def add_counted_product(total: Tensor, a: Tensor, b: Tensor, count: Tensor, firs
     if first:
         total.zero_()
     total[:rows] += widened(a[:rows]) @ widened(b)
+
+
+def add_counted_wgrad(total: Tensor, left: Tensor, right: Tensor, count: Tensor) -> None:
+    rows = live_rows(count, left.shape[0])
+    total.addmm_(widened(left[:rows]).T, widened(right[:rows]))

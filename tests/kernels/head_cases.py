@@ -4,7 +4,7 @@ import torch
 
 import moe_ops
 
-T, H, V = 4096, 1024, 32001
+T, H, V = 8192, 1024, 32001
 BF16, FP32 = torch.bfloat16, torch.float32
 CAPPED = dict(softcap=30.0, logit_scale=0.5)
 

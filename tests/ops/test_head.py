@@ -69,7 +69,9 @@ def test_a_loss_that_skips_ignored_tokens(eager, small_chunks, shape, dtype, ign
     options = dict(options, skip_ignored=True, linear_bias=eager.maker(dtype).data(270))
     functions = moe_ops.linear_cross_entropy, reference.linear_cross_entropy
     assert_matches(*functions, arguments, options, tolerance=TOLERANCE[dtype])
-    eager.assert_ran("split_product", "wgrad") if shape != (0,) else eager.allow_no_kernel()
+    if shape == (0,):
+        return eager.allow_no_kernel()
+    eager.assert_ran("split_product", "counted_wgrad" if shape[0] > 48 else "wgrad")
 
 
 def test_a_deep_product_is_split_among_programs(kernels):
@@ -77,6 +79,39 @@ def test_a_deep_product_is_split_among_programs(kernels):
     functions = moe_ops.linear_cross_entropy, reference.linear_cross_entropy
     assert_matches(*functions, arguments, dict(skip_ignored=True), tolerance=TOLERANCE[BF16])
     kernels.assert_ran("split_product", "add_splits")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("op", ["loss", "skipping", "trained", "frozen", "forward", "mixed", "reverse"])
+def test_at_full_tiles_without_a_wait_and_with_the_same_bits(kernels, op):
+    """Several chunks, several tiles for each program, and a vocabulary that cuts the last tile."""
+    x, w, labels = head(kernels, (5000,), width=512, vocabulary=20104, frozen=op == "frozen")
+    teacher = head(kernels, (5000,), width=256, vocabulary=20104)[:2]
+    beta = dict(forward=0.0, mixed=0.5, reverse=1.0).get(op)
+
+    def through(api):
+        def call(x, w):
+            if beta is not None:
+                theirs = [each.detach().to(x.dtype) for each in teacher]
+                return api.linear_divergence(x, w, *theirs, beta=beta, mask=labels >= 0)
+            if op in ("trained", "frozen"):
+                return scores_of(api, "logprob", skip_ignored=True, temperature=0.7)(x, w, labels)[0]
+            return api.linear_cross_entropy(x, w, labels, skip_ignored=op == "skipping")
+
+        return call
+
+    def step():
+        result = through(moe_ops)(x, w)
+        return result, *torch.autograd.grad(result.sum(), trained((x, w)))
+
+    assert_matches(through(moe_ops), through(reference), (x, w), tolerance=TOLERANCE[BF16])
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        first, second = step(), step()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert all(map(torch.equal, first, second))
+    kernels.assert_ran("logit_stats")
 
 
 @pytest.mark.parametrize("op", ["loss", "low_memory", "trained", "frozen", "divergence"])
@@ -173,7 +208,9 @@ def test_divergence(eager, small_chunks, beta, shape, dtype, masked, options):
     assert_matches(
         moe_ops.linear_divergence, reference.linear_divergence, arguments, options, tolerance=TOLERANCE[dtype]
     )
-    eager.assert_ran("divergence") if shape != (0,) else eager.allow_no_kernel()
+    if shape == (0,):
+        return eager.allow_no_kernel()
+    eager.assert_ran("divergence")
 
 
 def test_each_tokens_divergence_with_a_frozen_head_is_computed_once(eager):
