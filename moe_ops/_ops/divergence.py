@@ -135,9 +135,8 @@ def _operands(linear: Linear, rule: Rule, dtype: torch.dtype) -> tuple[Head, Ten
     """fp16 has too little range for the logits' gradient, so its values are multiplied as fp32."""
     if dtype != torch.float16:
         return linear.head(rule, dtype)
-    input, weight, bias = (None if each is None else each.half().float() for each in linear[:3])
-    assert input is not None and weight is not None
-    return Linear(input, weight, bias).head(rule, torch.float32)
+    bias = None if linear.bias is None else linear.bias.half().float()
+    return Linear(linear.input.half().float(), linear.weight.half().float(), bias).head(rule, torch.float32)
 
 
 _ARGUMENTS = (
