@@ -4,7 +4,6 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
 
 from .._ops import divergence, logprobs  # noqa: F401  (define their ops)
 from .._ops.arguments import refuse_tensors
@@ -33,6 +32,15 @@ class TokenScores(NamedTuple):
     sum_sq_probs: Tensor | None  # has no gradient
 
 
+def _any_symbolic(*options: float | None) -> bool:
+    """Whether a graph holds a float option as a variable. A released schema's `float` would fix its value."""
+    if not torch.compiler.is_dynamo_compiling():
+        return False
+    from torch.fx.experimental.symbolic_shapes import has_static_value
+
+    return any(isinstance(option, float) and not has_static_value(option) for option in options)
+
+
 def linear_cross_entropy(
     input: Tensor,
     linear_weight: Tensor,
@@ -59,10 +67,7 @@ def linear_cross_entropy(
     refuse_tensors(
         "linear_cross_entropy", label_smoothing=label_smoothing, softcap=softcap, logit_scale=logit_scale, z_loss=z_loss
     )
-    # The public schema's `float` would fix each value in the graph.
-    may_vary = is_dynamo_compiling() and (
-        softcap is not None or logit_scale != 1 or z_loss != 0 or label_smoothing != 0
-    )
+    may_vary = _any_symbolic(label_smoothing, softcap, logit_scale, z_loss)
     op = torch.ops.moe._linear_cross_entropy if may_vary else torch.ops.moe.linear_cross_entropy
     return op(
         input,
@@ -99,7 +104,7 @@ def token_logprobs(
     all of its statistics are 0.
     """
     refuse_tensors("token_logprobs", softcap=softcap, logit_scale=logit_scale, temperature=temperature)
-    may_vary = is_dynamo_compiling() and (softcap is not None or logit_scale != 1 or temperature != 1)
+    may_vary = _any_symbolic(softcap, logit_scale, temperature)
     op = torch.ops.moe._token_logprobs if may_vary else torch.ops.moe.token_logprobs
     return TokenStats(
         *op(input, linear_weight, target, linear_bias, ignore_index, softcap, logit_scale, temperature, skip_ignored)
