@@ -116,11 +116,13 @@ def few_up_kernel(
     """Writes each slot's activation, and clears `arrivals` for the next launch."""
     num_slots = tl.cast(x_rows * F.TOP_K, tl.int32)
     expert, slots = _led_slots(ids, num_slots, P, F)
+    # Under a branch, Triton 3.6 would lose a unit stride of `w`.
+    operands = Operands(x, w, x_rows, x.data, w.data)
     if expert >= 0:
         tile = Tile(expert, 0, 0, tl.program_id(0) // num_slots, slots // F.TOP_K, slots >= 0)
-        total = multiply(Operands(x, w, x_rows, x.data, w.data), tile, P)
+        total = multiply(operands, tile, P)
         if L is not None:
-            total = _add_factors(total, Operands(x, w, x_rows, x.data, w.data), tile, factors, P, L)
+            total = _add_factors(total, operands, tile, factors, P, L)
         if A.layout == "ungated":
             gate, up = total, total
         else:
@@ -170,10 +172,11 @@ def few_down_kernel(
     num_slots = tl.cast(x_rows, tl.int32)
     expert, slots = _led_slots(ids, num_slots, P, F)
     tile = Tile(expert, 0, 0, tl.program_id(0) // num_slots, slots, slots >= 0)
+    operands = Operands(x, w, x_rows, x.data, w.data)
     if expert >= 0:
-        total = multiply(Operands(x, w, x_rows, x.data, w.data), tile, P)
+        total = multiply(operands, tile, P)
         if L is not None:
-            total = _add_factors(total, Operands(x, w, x_rows, x.data, w.data), tile, factors, P, L)
+            total = _add_factors(total, operands, tile, factors, P, L)
         cols, inside = tile_columns(tile, P)
         tl.store(combined.rows + slots.to(tl.int64)[:, None] * P.N + cols, total, tile.live[:, None] & inside)
     # One thread announces the stores of all.
