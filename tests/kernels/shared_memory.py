@@ -14,6 +14,7 @@ import torch
 import moe_ops
 
 from ..support.ahead_of_time import CARDS, compile_for, name_of, planning
+from . import head_cases, lora_cases, router_cases
 
 BF16, FP32, FP8 = torch.bfloat16, torch.float32, torch.float8_e4m3fn
 T, H, E, V = 8192, 1024, 8, 32001
@@ -65,10 +66,11 @@ def head(function, dtype=BF16, **options):
 
 
 ROW, BLOCK = ((1, -1), (-1, 1)), ((1, 128), (128, 128))
-# A forward and a backward of every public op. `test_other_cards.py` checks that no op and no kernel is missing.
+# A forward and a backward of every public op. `test_other_cards.py` checks that no kernel is missing.
 QUICK = {
     "layer": lambda: layer(inner=2048, master=FP32),
-    "one token": lambda: layer(tokens=1, trained=False),
+    "a small step": lambda: layer(tokens=100),
+    "one token": lambda: layer(tokens=1, trained=False, up_bias=meta(E, 512), down_bias=meta(E, H)),
     "movement": movement,
     "fp32 results": lambda: product(FP32),
     "added gradient": lambda: moe_ops.grouped_mm_wgrad_(meta(E, H, H, dtype=FP32), meta(T, H), meta(T, H), ints(E)),
@@ -83,7 +85,6 @@ OTHERS = {
     "interleaved layer": lambda: layer(activation="swiglu_oss", inner=2048, up_bias=meta(E, 4096)),
     "ungated layer": lambda: layer(inner=1000, gated=False, activation="gelu"),
     "odd layer": lambda: layer(inner=1100),
-    "a small step": lambda: layer(tokens=100),
     "one token in fp32": lambda: layer(tokens=1, dtype=FP32, trained=False),
     "fp32 layer": lambda: layer(dtype=FP32),
     "fp64 layer": lambda: layer(dtype=torch.float64),
@@ -101,12 +102,17 @@ OTHERS = {
     "layer, block recipe": lambda: layer(fp8="block"),
     "fp8, one token": lambda: layer(tokens=1, fp8="row", trained=False),
 }
+for cases in (head_cases, lora_cases, router_cases):
+    QUICK |= cases.QUICK
+    OTHERS |= cases.OTHERS
 # What a kernel's PTX shows of how it multiplies and loads.
 FEATURES = ("wgmma", "tcgen05", "cp.async.bulk.tensor", "e4m3.e4m3")
 
 
 def main(arguments):
     quick = "--quick" in arguments
+    if quick:  # optimising takes a third of the time, and changes nothing that is checked
+        os.environ["DISABLE_PTXAS_OPT"] = "1"
     failures = 0
     for capability in [int(word) for word in arguments if word.isdigit()] or CARDS:
         card = CARDS[capability]

@@ -14,6 +14,8 @@ def path_name(item):
     """The path that a test's fixture takes, or None."""
     parameters = item.callspec.params if hasattr(item, "callspec") else {}
     named = (parameters[fixture] for fixture in ("path", "eager", "way", "fast") if fixture in parameters)
+    if "capability" in parameters:
+        return "ahead of time"
     return next(named, "triton" if "kernels" in item.fixturenames else None)
 
 

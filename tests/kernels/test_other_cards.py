@@ -1,0 +1,36 @@
+"""Every kernel that the ops would launch compiles for each supported card, and fits its shared memory."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from moe_ops._runtime.devices import GLUON_RELEASES
+
+from ..support import HAS_GPU
+from ..support.kernel_names import HAND_SCHEDULED
+
+triton = pytest.importorskip("triton")
+pytestmark = pytest.mark.skipif(HAS_GPU, reason="stands in for a GPU")
+ROOT = Path(__file__).parents[2]
+SOURCE = "".join(path.read_text() for path in (ROOT / "moe_ops/_kernels").rglob("*.py"))
+KERNELS = set(re.findall(r"^def _?(\w+)_kernel\(", SOURCE, re.MULTILINE))
+
+
+@pytest.mark.parametrize("capability", [90, 80, 86, 89, pytest.param(100, marks=pytest.mark.every_version), 120])
+def test_every_kernel_compiles_and_fits(capability):
+    command = [sys.executable, "-m", "tests.kernels.shared_memory", "--quick", str(capability)]
+    result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
+    assert result.returncode == 0, result.stdout + result.stderr
+    lines = [line.split(": ")[1:] for line in result.stdout.splitlines()]
+    missing = set() if capability == 90 else {"down_backward"}
+    if capability != 90 or not triton.__version__.startswith(GLUON_RELEASES):
+        missing |= HAND_SCHEDULED
+    assert {kernel for _, kernel, _ in lines} == KERNELS - missing
+    products = {title: features for title, kernel, features in lines if kernel == "grouped_mm"}
+    assert ("cp.async.bulk.tensor" in products["row recipe"]) == (capability >= 90)
+    assert ("wgmma" in products["row recipe"]) == (capability == 90)
+    if capability in (89, 120):  # their fp8 product sums in too few bits
+        assert "e4m3.e4m3" in products["row recipe"] and "e4m3.e4m3" not in products["promoted"]

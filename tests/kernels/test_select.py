@@ -1,0 +1,56 @@
+"""The choice of a kernel, for cards that are not there."""
+
+import itertools
+
+import pytest
+
+from moe_ops._runtime import devices
+from moe_ops._runtime.devices import Card
+
+triton = pytest.importorskip("triton")
+from moe_ops._kernels.problem import Problem  # noqa: E402
+from moe_ops._kernels.select import select  # noqa: E402
+
+H100, RTX_3090 = Card(90, 132, 232448, True), Card(86, 82, 101376, False)
+LARGE = Problem("product", 128, 131072, 768, 2048, 2, 2, aligned_rows=True, other_order="nk")
+
+
+@pytest.mark.parametrize(
+    ("changes", "card", "kernel", "reason"),
+    [
+        ({}, H100, "hopper_product", "loads ahead"),
+        (dict(rank=16, adapter_alike=True), H100, "hopper_product", "loads ahead"),
+        (dict(width=1, summing="blockwise"), H100, "block_mm", "take turns"),
+        ({}, RTX_3090, "grouped_mm", "holds no wider tiles"),
+        ({}, H100._replace(no_gluon="it is off"), "grouped_mm", "not hand-scheduled, as it is off"),
+        (dict(rows=512), H100, "grouped_mm", "too few rows"),
+        (dict(fused=True), H100, "grouped_mm", "more work joins its epilogue"),
+        (dict(aligned_rows=False), H100, "grouped_mm", "TMA cannot read"),
+        (dict(cols=128), H100, "grouped_mm", "256 wide would be wasted"),
+        (dict(rank=16), H100, "grouped_mm", "its adapter"),
+        (dict(width=4, out_width=4), H100, "grouped_mm", "small tiles"),
+    ],
+)
+def test_the_kernel_and_the_reason(changes, card, kernel, reason):
+    choice = select(LARGE._replace(**changes), card)
+    assert choice.kernel == kernel
+    assert reason in choice.reason
+
+
+@pytest.mark.parametrize("kind", ["product", "up_projection", "down_backward", "logit_stats"])
+def test_the_stages_fit_a_small_card(kind):
+    for rows, cols, width in itertools.product((1, 4096, 2**20), (8, 768, 2880), (1, 2, 4, 8)):
+        choice = select(LARGE._replace(kind=kind, rows=rows, cols=cols, width=width), RTX_3090)
+        for tiles in (choice.tiles, *choice.variants):
+            assert max(tiles.stages - 1, 1) * (tiles.rows + tiles.cols) * tiles.depth * width <= RTX_3090.shared_memory
+
+
+def test_gluon_needs_a_checked_release_and_can_be_turned_off(monkeypatch):
+    monkeypatch.setattr(devices, "interpreting", lambda: False)
+    monkeypatch.delenv("MOE_OPS_DISABLE_GLUON", raising=False)
+    monkeypatch.setattr(triton, "__version__", "3.60.0")
+    assert "not been checked on Triton 3.60" in devices.why_no_gluon()
+    monkeypatch.setattr(triton, "__version__", "3.6.1")
+    assert not devices.why_no_gluon()
+    monkeypatch.setenv("MOE_OPS_DISABLE_GLUON", "1")
+    assert devices.why_no_gluon() == "MOE_OPS_DISABLE_GLUON is set"
