@@ -62,7 +62,9 @@ def quantize_rows(
     alpha: float = 0.0,
     limit: float = 0.0,
 ) -> tuple[Tensor, Tensor]:
-    q, scale = ops._quantize(x.detach().unsqueeze(0), list(block), dtype, False, offsets, activation, alpha, limit)
+    # Batched gradients cannot be detached, and need not be.
+    stack = (x.detach() if x.requires_grad else x).unsqueeze(0)
+    q, scale = ops._quantize(stack, list(block), dtype, False, offsets, activation, alpha, limit)
     return q.squeeze(0), scale.squeeze(0)
 
 

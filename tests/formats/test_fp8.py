@@ -9,6 +9,7 @@ from ..support import reference
 from ..support.cases import Maker
 from ..support.compare import assert_matches, assert_near
 from ..support.fp8 import BLOCKS, LAYER, ONE_PRODUCT, assert_rows_near, dequantized, scaled_case, uneven
+from ..support.graphs import layer_inputs
 from ..support.paths import generated_code, op_calls_in, running_on, templates_in
 
 every_recipe = pytest.mark.parametrize("recipe", BLOCKS)
@@ -30,6 +31,40 @@ def test_quantize(path, block, transposed):
     bound = torch.maximum(x.double().abs() / 16, dequantized(torch.ones_like(x), scale, block) / 1024)
     assert ((dequantized(q, scale, block) - x).abs() <= bound * 1.0001).all()
     path.assert_ran("quantize")
+
+
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2], ids=str)
+def test_a_card_without_fp8_rounds_as_pytorch_does(dtype):
+    """Every finite value, every tie between two, and the numbers on both sides of each tie."""
+    values = torch.arange(256, dtype=torch.uint8).view(dtype).float()
+    values = values[values.isfinite()].unique()
+    ties = (values[1:] + values[:-1]) / 2
+    x = torch.cat([values, ties, ties.nextafter(values[1:]), ties.nextafter(values[:-1])])[None]
+    with running_on("sm80") as path:
+        q, scale = moe_ops.quantize(x.to(path.device), (1, -1), dtype=dtype)
+    assert scale == 1
+    assert torch.equal(q.cpu().float(), x.to(dtype).float())
+
+
+@every_recipe
+def test_a_card_without_fp8_trains(recipe):
+    with running_on("sm80") as path:
+        make = path.maker()
+        arguments = make.data(256, 128), make.data(2, 128, 128), make.ints([100, 256])
+        assert_matches(moe_ops.grouped_mm, reference.grouped_mm, arguments, dict(fp8=recipe), tolerance=0.08)
+        path.assert_ran("quantize", "grouped_mm", "scaled_wgrad")
+
+
+@every_recipe
+@pytest.mark.filterwarnings("ignore:There is a performance drop")
+def test_batched_gradients_are_the_looped_ones(plain, recipe):
+    x, ids, probs, *weights = layer_inputs("cpu")
+    hidden = moe_ops.experts(x, ids, probs, *weights, fp8=recipe)
+    y = moe_ops.grouped_mm(hidden, weights[1], torch.tensor([3, 3, 9, len(x)]), fp8=recipe)
+    leaves, upstream = (x, probs, *weights), torch.randn(3, *y.shape, dtype=y.dtype)
+    looped = zip(*(torch.autograd.grad(y, leaves, each, retain_graph=True) for each in upstream), strict=True)
+    batched = torch.autograd.grad(y, leaves, upstream, is_grads_batched=True)
+    torch.testing.assert_close(batched, tuple(map(torch.stack, looped)))
 
 
 @pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2], ids=str)
