@@ -26,7 +26,8 @@ def _source_digest() -> str:
 def _salt() -> str:
     # Public ops read the autocast dtype, which AOTAutograd's key leaves out on torch 2.11.
     autocast = [str(torch.get_autocast_dtype(kind)) for kind in ("cpu", "cuda")]
-    return repr((_source_digest(), autocast, devices.interpreting()))
+    kernels = devices.has_triton() and (devices.interpreting(), devices.why_no_gluon())
+    return repr((_source_digest(), autocast, kernels))
 
 
 @guarded(lambda details: True)

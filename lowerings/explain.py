@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from moe_ops._explain import Explanation
+from moe_ops._runtime import notes
 from moe_ops._runtime.compat import guarded
 
 from . import report
@@ -17,11 +18,14 @@ _TEMPLATE = re.compile(r"^def (triton_\w+)\(.*\n(?:(?: .*)?\n)*? +# moe_ops kern
 _CALL = re.compile(
     r"^ +(?:\w+ = )?(?:(triton_\w+)\.run|(cpp_\w+|extern_kernels\.\w+)|(torch\.ops\.\w+\.\w+)\.\w+)\(", re.MULTILINE
 )
+_EXTERNAL = re.compile(r'torch\.ops\.moe\._launch\.\w+\(.*?"kernel":"[\w.]+:(\w+)_kernel"')
 
 
 def _launches(code: str) -> list[str]:
     ours = {name: f"moe_ops.{kernel}" for name, kernel in _TEMPLATE.findall(code)}
-    return [ours.get(name, name) for name in map("".join, _CALL.findall(code))]
+    external = (f"moe_ops.{kernel}" for kernel in _EXTERNAL.findall(code))
+    calls = map("".join, _CALL.findall(code))
+    return [next(external, name) if name == "torch.ops.moe._launch" else ours.get(name, name) for name in calls]
 
 
 @guarded(lambda stack: None)
@@ -54,6 +58,7 @@ def explain(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[st
         _bypass_caches(stack)
         codes = _collect_code(stack)
         events = stack.enter_context(report.listening())
+        stack.enter_context(notes.listening(report.chose))
         torch.compile(function, backend=moe_backend if backend == "moe" else backend)(*args, **kwargs)
     forward, backward = (["unknown"], ["unknown"]) if codes is None else ([], [])
     for code in codes or ():

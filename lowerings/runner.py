@@ -224,7 +224,7 @@ def _call_externally(
     first, *others = (inputs[name] for name in reads)
     writes = [inputs[name] for name in written]
     ir.FallbackKernel.create(torch.ops.moe._launch.default, first, others, writes, sizes, description)
-    V.graph.operations[-1].python_kernel_name = DIRECT_CALL
+    cast(ir.FallbackKernel, V.graph.operations[-1]).python_kernel_name = DIRECT_CALL
 
 
 def _source(name: str, argument: Any, symbols: list[sympy.Expr], used: dict[str, Any]) -> str:

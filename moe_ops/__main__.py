@@ -15,7 +15,7 @@ from torch import Tensor
 
 import moe_ops
 
-from ._runtime import devices
+from ._runtime import devices, notes
 
 T, k, E, H, I, V = 48, 2, 4, 32, 32, 64
 
@@ -33,6 +33,10 @@ def _round_trip(x: Tensor, ids: Tensor, probs: Tensor) -> Tensor:
     return moe_ops.unpermute(moe_ops.permute(x, routing), routing, probs)
 
 
+def _adapted(x: Tensor, w: Tensor, offsets: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    return moe_ops.grouped_mm(x, w, offsets, lora=moe_ops.LoRA(a, b))
+
+
 def _samples() -> dict[str, Sample]:
     x, ids, probs, labels = torch.randn(T, H), torch.randint(E, (T, k)), torch.rand(T, k), torch.randint(V, (T,))
     w_up, w_down, head = (torch.randn(shape) / H**0.5 for shape in ((E, 2 * I, H), (E, H, I), (V, H)))
@@ -42,9 +46,24 @@ def _samples() -> dict[str, Sample]:
         "sort_chunks": Sample(moe_ops.sort_chunks, (x, torch.tensor([5, 0, 40]), torch.tensor([2, 0, 1]))),
         "grouped_mm": Sample(moe_ops.grouped_mm, product),
         "experts": Sample(moe_ops.experts, (x, ids, probs, w_up, w_down)),
+        "LoRA": Sample(_adapted, (*product, torch.randn(E, 4, H) / H**0.5, torch.randn(E, I, 4))),
+        "top_k": Sample(lambda logits: moe_ops.top_k(logits, k)[1], (torch.randn(T, E),)),
         "linear_cross_entropy": Sample(moe_ops.linear_cross_entropy, (x, head, labels)),
         "token_logprobs": Sample(lambda *head: moe_ops.token_logprobs(*head).logprob, (x, head, labels)),
+        "linear_divergence": Sample(lambda x, w: moe_ops.linear_divergence(x, w, x.detach(), w.flip(0)), (x, head)),
         "quantize, scaled_grouped_mm": Sample(functools.partial(moe_ops.grouped_mm, fp8="row"), product, fp8=True),
+    }
+
+
+def _hand_scheduled_samples(sms: int) -> dict[str, Sample]:
+    """Each product has a tile for every SM, so the hand-scheduled kernels take it."""
+    tokens, width = 40 * sms, 256
+    x, ids, probs = torch.randn(tokens, width), torch.randint(sms, (tokens, k)), torch.rand(tokens, k)
+    w_up, w_down = (torch.randn(sms, rows, width) / width**0.5 for rows in (2 * width, width))
+    product = x, w_down.mT, 40 * torch.arange(1, sms + 1)
+    return {
+        "experts, large": Sample(moe_ops.experts, (x, ids, probs, w_up, w_down)),
+        "fp8 blocks, large": Sample(functools.partial(moe_ops.grouped_mm, fp8="block"), product, fp8=True),
     }
 
 
@@ -99,14 +118,21 @@ def main(arguments: list[str] | None = None) -> int:
     print(f"Python {platform.python_version()} on {platform.system()} {platform.machine()}")
     print(f"device: {device}" + (f" ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else ""))
     print(f"path: {'Triton' if path.triton else 'plain PyTorch'}, because {path.reason}")
+    torch.manual_seed(0)
+    samples = _samples()
+    if path.triton and (card := devices.card_of(device)).capability == 90:
+        print(f"hand-scheduled kernels: {f'off, because {card.no_gluon}' if card.no_gluon else 'on'}")
+        samples |= {} if card.no_gluon else _hand_scheduled_samples(card.sms)
     print()
 
-    torch.manual_seed(0)
     failures = 0
-    for name, sample in _samples().items():
-        passed, verdict = _self_check(sample, device)
+    for name, sample in samples.items():
+        chosen: list[str] = []
+        with notes.listening(chosen.append):
+            passed, verdict = _self_check(sample, device)
         failures += not passed
-        print(f"{name:30}{'Triton' if path.triton else 'plain':8}{verdict}", flush=True)
+        in_gluon = any("-> hopper_" in each or "-> block_mm" in each for each in chosen)
+        print(f"{name:30}{'Gluon' if in_gluon else 'Triton' if path.triton else 'plain':8}{verdict}", flush=True)
     return 1 if failures else 0
 
 

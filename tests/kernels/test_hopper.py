@@ -7,11 +7,13 @@ import pytest
 import torch
 
 import moe_ops
+from moe_ops.__main__ import main
 from moe_ops._plain.activations import ACTIVATIONS
 
 from ..ops import test_lora
 from ..support import reference
 from ..support.compare import TOLERANCE, assert_matches, assert_near, trained
+from ..support.kernel_names import HAND_SCHEDULED
 from ..support.launches import needs_gluon, pretending_card
 from ..support.paths import generated_code, op_calls_in, templates_in
 
@@ -153,6 +155,12 @@ def test_compiled_code_calls_them_between_templates_at_any_token_count(hopper):
             assert set(LAYER) <= set(hopper.launched)
     assert [set(op_calls_in(code)) for code in codes] == [{"_launch"}] * 2
     assert all({"schedule", "unpermute"} <= set(templates_in(code)) for code in codes)
+
+
+def test_the_self_check_covers_them(kernels, capsys):
+    assert main([]) == 0
+    assert capsys.readouterr().out.count(" Gluon   ok ") == 2
+    kernels.assert_ran(*HAND_SCHEDULED)
 
 
 @pytest.mark.xdist_group("large")

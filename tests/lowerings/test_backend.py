@@ -245,7 +245,7 @@ def test_backend_runs_our_kernels(kernels):
         assert_matches(function, exact, model_inputs(kernels.device), tolerance=1.5e-2)
     assert "grouped_mm" in templates_in(codes[0])
     assert "wgrad" in templates_in(codes[1])
-    assert "_summed_loss" in op_calls_in(codes[0])
+    assert "_reduced_loss" in op_calls_in(codes[0])
     assert "assert_size_stride(primals" not in codes[0]
 
 
@@ -273,6 +273,14 @@ def test_explain(kernels):
     assert "moe_ops.wgrad" in set(explanation.backward) - set(explanation.forward)
     assert str(explanation).startswith("Rewritten:\n  expert layer (swiglu) -> one fused op\nForward runs:\n  moe_ops.")
     assert inputs[0].grad is None
+    (choice,) = [each for each in explanation.choices if each.startswith("up_projection")]
+    assert "-> up_projection, tiles " in choice and "reading the weights is all the work" in choice
+
+
+def test_explain_shows_the_choices_of_an_op_that_stays_a_call(kernels):
+    x, w, target = head_inputs(kernels.device)
+    explanation = moe_ops.explain(moe_ops.linear_cross_entropy, x.flatten(0, -2), w, target.flatten())
+    assert any(each.startswith("logit_stats") for each in explanation.choices)
 
 
 def test_explain_gives_reasons_whatever_is_cached(plain):

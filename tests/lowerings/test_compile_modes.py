@@ -185,6 +185,8 @@ def test_caches_tell_versions_and_autocast_dtypes_apart(kernels, tmp_path):
             assert outcome() == ["miss"]
             digest.return_value += " edited"
             assert outcome() == ["miss"]
+            with mock.patch.dict("os.environ", MOE_OPS_DISABLE_GLUON="1"):
+                assert outcome() == ["miss"]
 
 
 def test_fallback_when_a_signature_has_changed(kernels):

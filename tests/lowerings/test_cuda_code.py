@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -13,7 +14,8 @@ import torch.nn.functional as F
 import moe_ops
 
 from ..support import HAS_GPU, HAS_TRITON
-from ..support.paths import op_calls_in, templates_in
+from ..support.kernel_names import HAND_SCHEDULED
+from ..support.paths import op_calls_in
 
 pytestmark = pytest.mark.skipif(HAS_GPU or not HAS_TRITON, reason="stands in for a GPU, and needs Triton")
 
@@ -32,8 +34,10 @@ def features(kernel):
 
 
 def describe_all():
+    from moe_ops._lowerings import explain
+    from moe_ops._runtime import devices
+
     from ..support import fake_cuda
-    from ..support.ahead_of_time import CARDS, compile_for, name_of, planning
 
     fake_cuda.pretend()
 
@@ -43,7 +47,7 @@ def describe_all():
     def describe(function, *examples):
         code = fake_cuda.wrapper_code(function, *examples, dynamic=[T])
         compiled = [features(kernel) for kernel in fake_cuda.compile_templates(code, PRODUCTS)]
-        return {"ours": templates_in(code), "all": code.count(".run("), "ops": op_calls_in(code), "compiled": compiled}
+        return {"launches": explain._launches(code), "ops": op_calls_in(code), "compiled": compiled}
 
     def step(x, probs, w_up, w_down, ids, upstream):
         out = moe_ops.experts(x, ids, probs, w_up, w_down)
@@ -54,22 +58,20 @@ def describe_all():
 
     leaves = [tensor(*shape, trained=True) for shape in [(T, H), (T, K), (E, 2 * I, H), (E, H, I)]]
     operands = tensor(T, H), tensor(8, 2 * I, H), tensor(8, dtype=torch.int32), tensor(T, 2 * I)
-    found = {name: describe(product(epilogue), *operands) for name, epilogue in EPILOGUES.items()}
-    found["layer"] = describe(step, *leaves, tensor(T, K, dtype=torch.int64), tensor(T, H))
+    routed = *leaves, tensor(T, K, dtype=torch.int64), tensor(T, H)
 
     def scaled(xq, wq, *rest):
         return (moe_ops.scaled_grouped_mm(xq, wq.mT, *rest),)
 
-    for name, cols in (("narrow blocks", 128), ("wide blocks", 2 * I)):
-        operands = [tensor(*shape, dtype=torch.float8_e4m3fn) for shape in ((T, H), (8, cols, H))]
-        operands += [tensor(*shape, dtype=torch.float32) for shape in ((T, H // 128), (8, H // 128, cols // 128))]
-        operands.append(tensor(8, dtype=torch.int32))
-        found[name] = describe(scaled, *operands)
-    with planning(CARDS[90]) as launches:
-        scaled(*operands)
-    found["wide blocks"]["compiled"] += [
-        features(compile_for(CARDS[90], each)) for each in launches if name_of(each) == "block_mm"
-    ]
+    blocks = [tensor(*shape, dtype=torch.float8_e4m3fn) for shape in ((T, H), (8, 2 * I, H))]
+    blocks += [tensor(*shape, dtype=torch.float32) for shape in ((T, H // 128), (8, H // 128, 2 * I // 128))]
+    blocks.append(tensor(8, dtype=torch.int32))
+
+    found = {name: describe(product(epilogue), *operands) for name, epilogue in EPILOGUES.items()}
+    found |= {"layer": describe(step, *routed), "blocks": describe(scaled, *blocks)}
+    devices.card_of.cache_clear()
+    with mock.patch.dict(os.environ, MOE_OPS_DISABLE_GLUON="1"):
+        found |= {"layer, no Gluon": describe(step, *routed), "blocks, no Gluon": describe(scaled, *blocks)}
     return found
 
 
@@ -90,16 +92,23 @@ def test_generated_code(described):
     """One test, so that parallel test processes do not each compile it all."""
     from moe_ops._runtime.devices import GLUON_RELEASES
 
-    others = {"count", "place", "schedule", "permute", "unpermute"}
-    assert set(described["layer"]["ours"]) == {*PRODUCTS, *others}
-    assert {name: described[name]["all"] for name in EPILOGUES} == {"none": 2, "residual": 2, "fp32": 2, "fp64": 3}
-    # No template holds the Gluon kernel, so that one launch is a call.
-    calls = {"wide blocks": ["_launch"]} if pytest.importorskip("triton").__version__.startswith(GLUON_RELEASES) else {}
-    assert described["wide blocks"]["ours"] == (["schedule"] if calls else described["narrow blocks"]["ours"])
-    assert described["narrow blocks"]["ours"] == ["schedule", "grouped_mm"]
+    launches = {
+        name: [each.removeprefix("moe_ops.") for each in graph["launches"]] for name, graph in described.items()
+    }
+    others = {"count", "place", "schedule", "unpermute"}
+    assert set(launches["layer, no Gluon"]) == {*PRODUCTS, *others, "permute"}
+    assert len(launches["layer, no Gluon"]) == 14
+    assert launches["blocks, no Gluon"] == launches["residual"] == launches["fp32"] == ["schedule", "grouped_mm"]
+    assert launches["fp64"][:-1] == ["schedule", "grouped_mm"]
+    if pytest.importorskip("triton").__version__.startswith(GLUON_RELEASES):
+        # No template holds a Gluon kernel, so those launches are calls, and the rest stay templates.
+        assert {*launches["layer"], "block_mm"} == HAND_SCHEDULED | others
+        assert len(launches["layer"]) == 12
+        assert (launches["none"], launches["blocks"]) == (["schedule", "hopper_product"], ["schedule", "block_mm"])
     for name, graph in described.items():
-        assert graph["ops"] == calls.get(name, []), name
-        assert graph["compiled"], name
+        calls = sum(each in HAND_SCHEDULED for each in launches[name])
+        assert graph["ops"] == ["_launch"] * calls, name
+        assert graph["compiled"] or calls, name
         for kernel in graph["compiled"]:
             assert kernel["shared"] <= 232448, name
             assert kernel["wgmma"], name
