@@ -17,9 +17,9 @@ TINY = "--device cpu --steps 8 --batch 4 --context 16 --layers 1 --width 32 --ex
 default = path_fixture("triton" if HAS_GPU else "plain")
 
 
-def assert_used_layer_and_loss(path):
+def assert_used_layer_and_loss(path, layer="_experts"):
     path.assert_ran("up_projection", "logit_stats")
-    assert path.name != "plain" or {"_experts", "_logit_exps"} <= path.fell_back
+    assert path.name != "plain" or {layer, "_loss_exps"} <= path.fell_back
 
 
 def example(name):
@@ -53,7 +53,7 @@ def test_training_follows_plain_pytorch(plain, tmp_path, capsys, options, op, to
     assert not plain.fell_back, "the baseline uses our ops"
     capsys.readouterr()
     losses = curve(tmp_path, *options)
-    assert {op, "_logit_exps"} <= plain.fell_back
+    assert {op, "_loss_exps"} <= plain.fell_back
     assert "tokens/s, peak" in capsys.readouterr().out
     assert len(losses) == 8
     assert losses[-1] < losses[0] - 0.5
@@ -110,7 +110,7 @@ def test_finetuning(default, tmp_path, capsys, options, saved):
     assert calls == ["swiglu", "loss"] * 2
     assert "over 2 steps" in capsys.readouterr().out
     assert (tmp_path / "out" / f"{saved}.safetensors").exists()
-    assert_used_layer_and_loss(default)
+    assert_used_layer_and_loss(default, "_adapted_experts" if options else "_experts")
 
 
 def test_model_benchmark(default, tmp_path):

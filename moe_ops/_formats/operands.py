@@ -136,27 +136,6 @@ class Mlps(NamedTuple):
     down: Weight
 
 
-class Head(NamedTuple):
-    """A linear head's inputs `[T, H]`, its weight `[V, H]`, and the labels. A `softcap` of 0 means none."""
-
-    x: Tensor
-    w: Tensor
-    bias: Tensor | None
-    labels: Tensor
-    softcap: float
-    scale: float
-
-
-class Upstream(NamedTuple):
-    """For each token: its log-sum-exp, and the gradients of its statistics."""
-
-    lse: Tensor
-    d_lse: Tensor
-    d_picked: Tensor
-    d_total: Tensor | None
-    d_entropy: Tensor | None
-
-
 class LayerTargets(NamedTuple):
     """What each of the expert layer's gradients must look like. `None` if it is not wanted."""
 

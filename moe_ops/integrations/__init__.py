@@ -1,4 +1,4 @@
-"""Other libraries' interfaces on these ops: `transformers`, `transformer_engine` and `liger`.
+"""Other libraries' interfaces on these ops: `transformers`, `trl`, `transformer_engine` and `liger`.
 
-Import the one you need. Only `transformers` needs its library to be installed.
+Import the one you need. Only the first two need their libraries to be installed.
 """

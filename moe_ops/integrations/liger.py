@@ -101,7 +101,7 @@ class LigerFusedLinearCrossEntropyLoss(nn.Module):
         ce_weight = self._class_weights(check, _input.device)
         check.tensor("ce_weight", ce_weight, FLOATS, "V", lin_weight.shape[0])
         head: dict[str, Any] = {"linear_bias": bias, "ignore_index": self.ignore_index, "softcap": self.softcap}
-        classes: dict[str, Any] = {"weight": ce_weight, "label_smoothing": self.label_smoothing}
+        classes: dict[str, Any] = {"weight": ce_weight, "label_smoothing": self.label_smoothing, "skip_ignored": True}
         reports = self.return_z_loss or self.return_token_accuracy or self.return_predicted_tokens
         # Liger's mean divides the z-loss by the number of tokens, but the rest by the sum of their class weights.
         two_means = self.reduction == "mean" and ce_weight is not None and self.lse_square_scale != 0

@@ -63,7 +63,7 @@ def test_inductor(kernels):
     with generated_code() as codes:
         assert_same_step(model, stock, batch(kernels.device), torch.compile(model, fullgraph=True))
     code = "\n".join(codes)
-    assert "_summed_loss" in op_calls_in(code)
+    assert "_reduced_loss" in op_calls_in(code)
     assert "up_projection" in templates_in(code)
 
 

@@ -156,13 +156,9 @@ def test_a_nested_head():
 
 
 def test_peft_under_fullgraph():
-    """Adapters on modules compile whole. Those on the experts' parameters break the graph, in PEFT's own code."""
     peft = pytest.importorskip("peft")
     config = peft.LoraConfig(target_modules=[], target_parameters=["experts.down_proj"], init_lora_weights=False)
     stock = peft.get_peft_model(stock_model(), config)
     model = fuse_loss(on_our_experts(stock))
-    with pytest.raises(torch._dynamo.exc.TorchDynamoException, match=r"(?i)parametri"):
-        torch.compile(model, backend="eager", fullgraph=True)(**batch())
-    torch.compiler.reset()
-    model.get_decoder().layers[0].mlp.experts.compile(backend="eager")
+    model.compile(backend="eager", fullgraph=True)
     assert_fused_step(model, stock)

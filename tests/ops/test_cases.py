@@ -13,7 +13,7 @@ SMALL = "permute-padded permute_probs-padded unpermute-weighted sort_chunks-rank
 SMALL += " linear_cross_entropy-options linear_cross_entropy-per_token token_logprobs-options"
 small_cases = pytest.mark.parametrize("sample", [case(name) for name in SMALL.split()], ids=str)
 # The loss's chunk loops stay ops. So does the check that lets a bad label raise on the CPU.
-CALLED_OPS = {"_summed_loss", "_summed_loss_backward", "_logit_stats_backward", "_checked_labels"}
+CALLED_OPS = {"_reduced_loss", "_reduced_loss_backward", "_token_stats_backward", "_checked_labels"}
 
 
 def check(sample, dtype, path, function=None):

@@ -43,6 +43,10 @@ def valid(op):
         "scaled_grouped_mm": dict(**scaled, offsets=offsets, bias=floats(E, I)),
         "linear_cross_entropy": dict(**head, weight=floats(V)),
         "token_logprobs": head,
+        "token_scores": head,
+        "linear_divergence": dict(
+            input=floats(T, H), linear_weight=floats(V, H), teacher_input=floats(T, I), teacher_weight=floats(V, I)
+        ),
     }[op]
 
 

@@ -80,7 +80,7 @@ class _FusedLoss:
         passed = kwargs if rule.takes_options else {}
         given = (labels, passed.get("shift_labels"), passed.get("ignore_index", -100))
         options = {"logit_scale": rule.scale, "softcap": rule.softcap, "ignore_index": given[2]}
-        options["low_memory"] = self.low_memory
+        options.update(low_memory=self.low_memory, skip_ignored=True)
         return Request(self.key, given, target_of(*given), options, rule.vocabulary, torch.is_grad_enabled())
 
     def stop_watching(self) -> None:

@@ -113,7 +113,7 @@ def loss_under_inductor(_):
     torch.compiler.reset()
     with generated_code() as codes:
         check(uneven(), torch.compile(parallel.linear_cross_entropy, fullgraph=True), **OPTIONS)
-    assert "_logit_stats" in op_calls_in(codes[0])
+    assert "_token_stats" in op_calls_in(codes[0])
 
 
 @scenario(4)
