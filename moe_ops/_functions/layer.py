@@ -9,6 +9,7 @@ from .._formats.operands import LoRA, Maps
 from .._ops.adapters import adapters_of, spelled
 from .._ops.arguments import refuse_tensors
 from .._ops.layer import Options, Parameters, run_layer
+from .._ops.shortcut import experts_at_once
 
 __all__ = ["LoRA", "experts", "grouped_mm", "grouped_mm_wgrad_", "quantize", "scaled_grouped_mm"]
 
@@ -65,10 +66,14 @@ def experts(
     """
     refuse_tensors("experts", alpha=alpha, limit=limit)
     adapters = adapters_of("experts", up_lora, down_lora)
+    parameters = Parameters(w_up, w_down, up_bias, down_bias)
+    if fp8 is None and capacity is None and not torch.compiler.is_compiling():
+        out = experts_at_once(x, expert_ids, probs, parameters, (activation, alpha, limit), adapters)
+        if out is not None:
+            return out
     if not callable(activation):
         layer = x, expert_ids, probs, w_up, w_down, activation, up_bias, down_bias, fp8, capacity, alpha, limit
         return torch.ops.moe.experts(*layer) if adapters is None else torch.ops.moe.experts(*layer, *adapters)
-    parameters = Parameters(w_up, w_down, up_bias, down_bias)
     *maps, _ = torch.ops.moe._route_layer(x, expert_ids, probs, *parameters, fp8, capacity)
     if adapters is not None:
         torch.ops.moe._check_adapters(w_up, w_down, *adapters, "experts")

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._runtime.compat import concrete, has_unsupported_derivative, require
+from .._runtime.compat import concrete, has_unsupported_derivative, is_provable, require
 from .dtensor import refuse_dtensor
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
@@ -38,11 +38,7 @@ def _shape_cure(name: str, shape: Sequence[Any], expected: Sequence[Any]) -> str
 
 def surely(condition: Any) -> bool:
     """Whether a condition on sizes is known to hold, adding no guard if they are symbolic."""
-    if isinstance(condition, bool):
-        return condition
-    from torch.fx.experimental.symbolic_shapes import statically_known_true
-
-    return statically_known_true(condition)
+    return condition if isinstance(condition, bool) else is_provable(condition)
 
 
 class Checks:

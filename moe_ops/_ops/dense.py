@@ -12,7 +12,7 @@ from torch import Tensor
 from .. import _kernels
 from .._plain import loss as plain
 from .._runtime.dtypes import sum_dtype
-from .library import inner, ops, pin
+from .library import detached, inner, ops, pin
 
 
 @contextlib.contextmanager
@@ -63,7 +63,7 @@ def add_input_gradient(total: Tensor, grad: Tensor, w: Tensor, count: Tensor | N
 def weight_gradient(grad: Tensor, x: Tensor, count: Tensor | None, dtype: torch.dtype) -> Tensor:
     """`grad.T @ x`."""
     if count is not None:
-        return ops._wgrad(grad, x, count, dtype, None, None, 1).squeeze_(0)
+        return detached("_wgrad", grad, x, count, dtype, None, None, 1).squeeze_(0)
     out = x.new_empty(grad.shape[1], x.shape[1], dtype=dtype)
     write_product(out, grad.T, x)
     return out
@@ -119,7 +119,7 @@ def input_gradient(grad: Tensor, w: Tensor, factors: Tensor, count: Tensor | Non
     """`factors[:, None] * (grad @ w)`, rounded once."""
     unscaled = grad.new_empty(grad.shape[0], w.shape[1], dtype=factors.dtype)
     add_input_gradient(unscaled, grad, w, count, first=True)
-    return ops._scale_rows(unscaled, factors, w.dtype)
+    return detached("_scale_rows", unscaled, factors, w.dtype)
 
 
 def joined(parts: list[Tensor]) -> Tensor:

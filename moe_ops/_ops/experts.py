@@ -51,7 +51,7 @@ def check_gate(check: Checks, alpha: float, limit: float) -> None:
     check.at_least("limit", limit, 0)
 
 
-def _has_few_tokens(expert_ids: Tensor, parameters: Parameters) -> bool:
+def has_few_tokens(expert_ids: Tensor, parameters: Parameters) -> bool:
     """A symbolic count that may be larger takes the general path, so that one graph serves every count."""
     tokens, top_k = expert_ids.shape[0], int(expert_ids.shape[1])
     if not (top_k and surely(tokens > 0) and surely(tokens <= min(FEW_TOKENS, FEW_SLOTS // top_k))):
@@ -117,7 +117,7 @@ def experts(
         fp8 is None
         and capacity is None
         and not needs_grad(x, probs, *parameters, up_a, up_b, down_a, down_b)
-        and _has_few_tokens(expert_ids, parameters)
+        and has_few_tokens(expert_ids, parameters)
     ):
         dtype = operand_dtype(x)
         x = x if x.dtype == dtype else x.to(dtype)

@@ -27,4 +27,4 @@ inner(
     "_launch(Tensor first, Tensor[] reads, Tensor(a!)[] writes, SymInt[] sizes, str description) -> ()",
     everywhere=_launch,
 )(lambda: None)
-ops._launch.directly = _launch
+ops._launch.directly = _launch  # type: ignore[attr-defined]

@@ -9,7 +9,7 @@ from .. import _kernels
 from .._plain import loss as plain
 from .._plain.head import IGNORED, STRAY, Marks
 from .._runtime import devices
-from .library import backward_of, inner, ops
+from .library import backward_of, detached, inner, ops
 
 
 def _refuse_stray_labels(target: Tensor, vocabulary: int, ignore_index: int, op: str) -> Tensor:
@@ -67,7 +67,7 @@ def mark(
         target, ignore_index = ops._checked_labels(target, vocabulary, ignore_index, op), IGNORED
     class_weight = None if class_weight is None else class_weight.detach()
     flat = target.flatten().long()
-    return Marks(*ops._mark_tokens(flat, class_weight, vocabulary, ignore_index, mean, compact, dtype))
+    return Marks(*detached("_mark_tokens", flat, class_weight, vocabulary, ignore_index, mean, compact, dtype))
 
 
 @inner(

@@ -9,13 +9,13 @@ from .._runtime.dtypes import sum_dtype
 from . import fused_layer  # noqa: F401  (defines the ops)
 from .adapters import Adapters, as_factor, gradient_order
 from .dtypes import target_of
-from .library import backward_of, ops
+from .library import backward_of, detached, ops
 from .permute import as_single_choice
 
 _FACTORS = ("up_a", "up_b", "down_a", "down_b")
 
 
-def _save(
+def keep(
     ctx: Any,
     output: Any,
     x: Tensor,
@@ -50,11 +50,11 @@ def _save(
     ctx.up, ctx.down = target_of(w_up, up_master), target_of(w_down, down_master)
 
 
-@backward_of("_adapted_few_tokens", setup=_save)
-@backward_of("_adapted_experts", setup=_save)
-@backward_of("_few_tokens", setup=_save)
-@backward_of("_experts", setup=_save)
-def _gradient(ctx: Any, wanted: set[str], grad: Tensor, *of_kept: None) -> dict[str, Tensor]:
+@backward_of("_adapted_few_tokens", setup=keep)
+@backward_of("_adapted_experts", setup=keep)
+@backward_of("_few_tokens", setup=keep)
+@backward_of("_experts", setup=keep)
+def gradient(ctx: Any, wanted: set[str], grad: Tensor, *of_kept: None) -> dict[str, Tensor]:
     x, probs, w_up, w_down, up_bias, down_bias, expert_ids, row_of_slot, slot_of_row, offsets, *kept = ctx.saved_tensors
     forward, backward, orders = ops._experts, ops._experts_backward, {}
     adapting: tuple[Any, ...] = ()
@@ -85,7 +85,8 @@ def _gradient(ctx: Any, wanted: set[str], grad: Tensor, *of_kept: None) -> dict[
         return found
 
     probs_dtype = None if "probs" not in wanted else sum_dtype(x.dtype) if weights_bias else probs.dtype
-    found["x"], found["probs"], d_up, d_down, found["up_bias"], *d_factors = backward.default(
+    found["x"], found["probs"], d_up, d_down, found["up_bias"], *d_factors = detached(
+        backward.__name__,
         *(grad, hidden, x, *maps, probs, w_up, w_down, *ctx.activation, *adapting, *of_adapters, *orders.values()),
         x_dtype=x.dtype if "x" in wanted else None,
         probs_dtype=probs_dtype,

@@ -10,6 +10,7 @@ Every function that serves an inner op names just the arguments that it needs, a
 import contextlib
 import functools
 import inspect
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -17,7 +18,7 @@ import torch
 from torch import Tensor
 
 from .._runtime import devices
-from .._runtime.compat import guarded, is_traced
+from .._runtime.compat import are_unobserved, is_traced, register_autograd
 from .._runtime.compiler import install_lowerings
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -71,6 +72,9 @@ def _without_autocast(device: torch.device) -> contextlib.AbstractContextManager
 class InnerOp:
     """An inner op's parameters and implementations."""
 
+    # What the dispatcher calls on real tensors.
+    run: Callable[..., Any]
+
     def __init__(
         self,
         schema: str,
@@ -111,6 +115,16 @@ class InnerOp:
 
 
 INNER_OPS: dict[str, InnerOp] = {}
+
+
+def detached(name: str, *arguments: Any, **keywords: Any) -> Any:
+    """Calls an inner op where no gradient is recorded. If nothing watches, that needs no dispatcher."""
+    op = INNER_OPS[name]
+    if keywords:
+        arguments += tuple([keywords[each] for each in op.names[len(arguments) :]])
+    if not torch.compiler.is_compiling() and are_unobserved([each for each in arguments if isinstance(each, Tensor)]):
+        return op.run(*arguments)
+    return getattr(ops, name).default(*arguments)
 
 
 def takes_kernels(name: str, device: torch.device) -> bool:
@@ -172,6 +186,7 @@ def inner(
                 install_lowerings()
             return shapes(arguments)
 
+        op.run = run
         _library.impl(name, run, "CompositeExplicitAutograd")
         torch.library.register_fake(f"moe::{name}", trace, lib=_library)
         return fake
@@ -179,35 +194,18 @@ def inner(
     return register
 
 
-def _register_publicly(name: str, backward: Callable[..., Any], setup_context: Callable[..., None]) -> None:
-    torch.library.register_autograd(f"moe::{name}", backward, setup_context=setup_context, lib=_library)
+def backward_by_name(names: Sequence[str], function: Callable[..., Mapping[str, Tensor]]) -> Callable[..., Any]:
+    """Autograd's `backward` for arguments of these names, of which a call may leave out the last."""
 
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        if torch.is_grad_enabled():
+            raise NotImplementedError("moe_ops has no second derivatives: call backward without create_graph=True")
+        needs = ctx.needs_input_grad
+        wanted = set(itertools.compress(names, needs))
+        found = function(ctx, wanted, *grads) if any([grad is not None for grad in grads]) else {}
+        return tuple([found.get(each) if each in wanted else None for each in names[: len(needs)]])
 
-@guarded(_register_publicly)
-def _register_autograd(name: str, backward: Callable[..., Any], setup_context: Callable[..., None]) -> None:
-    """The same, less a walk through the schema at every call, which is a fifth of a small step's host time."""
-    op, below_autograd = getattr(ops, name).default, torch._C._AutoDispatchBelowAutograd
-    any_requires_grad = torch._C._any_requires_grad
-    with below_autograd():  # a changed signature fails now, under the guard
-        any_requires_grad(None)
-
-    def run(*arguments: Any) -> Any:
-        with below_autograd():
-            return op(*arguments)
-
-    def forward(ctx: Any, *arguments: Any) -> Any:
-        output = run(*arguments)
-        setup_context(ctx, arguments, output)
-        return output
-
-    methods = dict(forward=staticmethod(forward), backward=staticmethod(backward))
-    function: Any = type(f"moe{name}", (torch.autograd.Function,), methods)
-
-    def differentiable(*arguments: Any) -> Any:
-        tracks = torch.is_grad_enabled() and any_requires_grad(*arguments)
-        return function.apply(*arguments) if tracks else run(*arguments)
-
-    _library.impl(name, differentiable, "Autograd")
+    return backward
 
 
 def backward_of(name: str, *, setup: Callable[..., None]) -> Callable[[_Function], _Function]:
@@ -220,18 +218,11 @@ def backward_of(name: str, *, setup: Callable[..., None]) -> Callable[[_Function
     save = op.by_name(setup, leading=2)
 
     def register(function: _Function) -> _Function:
-        def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-            if torch.is_grad_enabled():
-                raise NotImplementedError("moe_ops has no second derivatives: call backward without create_graph=True")
-            wanted = {each for each, needs in zip(op.names, ctx.needs_input_grad, strict=True) if needs}
-            found = function(ctx, wanted, *grads) if any(grad is not None for grad in grads) else {}
-            return tuple([found.get(each) if each in wanted else None for each in op.names])
-
         def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
             ctx.set_materialize_grads(False)
             save(ctx, output, inputs)
 
-        _register_autograd(name, backward, setup_context)
+        register_autograd(_library, name, backward_by_name(op.names, function), setup_context)
         return function
 
     return register

@@ -10,7 +10,7 @@ from .. import _kernels
 from .._plain import top_k as plain
 from .._plain.top_k import Rule
 from .checks import FLOATS, Checks
-from .library import backward_of, composite, inner, ops, pin
+from .library import backward_of, composite, detached, inner, ops, pin
 from .top_k import GROUPS, LOSSES, check_rule
 
 
@@ -57,9 +57,9 @@ def _save(ctx: Any, output: Tensor, tokens: Tensor, weight: Tensor) -> None:
 def _gradient(ctx: Any, wanted: set[str], grad: Tensor) -> dict[str, Tensor]:
     (tokens, weight), found = ctx.saved_tensors, {}
     if "tokens" in wanted:
-        found["tokens"] = ops._router_token_grad.default(grad, weight, ctx.token_dtype)
+        found["tokens"] = detached("_router_token_grad", grad, weight, ctx.token_dtype)
     if "weight" in wanted:
-        found["weight"] = ops._router_weight_grad.default(grad, tokens, ctx.weight_dtype)
+        found["weight"] = detached("_router_weight_grad", grad, tokens, ctx.weight_dtype)
     return found
 
 

@@ -15,7 +15,7 @@ from .._plain.head import Head, Weighting
 from .._runtime.dtypes import sum_dtype
 from .dense import add_weight_gradient, input_gradient, joined, weight_gradient
 from .head import HEAD, HEAD_BUNDLES, fake_head_gradients, head_flags, head_gradients, padded_width, taken
-from .library import backward_of, inner, ops, pin
+from .library import backward_of, detached, inner, ops, pin
 
 _WEIGHTING = "Tensor token_weight, Tensor? share, Tensor? z_loss"
 
@@ -95,7 +95,7 @@ class EarlyGradients:
             self.stash = x.new_empty(self.x.shape[0], padded.shape[1]) if self.stash is None else self.stash
             self.stash[rows] = padded
         elif self.want_w:
-            self.stash = self._summed(self.stash, padded, ops._scale_rows(x, factors, x.dtype), count)
+            self.stash = self._summed(self.stash, padded, detached("_scale_rows", x, factors, x.dtype), count)
 
     def results(self) -> tuple[Tensor, ...]:
         x, stash = self.x, self.stash
@@ -118,7 +118,7 @@ def _reduce_loss(head: Head, weighting: Weighting, wanted: list[bool]) -> tuple[
         rows = slice(start, start + step)
         part = head.rows(rows)
         weights = weighting if part is head else weighting._replace(token_weight=weighting.token_weight[rows])
-        loss, exps, factors = ops._loss_exps(*part, *weights, width)
+        loss, exps, factors = detached("_loss_exps", *part, *weights, width)
         losses.append(loss)
         gradients.add(rows, part, exps, factors)
         del exps
@@ -150,12 +150,14 @@ def _scale_gradients(
     if not want_w:
         dw = x.new_empty(0, x.shape[1], dtype=w_dtype)
     elif x.shape[0] <= _kept_rows(x):
-        dw = weight_gradient(stash[:, : w.shape[0]], ops._amplify_rows(x, factors, upstream, x.dtype), count, w_dtype)
+        dw = weight_gradient(
+            stash[:, : w.shape[0]], detached("_amplify_rows", x, factors, upstream, x.dtype), count, w_dtype
+        )
     else:
         summed = stash.flatten().view(factors.dtype)[: w.numel()].view(w.shape)
-        dw = ops._amplify_rows(summed, None, upstream, w_dtype)
+        dw = detached("_amplify_rows", summed, None, upstream, w_dtype)
     return (
-        ops._amplify_rows(dx, None, upstream, x.dtype) if want_x else x.new_empty(0, x.shape[1]),
+        detached("_amplify_rows", dx, None, upstream, x.dtype) if want_x else x.new_empty(0, x.shape[1]),
         dw,
         d_bias * upstream if want_bias else d_bias.new_empty(0),
     )
@@ -189,5 +191,5 @@ def _gradient(ctx: Any, names: set[str], upstream: Tensor, *unused: None) -> dic
     wanted = head_flags(names)
     if lacks(wanted, ctx.made):
         _, *early = ops._reduced_loss(*head, *weighting, wanted, None)
-    gradients = ops._reduced_loss_backward(head.x, head.w, head.count, upstream, *early, ctx.w_dtype, wanted)
+    gradients = detached("_reduced_loss_backward", head.x, head.w, head.count, upstream, *early, ctx.w_dtype, wanted)
     return head_gradients(gradients, head.bias)

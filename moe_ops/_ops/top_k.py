@@ -11,7 +11,7 @@ from torch import Tensor
 from .. import _kernels
 from .._plain import top_k as plain
 from .._plain.top_k import SCORES, Rule
-from .._runtime.compat import guarded, has_unsupported_derivative
+from .._runtime.compat import are_unobserved
 from .._runtime.dtypes import sum_dtype
 from . import library
 from .checks import FLOATS, Checks
@@ -138,19 +138,6 @@ def top_k(
     return (ids, probs) if logits.ndim == 2 else (ids.view(*leading, k), probs.view(*leading, k))
 
 
-@guarded(lambda logits: False)
-def _is_unobserved(logits: Tensor) -> bool:
-    """Whether the dispatcher would only pass a call on: nothing traces, transforms or differentiates it."""
-    return not (
-        type(logits) is not Tensor
-        or logits.requires_grad
-        or torch._C._len_torch_dispatch_stack()
-        or torch._C._are_functorch_transforms_active()
-        or torch.jit.is_tracing()
-        or has_unsupported_derivative(logits)
-    )
-
-
 @functools.lru_cache(maxsize=256)
 def _checked_executor(rule: Rule, num_experts: int) -> Callable[..., Any]:
     from .._runtime.eager import Executor
@@ -163,7 +150,12 @@ def _checked_executor(rule: Rule, num_experts: int) -> Callable[..., Any]:
 def top_k_as(logits: Tensor, rule: Rule, dtype: torch.dtype, bias: Tensor | None = None) -> tuple[Tensor, Tensor]:
     """`top_k` with probabilities of `dtype`. Generation is bound by the host, so it skips the dispatcher if it can."""
     scoring, groups = (rule.k, rule.score, rule.renormalize, rule.scale), (rule.num_groups, rule.top_groups)
-    if not torch.compiler.is_compiling() and _is_unobserved(logits) and logits.ndim == 2:
+    if (
+        not torch.compiler.is_compiling()
+        and are_unobserved((logits,))
+        and not logits.requires_grad
+        and logits.ndim == 2
+    ):
         device, experts = logits.device, logits.shape[1]
         fits = bias is None or (type(bias) in _ORDINARY and bias.device == device and bias.shape == (experts,))
         if fits and library.takes_kernels("_top_k", device):

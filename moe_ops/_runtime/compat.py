@@ -2,12 +2,13 @@
 
 import functools
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.library import Library
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
@@ -84,3 +85,78 @@ def require(condition: Any, message: Callable[[], str]) -> None:
 @guarded(lambda tensor: type(tensor) is not Tensor)
 def is_traced(tensor: Tensor) -> bool:
     return isinstance(tensor, torch._subclasses.fake_tensor.FakeTensor)
+
+
+@guarded(lambda condition: False)
+def is_provable(condition: Any) -> bool:
+    from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+    return statically_known_true(condition)
+
+
+@functools.cache
+def _extra_keys(device: torch.device) -> int:
+    """The dispatch keys that an ordinary tensor on the device lacks, as bits."""
+    with torch.inference_mode(False):
+        return ~torch._C._dispatch_keys(torch.empty(0, device=device)).raw_repr()
+
+
+@guarded(lambda tensors: False)
+def are_unobserved(tensors: Sequence[Any]) -> bool:
+    """Whether these are real, ordinary tensors on one device, and nothing traces or overrides a call on them."""
+    if (
+        torch._C._len_torch_dispatch_stack()
+        or torch._C._are_functorch_transforms_active()
+        or forward_ad._current_level >= 0
+        or torch._C._is_tracing()
+        or torch.overrides.has_torch_function(tensors)
+    ):
+        return False
+    keys, device = 0, getattr(tensors[0], "device", None)
+    for each in tensors:
+        if not isinstance(each, Tensor) or each.device != device:
+            return False
+        keys |= torch._C._dispatch_keys(each).raw_repr()
+    return not (keys & _extra_keys(device) or tensors[0].is_meta)
+
+
+def _empty_publicly(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, on_gpu: bool) -> Tensor:
+    return torch.empty_strided(shape, strides, dtype=dtype, device="cuda" if on_gpu else "cpu")
+
+
+@guarded(_empty_publicly)
+def empty(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, on_gpu: bool) -> Tensor:
+    """On the current GPU or the CPU. Inductor's allocator takes a quarter of the host time of `torch.empty`."""
+    guards: Any = torch._C._dynamo.guards
+    allocators = guards._empty_strided_cpu, guards._empty_strided_cuda
+    return allocators[on_gpu](shape, strides, dtype)
+
+
+def _register_publicly(library: Library, name: str, backward: Callable[..., Any], setup: Callable[..., None]) -> None:
+    torch.library.register_autograd(f"{library.ns}::{name}", backward, setup_context=setup, lib=library)
+
+
+@guarded(_register_publicly)
+def register_autograd(library: Library, name: str, backward: Callable[..., Any], setup: Callable[..., None]) -> None:
+    """As PyTorch's, less a walk through the schema at every call, which is a fifth of a small step's host time."""
+    op = getattr(getattr(torch.ops, library.ns), name).default
+
+    def run(*arguments: Any) -> Any:
+        with torch._C._AutoDispatchBelowAutograd():
+            return op(*arguments)
+
+    def forward(ctx: Any, *arguments: Any) -> Any:
+        output = run(*arguments)
+        setup(ctx, arguments, output)
+        return output
+
+    methods = dict(forward=staticmethod(forward), backward=staticmethod(backward))
+    function: Any = type(f"{library.ns}{name}", (torch.autograd.Function,), methods)
+
+    def differentiable(*arguments: Any) -> Any:
+        tracks = torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments)
+        return function.apply(*arguments) if tracks else run(*arguments)
+
+    with torch._C._AutoDispatchBelowAutograd():  # a changed name or signature fails now, under the guard
+        torch._C._any_requires_grad(None)
+    library.impl(name, differentiable, "Autograd")

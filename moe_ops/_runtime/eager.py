@@ -25,10 +25,13 @@ class Executor:
     """Runs `program(run, arguments)`.
 
     `varying` maps an argument's position to its dimension that changes from call to call. For an integer it is 0.
+    `check` sees the arguments of each call that needs a new plan.
     """
 
-    def __init__(self, program: Callable[..., Any], varying: Mapping[int, int]) -> None:
-        self.program, self.varying = program, varying
+    def __init__(
+        self, program: Callable[..., Any], varying: Mapping[int, int], check: Callable[..., None] | None = None
+    ) -> None:
+        self.program, self.varying, self.check = program, varying, check
 
     def __call__(self, device: torch.device, arguments: Sequence[Any]) -> Any:
         key: list[Any] = []
@@ -68,6 +71,8 @@ class Executor:
             return context.run(plan.run, current_stream(index), *arguments, *sizes)
 
     def _plan(self, device: torch.device, arguments: Sequence[Any]) -> Plan:
+        if self.check is not None:
+            self.check(arguments)
         planner = Planner(device, devices.card_of(device))
         variables = [f"argument{position}" for position in range(len(arguments))]
         described: list[Any] = []

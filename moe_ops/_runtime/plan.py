@@ -13,6 +13,7 @@ import torch
 import triton
 from torch import Tensor
 
+from .compat import empty
 from .devices import Card
 from .dtypes import FP8_BITS
 from .launch import Launch, Pointer, bind, scratch_allocator, signature_of
@@ -43,10 +44,6 @@ class Described:
     def mT(self) -> "Described":
         shape, strides = ((*sizes[:-2], sizes[-1], sizes[-2]) for sizes in (self.shape, self.strides))
         return Described(self.variable, shape, strides, self.dtype, self.aligned)
-
-
-def allocate(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
-    return torch.empty(shape, dtype=dtype, device=device)
 
 
 def _dense_strides(shape: Sequence[int]) -> tuple[int, ...]:
@@ -95,12 +92,12 @@ class Planner(Runner):
         )
         return cast(Tensor, Described(variable, shape, _dense_strides(shape), dtype, True))
 
-    def _allocator(self, dtype: torch.dtype) -> str:
-        device = self.device
-        return self._named(lambda shape: allocate(shape, dtype, device))
+    def _allocation(self, shape: Sequence[int], dtype: torch.dtype) -> str:
+        on_gpu = self.device.type == "cuda"
+        return f"{self._named(empty)}({tuple(shape)}, {_dense_strides(shape)}, {self._named(dtype)}, {on_gpu})"
 
     def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-        made = self._make(shape, dtype, f"{self._allocator(dtype)}({tuple(shape)})")
+        made = self._make(shape, dtype, self._allocation(shape, dtype))
         self._poolable[cast(Described, made).variable] = math.prod(shape) * dtype.itemsize
         return made
 
@@ -199,7 +196,7 @@ class Planner(Runner):
         *starts, total = itertools.accumulate(
             (cdiv(size, _ALIGNMENT) * _ALIGNMENT for size in sizes.values()), initial=0
         )
-        lines = [f"pool = {self._allocator(torch.uint8)}({total!r})", "address = pool.data_ptr()"]
+        lines = [f"pool = {self._allocation((total,), torch.uint8)}", "address = pool.data_ptr()"]
         lines += [f"{name} = address + {start!r}" for name, start in zip(sizes, starts, strict=True)]
         return lines + [f"{set_allocator}(lambda size, alignment, stream: scratch)"] * bool(scratch)
 

@@ -5,6 +5,7 @@ import gc
 import random
 import subprocess
 import sys
+import time
 from pathlib import Path
 from unittest import mock
 
@@ -28,6 +29,7 @@ def differing(actual, expected):
 
 
 def allocated():
+    time.sleep(0.2)  # autograd's thread lets go of a step's gradients after the step has returned
     gc.collect()
     return torch.cuda.memory_allocated()
 

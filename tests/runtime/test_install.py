@@ -52,6 +52,20 @@ print(train(loss_of), "torch._inductor" in sys.modules)
     assert printed_by(script) == ["[] False", "True False"]
 
 
+def test_importing_defines_every_inner_op():
+    """Or else an exported program that holds one could not load."""
+    script = """
+import importlib, pkgutil, moe_ops
+from moe_ops._ops.library import INNER_OPS
+before = set(INNER_OPS)
+moe_ops.parallel
+for each in pkgutil.iter_modules(moe_ops._ops.__path__):
+    importlib.import_module(f"moe_ops._ops.{each.name}")
+print(set(INNER_OPS) - before)
+"""
+    assert printed_by(script) == ["set()"]
+
+
 def test_it_trains_without_triton():
     """`None` in `sys.modules` makes both `import` and `find_spec` report a missing package."""
     script = f"""

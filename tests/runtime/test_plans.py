@@ -63,7 +63,43 @@ def test_a_size_keeps_its_formula_and_its_conditions():
             assert eval(" and ".join(conditions), {"n": other}) == alike
 
 
-def test_a_step_is_three_dispatches(kernels):
+@pytest.mark.parametrize(("tokens", "trains"), [(20, True), (20, False), (5, False)])
+def test_an_ordinary_call_needs_no_dispatch_and_gives_the_ops_bits(kernels, tokens, trains):
+    arguments = layer_inputs(kernels.device, tokens=tokens)
+
+    def results(function):
+        with torch.set_grad_enabled(trains):
+            y = function(*arguments)
+        return y, *(torch.autograd.grad(y, trained(arguments), y.detach()) if trains else ())
+
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        direct = results(moe_ops.experts)
+    assert not [event.name for event in profile.events() if event.name.startswith("moe::")]
+    assert all(map(torch.equal, direct, results(torch.ops.moe.experts)))
+
+
+@pytest.mark.parametrize(
+    ("place", "change", "words"),
+    [
+        (0, lambda x: x[:-1], "expert_ids must have shape"),
+        (0, lambda x: x.long(), "x must have one of the dtypes"),
+        (1, lambda ids: ids.float(), "expert_ids must have one of the dtypes"),
+        (2, lambda probs: probs[:-1], "probs must have shape"),
+        (3, lambda w: w[:, :-1], "w_up must have shape"),
+        (3, lambda w: w.to("meta"), "must be on the device"),
+        (4, lambda w: w.int(), "w_down must have one of the dtypes"),
+        (4, lambda w: w.detach().to_sparse(), "must be a dense tensor"),
+    ],
+)
+def test_a_plan_lets_no_bad_call_pass(kernels, place, change, words):
+    arguments = list(layer_inputs(kernels.device, tokens=20))
+    moe_ops.experts(*arguments)
+    arguments[place] = change(arguments[place])
+    with pytest.raises((TypeError, ValueError), match=words):
+        moe_ops.experts(*arguments)
+
+
+def test_a_watched_step_is_three_dispatches(kernels):
     seen = []
 
     class Counting(TorchDispatchMode):

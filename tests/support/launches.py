@@ -73,10 +73,6 @@ def poisoning_allocations():
     """What programs and Inductor's wrappers allocate starts as NaN, or as a huge integer."""
     guards = torch._C._dynamo.guards
     allocators = [(guards, "_empty_strided_cpu"), (guards, "_empty_strided_cuda")]
-    if devices.has_triton():
-        from moe_ops._runtime import plan
-
-        allocators.append((plan, "allocate"))
     with contextlib.ExitStack() as stack:
         for owner, name in allocators:
             stack.enter_context(mock.patch.object(owner, name, _poisoned(getattr(owner, name))))

@@ -25,6 +25,7 @@ from torch._inductor.codecache import FxGraphHashDetails
 from torch._inductor.codegen.common import custom_backend_passes, init_backend_registration
 from torch._inductor.fx_passes import joint_graph, post_grad, pre_grad
 from torch.autograd import forward_ad
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 import moe_ops
 from moe_ops._runtime import compat, compiler
@@ -220,6 +221,20 @@ def eager_checks():
         torch.func.grad(lambda x: moe_ops.grouped_mm(x, w, offsets).sum())(x)
 
 
+def shortcuts():
+    assert not compat.is_provable(ShapeEnv().create_unbacked_symint() > 0)
+    assert moe_ops.top_k(torch.tensor([[1.0, 3.0, 2.0]]), 2)[0].tolist() == [[1, 2]]
+    compat._extra_keys.cache_clear()
+    assert not compat.are_unobserved([torch.ones(1), torch.ones(1).to_sparse()])
+    assert compat.empty((2, 3), (1, 2), torch.int8, False).stride() == (1, 2)
+    with torch.library._scoped_library("moe_test", "DEF") as library:
+        library.define("doubled(Tensor x) -> Tensor")
+        library.impl("doubled", lambda x: 2 * x, "CompositeExplicitAutograd")
+        compat.register_autograd(library, "doubled", lambda ctx, grad: 2 * grad, lambda ctx, inputs, output: None)
+        x = torch.ones((), requires_grad=True)
+        assert torch.autograd.grad(torch.ops.moe_test.doubled(x), x) == (2,)
+
+
 def accumulation():
     x, w, offsets = product()
     flat = torch.zeros(8 + w.numel() * 4 // 3)
@@ -232,7 +247,7 @@ PASSES = [symbolic_weights, symbolic_sizes, passes]
 PROGRAMS = {
     "backend.py": [product],
     "cache.py": [product],
-    "compat.py": [eager_checks],
+    "compat.py": [eager_checks, shortcuts],
     "explain.py": [explanation],
     "offsets.py": [accumulation],
     "repeats.py": [repeats],
