@@ -14,10 +14,11 @@ from pathlib import Path
 
 import torch
 
-from . import growth, kernels, layer, lora, loss, report, router, small, timing
+from . import growth, head, kernels, layer, lora, loss, report, router, small, timing
 from .shapes import HEADS, LAYERS, Row
 
-JOBS: dict[str, Callable[[], Iterator[Row]]] = {
+# The small jobs come first, as the host is slower once a job has used the profiler.
+JOBS: dict[str, Callable[[], Iterator[Row]]] = small.JOBS | {
     f"{kind}/{shape}": functools.partial(function, shape)
     for kind, function, shapes in (
         ("layer", layer.step, LAYERS),
@@ -31,7 +32,7 @@ JOBS: dict[str, Callable[[], Iterator[Row]]] = {
     )
     for shape in shapes
 }
-JOBS |= small.JOBS | lora.JOBS | router.JOBS
+JOBS |= head.JOBS | lora.JOBS | router.JOBS
 
 
 def _fill_caches(names: list[str], workers: int) -> None:

@@ -4,9 +4,7 @@ import functools
 import importlib
 import importlib.util
 import math
-import statistics
-import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 
 import torch
 import torch.nn.functional as F
@@ -14,26 +12,9 @@ from torch import Tensor
 
 import moe_ops
 
-from . import timing
 from .loss import stock_loss
 from .shapes import HEADS, Row, check, randn
-from .timing import Work, host_ms, peak_mib
-
-
-def _block_ms(works: Mapping[str, Work], steps: int = 3, rounds: int = 2) -> dict[str, float]:
-    """Each contender runs in blocks of consecutive steps, and every other round takes them in reverse."""
-    times: dict[str, list[float]] = {name: [] for name in works}
-    steps, rounds = (1, 1) if timing.single_run else (steps, rounds)
-    for turn in range(rounds):
-        for name in reversed(list(works)) if turn % 2 else works:
-            works[name]()
-            torch.cuda.synchronize()
-            start = time.perf_counter()
-            for _ in range(steps):
-                works[name]()
-            torch.cuda.synchronize()
-            times[name].append(1e3 * (time.perf_counter() - start) / steps)
-    return {name: statistics.median(values) for name, values in times.items()}
+from .timing import Work, compare_ms, peak_mib
 
 
 def _head(tokens: int, width: int, vocabulary: int) -> tuple[Tensor, Tensor, Tensor]:
@@ -99,15 +80,14 @@ def small_loss(name: str) -> Iterator[Row]:
         expected = steps["baseline"]()
         for label, step in steps.items():
             check(label, step(), expected)
-        ms = _block_ms(steps, steps=20, rounds=4)
-        for label, step in steps.items():
+        ms = compare_ms(steps)
+        for label in steps:
             yield {
                 "table": "Linear cross-entropy, small steps",
                 "shape": name,
                 "tokens": tokens,
                 "contender": label,
                 "ms": ms[label],
-                "host ms": host_ms(step, runs=10),
                 "speed-up": ms["baseline"] / ms[label],
             }
 
@@ -142,7 +122,7 @@ def ignored(name: str) -> Iterator[Row]:
             if share == 0:
                 check(op, works["not skipping"](), wanted)
             del wanted
-        ms = _block_ms(works)
+        ms = compare_ms(works, rounds=2)
         yield {
             "table": "Ignored tokens, step",
             "shape": name,
@@ -187,7 +167,7 @@ def token_scores(name: str) -> Iterator[Row]:
         check(label, results, expected[: len(results)])
     del expected, results
     peaks = {label: peak_mib(step) for label, step in steps.items()}
-    ms = _block_ms(_bare_products(x, w) | steps)
+    ms = compare_ms(_bare_products(x, w) | steps, rounds=2)
     for label in steps:
         floor, peer = "two" if "frozen" in label else "four", ms.get(label.replace("moe_ops", "TRL"))
         yield {
@@ -210,7 +190,7 @@ def divergence(name: str) -> Iterator[Row]:
         step = steps[str(beta)] = _step(loss, x, w)
         check(f"beta {beta}", step(), _expected_divergence((x, w), teacher, beta, target >= 0))
     peaks = {beta: peak_mib(step) for beta, step in steps.items()}
-    ms = _block_ms({"floor": _bare_products(x, w)["four bare products"], **steps})
+    ms = compare_ms({"floor": _bare_products(x, w)["four bare products"], **steps}, rounds=2)
     for beta in steps:
         yield {
             "table": "Divergence, step",

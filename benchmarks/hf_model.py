@@ -19,8 +19,7 @@ from torch import Tensor
 
 from moe_ops.integrations.transformers import optimize
 
-from .router import wall_ms
-from .timing import peak_mib
+from .timing import compare_ms, peak_mib
 
 VARIANTS = ("stock", "ours")
 FULL = {
@@ -82,7 +81,7 @@ class Variant:
 
 def measure(variants: dict[str, Variant], on_gpu: bool) -> dict[str, dict[str, Any]]:
     if on_gpu:
-        times = wall_ms({name: variant.step for name, variant in variants.items()}, steps=8, rounds=3)
+        times = compare_ms({name: variant.step for name, variant in variants.items()}, runs=8)
         return {name: {"ms": times[name], "peak_mib": peak_mib(variant.step)} for name, variant in variants.items()}
     figures: dict[str, dict[str, Any]] = {}
     for name, variant in variants.items():

@@ -18,6 +18,8 @@ import moe_ops
 from .shapes import LAYERS, Layer, Row, check, choices, randn, weights
 from .timing import Work, compare_graphed_ms, compare_ms, launches_us, peak_mib
 
+_SKEWED = ("skewed baseline", "skewed compiled")
+
 
 def stock_layer(x: Tensor, ids: Tensor, probs: Tensor, w_up: Tensor, w_down: Tensor) -> Tensor:
     """The baseline: good plain PyTorch, to be compiled."""
@@ -89,6 +91,7 @@ def step(name: str) -> Iterator[Row]:
     functions["compiled"] = torch.compile(moe_ops.experts, fullgraph=True)
     if name == "qwen3-30b":
         functions["handwritten"] = torch.compile(handwritten_layer, fullgraph=True)
+        functions['baseline, backend="moe"'] = torch.compile(stock_layer, fullgraph=True, backend="moe")
     if importlib.util.find_spec("sonicmoe"):
         functions["SonicMoE"] = sonic_layer
     works: dict[str, Work] = {}
@@ -98,8 +101,8 @@ def step(name: str) -> Iterator[Row]:
             works[prefix + label] = steps.of(function, routed)
             check(prefix + label, steps.of(function, routed)(), expected)
         del expected
-    timed = {label: work for label, work in works.items() if label not in ("skewed eager", "skewed handwritten")}
-    ms = compare_ms({"floor": steps.floor(), **timed})
+    timed = {label: work for label, work in works.items() if label in functions or label in _SKEWED}
+    ms = compare_ms({"floor": steps.floor(), **timed}, rounds=5)
     yield {
         "table": "Expert layer, step",
         "shape": name,

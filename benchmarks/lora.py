@@ -4,59 +4,22 @@ import collections
 import contextlib
 import copy
 import functools
-import statistics
-import time
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.profiler import ProfilerActivity, profile
 
 import moe_ops
 
-from . import timing
 from .shapes import LAYERS, Row, check, choices, randn, weights
-from .timing import Work, peak_mib
+from .timing import Work, compare_ms, kernel_ms, peak_mib
 
 RANK, SCALE, MODEL_LAYERS, VOCABULARY = 16, 2.0, 4, 1024
 # Relative. In bf16 a few tokens with near-tied scores go to other experts, which the gradients show unless the choices
 # are pinned. Four layers of bf16 round more than one does.
 LOSS_TOLERANCE, GRADIENT_TOLERANCE, PINNED_TOLERANCE = 2e-3, 0.25, 0.08
-
-
-def _wall_ms(works: Mapping[str, Work], steps: int, rounds: int = 4) -> dict[str, float]:
-    """Medians over blocks of consecutive steps. The card's clock follows its power draw, so the order alternates."""
-    times: dict[str, list[float]] = {name: [] for name in works}
-    steps, rounds = (1, 1) if timing.single_run else (steps, rounds)
-    for turn in range(rounds):
-        for name in reversed(list(works)) if turn % 2 else works:
-            works[name]()
-            torch.cuda.synchronize()
-            start = time.perf_counter()
-            for _ in range(steps):
-                works[name]()
-            torch.cuda.synchronize()
-            times[name].append(1e3 * (time.perf_counter() - start) / steps)
-    return {name: statistics.median(values) for name, values in times.items()}
-
-
-def _kernels(work: Work, steps: int) -> list[tuple[str, float]]:
-    """The name and the milliseconds of all that the device runs in some steps, in order."""
-    work()
-    torch.cuda.synchronize()
-    with profile(activities=[ProfilerActivity.CUDA]) as profiler:
-        for _ in range(steps):
-            work()
-        torch.cuda.synchronize()
-    events = [each for each in profiler.events() or () if each.device_type == torch.autograd.DeviceType.CUDA]
-    events.sort(key=lambda each: each.time_range.start)
-    return [(each.name, each.time_range.elapsed_us() / 1e3) for each in events]
-
-
-def _kernel_ms(work: Work, steps: int = 2) -> float:
-    return sum(ms for _, ms in _kernels(work, steps)) / steps
 
 
 def _factors(w: Tensor) -> list[Tensor]:
@@ -98,9 +61,7 @@ def layer_step(tokens: int) -> Iterator[Row]:
     check("the adapted layer", adapted(), step(_merged_layer(x, ids, probs, *merged), *up, *down))
     check("the frozen layer", frozen(), step(_merged_layer(x, ids, probs, w_up, w_down)))
     works: dict[str, Work] = {"frozen": frozen, "adapted": adapted}
-    wall, steps = _wall_ms(works, 40 if tokens <= 4096 else 15), 5
-    launches = {name: _kernels(work, steps) for name, work in works.items()}
-    inside = {name: sum(ms for _, ms in each) / steps for name, each in launches.items()}
+    wall, inside = compare_ms(works), {name: kernel_ms(work) for name, work in works.items()}
     yield {
         "table": "LoRA, the layer's step",
         "tokens": tokens,
@@ -111,13 +72,6 @@ def layer_step(tokens: int) -> Iterator[Row]:
         "adapted, in kernels": inside["adapted"],
         "ratio in kernels": inside["adapted"] / inside["frozen"],
     }
-    for name, each in launches.items():
-        by_place = collections.defaultdict(list)
-        for place, (kernel, ms) in enumerate(each):
-            by_place[place % max(len(each) // steps, 1), kernel].append(ms)
-        for (_, kernel), times in by_place.items():
-            row = {"tokens": tokens, "layer": name, "kernel": kernel[:40], "µs": 1e3 * statistics.median(times)}
-            yield {"table": "LoRA, the layer's launches", **row}
 
 
 def _adapted_model(sizes: Mapping[str, int], device: str) -> Any:
@@ -206,8 +160,8 @@ def model_step(counts: tuple[int, ...], *, compiled: bool = False) -> Iterator[R
         check("the loss", results[:1], expected[:1], LOSS_TOLERANCE)
         check("the adapters' gradients", _joined(results[1:]), _joined(expected[1:]), GRADIENT_TOLERANCE)
         del results, expected
-        wall = _wall_ms(works, 5)
-        inside, peak = ({name: measure(work) for name, work in works.items()} for measure in (_kernel_ms, peak_mib))
+        wall = compare_ms(works)
+        inside, peak = ({name: measure(work) for name, work in works.items()} for measure in (kernel_ms, peak_mib))
         yield {
             "table": f"LoRA under PEFT, {MODEL_LAYERS} layers of Qwen3-30B-A3B",
             "tokens": count,

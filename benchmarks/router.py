@@ -1,9 +1,7 @@
 """`nn.Router`'s step and `top_k`, beside their formulas in plain PyTorch."""
 
 import functools
-import statistics
-import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -49,30 +47,6 @@ def stock_router(router: moe_ops.nn.Router, x: Tensor) -> Routed:
     return ids, probs * router.scale, loss, counts
 
 
-def wall_ms(works: Mapping[str, timing.Work], steps: int = 100, rounds: int = 5) -> dict[str, float]:
-    """Each contender runs in its own block of steps, and the blocks alternate."""
-    times: dict[str, list[float]] = {name: [] for name in works}
-    steps, rounds = (1, 1) if timing.single_run else (steps, rounds)
-    for _ in range(rounds):
-        for name, work in works.items():
-            work()
-            torch.cuda.synchronize()
-            start = time.perf_counter()
-            for _ in range(steps):
-                work()
-            torch.cuda.synchronize()
-            times[name].append(1e3 * (time.perf_counter() - start) / steps)
-    return {name: statistics.median(values) for name, values in times.items()}
-
-
-def _kernel_ms(work: timing.Work, steps: int = 10) -> float:
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-        for _ in range(steps):
-            work()
-        torch.cuda.synchronize()
-    return sum(event.self_device_time_total for event in profile.key_averages()) / steps / 1e3
-
-
 def step(name: str) -> Iterator[Row]:
     layer, (dtype, options) = LAYERS["qwen3-30b"], ROUTERS[name]
     x = randn(layer.T, layer.H).requires_grad_()
@@ -101,7 +75,7 @@ def step(name: str) -> Iterator[Row]:
     expected = [each.detach().float() for each in works["baseline"]()]
     for label, work in works.items():
         check(label, [each.detach().float() for each in work()], expected, 1e-2)
-    ms = wall_ms(works)
+    ms = timing.compare_ms(works)
     for label, work in works.items():
         yield {
             "table": "Router, step",
@@ -109,7 +83,7 @@ def step(name: str) -> Iterator[Row]:
             "router": label,
             "ms": ms[label],
             "speed-up": ms["baseline"] / ms[label],
-            "ms in kernels": _kernel_ms(work),
+            "ms in kernels": timing.kernel_ms(work),
             "peak MiB": timing.peak_mib(work),
         }
 

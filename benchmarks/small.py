@@ -10,12 +10,13 @@ import moe_ops
 
 from .layer import Steps, stock_layer
 from .shapes import LAYERS, Layer, Row, check, choices, randn, weights
-from .timing import compare_graphed_ms, compare_ms, copy_gb_per_s, launches_us, wall_ms
+from .timing import compare_graphed_ms, compare_ms, copy_gb_per_s, kernel_ms, launches_us, wall_ms
 
 SHAPE = LAYERS["qwen3-30b"]
 TOKENS = (1, 4, 16, 128, 512, 2048, 4096, 16384)
 # So small that the card is never the limit.
 TINY = Layer(T=64, H=64, I=32, E=8, k=2)
+_NEW_COUNTS = 100
 
 
 def step(tokens: int) -> Iterator[Row]:
@@ -50,21 +51,21 @@ def _step_at(count: int, steps: Steps, routed: tuple[Tensor, Tensor]) -> Callabl
     )
 
 
+def _steps_near(tokens: int) -> Callable[[], object]:
+    steps = Steps(SHAPE._replace(T=tokens + _NEW_COUNTS))
+    routed = choices(steps.layer)
+    for count in (tokens - _NEW_COUNTS, tokens, tokens + _NEW_COUNTS):
+        _step_at(count, steps, routed)()
+    works = [_step_at(count, steps, routed) for count in range(tokens - _NEW_COUNTS + 1, tokens + _NEW_COUNTS, 2)]
+    return lambda: [work() is None for work in works]
+
+
 def new_counts() -> Iterator[Row]:
     """Eager steps, each at a token count that the process has not seen. Other counts compile the kernels first."""
-    for tokens in (512, 2048, 4096):
-        steps = Steps(SHAPE._replace(T=tokens + 100))
-        routed = choices(steps.layer)
-        for count in (tokens - 100, tokens, tokens + 100):
-            _step_at(count, steps, routed)()
-        works = [_step_at(count, steps, routed) for count in range(tokens - 99, tokens + 100, 2)]
-
-        def all_steps(works: list[Callable[[], object]] = works) -> None:
-            for work in works:
-                work()
-
-        wall = wall_ms(all_steps, 1) / len(works)
-        kernels = sum(us for _, us in launches_us(all_steps, 1)) / 1e3 / len(works)
+    runs = {tokens: _steps_near(tokens) for tokens in (512, 2048, 4096)}
+    walls = {tokens: wall_ms(run, 1) / _NEW_COUNTS for tokens, run in runs.items()}
+    for tokens, wall in walls.items():
+        kernels = kernel_ms(runs[tokens], 1) / _NEW_COUNTS
         yield {
             "table": "Eager steps, each at a new token count",
             "tokens, about": tokens,
@@ -150,9 +151,9 @@ def generate() -> Iterator[Row]:
 
 
 JOBS: dict[str, Callable[[], Iterator[Row]]] = {
-    **{f"step/{count}-tokens": functools.partial(step, count) for count in TOKENS},
-    **{f"decode/{count}-tokens": functools.partial(forward, count) for count in TOKENS},
-    "new-counts": new_counts,
     "host": host,
     "generate": generate,
+    **{f"step/{count}-tokens": functools.partial(step, count) for count in TOKENS},
+    "new-counts": new_counts,
+    **{f"decode/{count}-tokens": functools.partial(forward, count) for count in TOKENS},
 }

@@ -56,6 +56,11 @@ def launches_us(work: Work, runs: int = 5) -> list[tuple[str, float]]:
     ]
 
 
+def kernel_ms(work: Work, runs: int = 5) -> float:
+    """The time inside kernels. Launches stay slower once the profiler has run, so take wall times first."""
+    return sum(us for _, us in launches_us(work, runs)) / 1e3
+
+
 @functools.cache
 def copy_gb_per_s() -> float:
     """What a large device-to-device copy reads and writes."""
