@@ -111,8 +111,8 @@ FEATURES = ("wgmma", "tcgen05", "cp.async.bulk.tensor", "e4m3.e4m3")
 
 def main(arguments):
     quick = "--quick" in arguments
-    if quick:  # optimising takes a third of the time, and changes nothing that is checked
-        os.environ["DISABLE_PTXAS_OPT"] = "1"
+    if quick:  # these take much of the time, and change nothing that is checked
+        os.environ.update(DISABLE_PTXAS_OPT="1", TRITON_DISABLE_LINE_INFO="1")
     failures = 0
     for capability in [int(word) for word in arguments if word.isdigit()] or CARDS:
         card = CARDS[capability]

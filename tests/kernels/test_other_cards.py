@@ -19,7 +19,7 @@ SOURCE = "".join(path.read_text() for path in (ROOT / "moe_ops/_kernels").rglob(
 KERNELS = set(re.findall(r"^def _?(\w+)_kernel\(", SOURCE, re.MULTILINE))
 
 
-@pytest.mark.parametrize("capability", [90, 80, 86, 89, pytest.param(100, marks=pytest.mark.every_version), 120])
+@pytest.mark.parametrize("capability", [90, 80, 86, 89, 100, 120])
 def test_every_kernel_compiles_and_fits(capability):
     command = [sys.executable, "-m", "tests.kernels.shared_memory", "--quick", str(capability)]
     result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
