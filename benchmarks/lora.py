@@ -150,6 +150,7 @@ def model_step(counts: tuple[int, ...], *, compiled: bool = False) -> Iterator[R
     stock.set_experts_implementation("grouped_mm")
     ours.set_experts_implementation("moe_ops")
     trainers = {"stock": _trainer(stock, compiled=False), "ours": _trainer(ours, compiled=compiled)}
+    timed = {}
     for count in counts:
         tokens = torch.randint(VOCABULARY, (max(count // 2048, 1), min(count, 2048)), device="cuda")
         works = {name: functools.partial(trainer, tokens) for name, trainer in trainers.items()}
@@ -160,7 +161,8 @@ def model_step(counts: tuple[int, ...], *, compiled: bool = False) -> Iterator[R
         check("the loss", results[:1], expected[:1], LOSS_TOLERANCE)
         check("the adapters' gradients", _joined(results[1:]), _joined(expected[1:]), GRADIENT_TOLERANCE)
         del results, expected
-        wall = compare_ms(works)
+        timed[count] = works, compare_ms(works), error
+    for count, (works, wall, error) in timed.items():
         inside, peak = ({name: measure(work) for name, work in works.items()} for measure in (kernel_ms, peak_mib))
         yield {
             "table": f"LoRA under PEFT, {MODEL_LAYERS} layers of Qwen3-30B-A3B",

@@ -1,5 +1,6 @@
 """The expert layer at the sizes where the host matters: small steps, a few tokens, and `generate`."""
 
+import copy
 import functools
 from collections.abc import Callable, Iterator
 
@@ -115,38 +116,41 @@ def forward(tokens: int) -> Iterator[Row]:
 
 
 def generate() -> Iterator[Row]:
-    """Four Qwen3-30B-A3B layers with random weights, which differ from stock in `experts_implementation` alone."""
+    """Four Qwen3-30B-A3B layers with random weights: stock, with our experts alone, and after `optimize`."""
     import transformers
 
-    from moe_ops.integrations.transformers import register
+    from moe_ops.integrations.transformers import optimize, register
 
     from .hf_model import FULL
 
     register()
     config = transformers.Qwen3MoeConfig(**FULL, num_hidden_layers=4, norm_topk_prob=True)
     with torch.device("cuda"):
-        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
-    names, new_tokens = {"stock": model.config._experts_implementation, "ours": "moe_ops"}, 24
+        stock = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+    shared = {id(parameter): parameter for parameter in stock.parameters()}
+    models = {"stock": stock, **{label: copy.deepcopy(stock, dict(shared)) for label in ("experts", "optimize")}}
+    models["experts"].set_experts_implementation("moe_ops")
+    optimize(models["optimize"])
+    new_tokens = 24
 
     def run(label: str, prompt: Tensor, count: int = new_tokens, **options: bool) -> object:
-        model.set_experts_implementation(names[label])
-        return model.generate(
+        return models[label].generate(
             prompt, min_new_tokens=count, max_new_tokens=count, do_sample=False, pad_token_id=0, **options
         )
 
     for batch in (1, 8):
         prompt = torch.randint(1, config.vocab_size, (batch, 16), device="cuda")
-        stock, ours = (
-            run(label, prompt, 1, output_logits=True, return_dict_in_generate=True).logits for label in names
-        )
-        # In bf16 a token with near-tied scores may go to another expert.
-        check("generate", ours, stock, 0.1)
-        ms = compare_ms({label: functools.partial(run, label, prompt) for label in names}, runs=2, rounds=5)
+        logits = {
+            label: run(label, prompt, 1, output_logits=True, return_dict_in_generate=True).logits for label in models
+        }
+        for label in models:  # in bf16 a token with near-tied scores may go to another expert
+            check(label, logits[label], logits["stock"], 0.1)
+        ms = compare_ms({label: functools.partial(run, label, prompt) for label in models}, runs=1, rounds=4)
         yield {
             "table": "generate",
             "batch": batch,
-            **{f"{label} ms per token": value / new_tokens for label, value in ms.items()},
-            "speed-up": ms["stock"] / ms["ours"],
+            "stock ms per token": ms["stock"] / new_tokens,
+            **{f"{label} speed-up": ms["stock"] / ms[label] for label in ("experts", "optimize")},
         }
 
 
