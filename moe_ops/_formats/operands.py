@@ -62,7 +62,7 @@ class Rows(NamedTuple):
 
 
 class Weight(NamedTuple):
-    """Each expert's `[K, N]` matrix, and what belongs to it."""
+    """Each expert's `[K, N]` matrix, and what belongs to it. An `Encoded` weight stands in for `data`."""
 
     data: Tensor
     bias: Tensor | None = None

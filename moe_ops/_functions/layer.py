@@ -1,22 +1,35 @@
 """The grouped products and the expert layer."""
 
 from collections.abc import Callable, Sequence
+from typing import TypeGuard
 
 import torch
 from torch import Tensor
 
+from .._formats.encoded import QuantizedWeight, quantize_weight
 from .._formats.operands import LoRA, Maps
 from .._ops.adapters import adapters_of, spelled
 from .._ops.arguments import refuse_tensors
-from .._ops.layer import Options, Parameters, run_layer
+from .._ops.encodings import encodings_of, stand_in
+from .._ops.layer import Options, Parameters, stepwise
+from .._ops.quantized_mm import multiply_encoded
 from .._ops.shortcut import experts_at_once
 
-__all__ = ["LoRA", "experts", "grouped_mm", "grouped_mm_wgrad_", "quantize", "scaled_grouped_mm"]
+__all__ = [
+    "LoRA",
+    "QuantizedWeight",
+    "experts",
+    "grouped_mm",
+    "grouped_mm_wgrad_",
+    "quantize",
+    "quantize_weight",
+    "scaled_grouped_mm",
+]
 
 
 def grouped_mm(
     x: Tensor,
-    w: Tensor,
+    w: Tensor | QuantizedWeight,
     offsets: Tensor,
     bias: Tensor | None = None,
     *,
@@ -28,8 +41,11 @@ def grouped_mm(
 
     `offsets` `[E]` holds each group's end. Rows past the last come out as zeros. With `fp8` set to `"tensor"`, `"row"`
     or `"block"`, the product and both gradient products run in fp8 under that scaling recipe. `lora` adapts
-    `w.mT`, so its `a` is `[E, r, K]` and its `b` is `[E, N, r]`.
+    `w.mT`, so its `a` is `[E, r, K]` and its `b` is `[E, N, r]`. `w` may be the `mT` of a `QuantizedWeight`.
     """
+    if isinstance(w, QuantizedWeight):
+        adapter = spelled("grouped_mm", "lora", lora)
+        return multiply_encoded(x, w, offsets, bias, out_dtype=out_dtype, fp8=fp8, lora=adapter)
     if lora is not None:
         return torch.ops.moe.lora_grouped_mm(x, w, offsets, *spelled("grouped_mm", "lora", lora), bias, out_dtype, fp8)
     return torch.ops.moe.grouped_mm(x, w, offsets, bias, out_dtype, fp8)
@@ -40,12 +56,16 @@ def grouped_mm_wgrad_(out: Tensor, x: Tensor, dy: Tensor, offsets: Tensor) -> No
     torch.ops.moe.grouped_mm_wgrad_(out, x, dy, offsets)
 
 
+def _as_stored(w: Tensor | QuantizedWeight) -> TypeGuard[QuantizedWeight]:
+    return isinstance(w, QuantizedWeight) and not w.transposed
+
+
 def experts(
     x: Tensor,
     expert_ids: Tensor,
     probs: Tensor,
-    w_up: Tensor,
-    w_down: Tensor,
+    w_up: Tensor | QuantizedWeight,
+    w_down: Tensor | QuantizedWeight,
     *,
     activation: str | Callable[[Tensor], Tensor] = "swiglu",
     up_bias: Tensor | None = None,
@@ -62,23 +82,32 @@ def experts(
     `w_up` is `[E, 2I, H]` with the gate half first, or `[E, I, H]` for an ungated activation; `w_down` is `[E, H, I]`.
     `activation` is `"swiglu"`, `"geglu"`, `"geglu_tanh"`, `"reglu"`, `"swiglu_oss"` (interleaved, with `alpha` and
     `limit`), the ungated `"relu2"`, `"gelu"`, `"silu"`, `"relu"`, or a function from the up projection to `[R, I]`.
-    `up_lora` and `down_lora` adapt the two weights, which are never merged with them.
+    `up_lora` and `down_lora` adapt the two weights, which are never merged with them. Each weight may be a
+    `QuantizedWeight`.
     """
     refuse_tensors("experts", alpha=alpha, limit=limit)
     adapters = adapters_of("experts", up_lora, down_lora)
     parameters = Parameters(w_up, w_down, up_bias, down_bias)
-    if fp8 is None and capacity is None and not torch.compiler.is_compiling():
+    dense = not (isinstance(w_up, QuantizedWeight) or isinstance(w_down, QuantizedWeight))
+    if dense and fp8 is None and capacity is None and not torch.compiler.is_compiling():
         out = experts_at_once(x, expert_ids, probs, parameters, (activation, alpha, limit), adapters)
         if out is not None:
             return out
     if not callable(activation):
-        layer = x, expert_ids, probs, w_up, w_down, activation, up_bias, down_bias, fp8, capacity, alpha, limit
-        return torch.ops.moe.experts(*layer) if adapters is None else torch.ops.moe.experts(*layer, *adapters)
-    *maps, _ = torch.ops.moe._route_layer(x, expert_ids, probs, *parameters, fp8, capacity)
+        settings = activation, up_bias, down_bias, fp8, capacity, alpha, limit, *(() if adapters is None else adapters)
+        if dense:
+            return torch.ops.moe.experts(x, expert_ids, probs, w_up, w_down, *settings)
+        if _as_stored(w_up) and _as_stored(w_down):
+            encodings = encodings_of(w_up, w_down)
+            return torch.ops.moe.quantized_experts(x, expert_ids, probs, w_up.data, w_down.data, *encodings, *settings)
+    like = stand_in(w_up), stand_in(w_down)
+    if not callable(activation):
+        torch.ops.moe._check_layer(x, expert_ids, probs, *like, activation, alpha, limit)
+    *maps, _ = torch.ops.moe._route_layer(x, expert_ids, probs, *like, up_bias, down_bias, fp8, capacity)
     if adapters is not None:
-        torch.ops.moe._check_adapters(w_up, w_down, *adapters, "experts")
+        torch.ops.moe._check_adapters(*like, *adapters, "experts")
     options = Options(activation, alpha, limit, fp8, adapters=adapters)
-    return run_layer("experts", x, Maps(*maps), probs, parameters, options)
+    return stepwise("experts", x, Maps(*maps), probs, parameters, options)
 
 
 def quantize(x: Tensor, block: Sequence[int], *, dtype: torch.dtype = torch.float8_e4m3fn) -> tuple[Tensor, Tensor]:

@@ -31,6 +31,9 @@ class Problem(NamedTuple):
     # The rank of an adapter whose product joins the reduction, and whether it can be loaded as the weight is.
     rank: int = 0
     adapter_alike: bool = False
+    # A quantised weight's format, and its order if the main loop decodes it. Otherwise the kernel reads a dense copy.
+    encoding: str | None = None
+    decodes: str | None = None
 
     @property
     def group_rows(self) -> int:

@@ -13,6 +13,10 @@ _FEW_ROWS = 32
 _PERMUTE_COST = 2048
 # Up to so many tokens and slots, a forward pass finds each expert's rows without sorting.
 FEW_TOKENS, FEW_SLOTS = 16, 256
+# Above so many rows in a group, decoding a quantised weight once costs less than decoding it for each tile of rows.
+_DECODING_ROWS = 256
+# The most that is decoded at a time, unless one expert is larger.
+_SCRATCH_BYTES = 256 << 20
 
 
 def _is_roomy(card: Card) -> bool:
@@ -114,6 +118,33 @@ def _few_tokens(problem: Problem, card: Card) -> Choice:
     return Choice(problem.kind, _fit(card, tiles, width), "a few tokens need no sort")
 
 
+def expands(rows: int, experts: int) -> bool:
+    """Whether a quantised weight goes through a scratch buffer."""
+    return rows > _DECODING_ROWS * experts
+
+
+def window_experts(experts: int, expert_bytes: int) -> int:
+    """How many experts the scratch buffer holds: as few as need no further window."""
+    return cdiv(experts, cdiv(experts, max(1, _SCRATCH_BYTES // expert_bytes)))
+
+
+def _decoding(problem: Problem, card: Card) -> Choice:
+    """Each tile of rows decodes the weight again, so one should hold a whole group, of a size that varies."""
+    few, roomy, width = problem.kind.startswith("few_"), _is_roomy(card), problem.width
+    rows = 16 if few else block_for(3 * problem.group_rows // 2, 128 if width == 2 else 32, 16)
+    if width > 2:
+        tiles = Tiles(rows, 32, 32, 4, 2, residents=2)
+    elif rows <= 32:
+        tiles = Tiles(rows, 64, 128, 4, 4, residents=4 if roomy else 2)
+    elif problem.decodes == "nk":
+        tiles = Tiles(rows, 128, 64, 4 if roomy else 8, 4, residents=2 if roomy else 1)
+    else:
+        tiles = Tiles(rows, 128, 64, 4 if roomy else 8, 3, residents=2 if roomy else 1)
+    tiles = tiles._replace(cols=_narrowed(tiles.cols, problem.cols), depth=block_for(problem.depth, tiles.depth, 32))
+    kernel = "grouped_mm" if problem.kind in ("product", "down_backward") else problem.kind
+    return Choice(kernel, tiles, "with few rows, the main loop decodes the weight")
+
+
 def _narrow(problem: Problem, card: Card) -> Choice:
     """As tall as the product that it feeds, so that the two share a tile table."""
     rows, width = _triton_product("narrow", problem, card).tiles.rows, problem.width
@@ -182,6 +213,8 @@ _SELECTORS: dict[str, Callable[[Problem, Card], Choice]] = {
 
 
 def select(problem: Problem, card: Card) -> Choice:
+    if problem.decodes:
+        return _decoding(problem, card)
     choice = hand_scheduled(problem, card)
     if isinstance(choice, Choice):
         return choice
@@ -199,6 +232,8 @@ def choose(run: Runner, problem: Problem) -> Choice:
     choice = select(problem, run.card)
     rows, cols, depth, warps, stages, _, _ = choice.tiles
     adapter = f", with an adapter of rank {problem.rank}" if problem.rank else ""
+    if problem.encoding:
+        adapter += f", in {problem.encoding}{'' if problem.decodes else ' through a scratch buffer'}"
     run.note(
         f"{problem.kind} of {problem.groups} x [{problem.depth}, {problem.cols}] for about {problem.rows} "
         f"{'gathered ' if problem.gathered else ''}rows{adapter} -> {choice.kernel}, "

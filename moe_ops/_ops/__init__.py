@@ -3,7 +3,20 @@
 Importing this defines every one, so that any exported program can load.
 """
 
-from . import dispatch, experts, external, fp8, grouped_mm, loss, permute, quantize, route, scaled_mm, sharded_loss
+from . import (
+    dispatch,
+    experts,
+    external,
+    fp8,
+    grouped_mm,
+    loss,
+    permute,
+    quantize,
+    quantized_experts,
+    route,
+    scaled_mm,
+    sharded_loss,
+)
 
 __all__ = [
     "dispatch",
@@ -14,6 +27,7 @@ __all__ = [
     "loss",
     "permute",
     "quantize",
+    "quantized_experts",
     "route",
     "scaled_mm",
     "sharded_loss",

@@ -10,7 +10,7 @@ from .._plain.activations import ACTIVATIONS
 from .adapters import Adapters, check_adapters
 from .checks import FLOATS, INTEGERS, Checks, surely
 from .dtypes import cast_weight, operand_dtype
-from .fused_layer import WEIGHTS
+from .fused_layer import ACTIVATION, WEIGHTS
 from .layer import Parameters, routed_experts
 from .library import composite, needs_grad, ops
 from .route import Routed, checked_route
@@ -78,6 +78,23 @@ def _route_layer(
     check = Checks("experts")
     check_layer(check, x, expert_ids, probs, Parameters(w_up, w_down, up_bias, down_bias), fp8=fp8, activation=None)
     return checked_route(check, expert_ids, int(w_up.shape[0]), 1, capacity)
+
+
+@composite(f"_check_layer(Tensor x, Tensor expert_ids, Tensor probs, Tensor w_up, Tensor w_down, {ACTIVATION}) -> ()")
+def _check_layer(
+    x: Tensor,
+    expert_ids: Tensor,
+    probs: Tensor,
+    w_up: Tensor,
+    w_down: Tensor,
+    activation: str,
+    alpha: float,
+    limit: float,
+) -> None:
+    """What `_route_layer` leaves unchecked of a named activation."""
+    check = Checks("experts")
+    check_layer(check, x, expert_ids, probs, Parameters(w_up, w_down, None, None), fp8=None, activation=activation)
+    check_gate(check, alpha, limit)
 
 
 @composite(

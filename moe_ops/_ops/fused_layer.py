@@ -1,6 +1,7 @@
 """The expert layer as inner ops. Backward keeps only `x`, the pre-activation and the routing.
 
 Each op has a second schema with adapters, of which backward also keeps the packed factors and the projected rows.
+Each of those has another for quantised weights, in which `w_up` and `w_down` are their data.
 """
 
 import functools
@@ -16,6 +17,7 @@ from .._plain.activations import ACTIVATIONS, activation_of
 from .._runtime.dtypes import sum_dtype
 from .adapters import ADAPTERS, Adapters, adapted_of, factor_gradients_like, kept_like
 from .checks import check_maps, check_offsets
+from .encodings import ENCODINGS, Encodings, pin_weights
 from .library import composite, inner, ops, pin
 
 MAPS = "Tensor row_of_slot, Tensor slot_of_row, Tensor offsets"
@@ -44,9 +46,12 @@ def _tensors(count: int) -> str:
     return f"({', '.join(['Tensor'] * count)})"
 
 
+def _weights(w_up: Tensor, w_down: Tensor, encodings: Encodings | None = None) -> tuple[Any, Any]:
+    return (w_up, w_down) if encodings is None else encodings.weights(w_up, w_down)
+
+
 def _mlps(
-    w_up: Tensor,
-    w_down: Tensor,
+    weights: tuple[Tensor, Tensor],
     activation: str,
     alpha: float,
     limit: float,
@@ -55,7 +60,7 @@ def _mlps(
     adapters: Adapters | None = None,
     packed: Adapters | None = None,
 ) -> Mlps:
-    up, down = (packed or adapters or Adapters()).pair()
+    (w_up, w_down), (up, down) = weights, (packed or adapters or Adapters()).pair()
     curve = activation_of(activation, alpha, limit)
     return Mlps(Weight(w_up.mT, up_bias, adapter=up), curve, Weight(w_down.mT, down_bias, adapter=down))
 
@@ -106,8 +111,10 @@ def _targets(
     return LayerTargets(x_dtype, probs_dtype, up, down, up_bias_dtype)
 
 
-_BUNDLES: dict[str, Any] = dict(maps=Maps, mlps=_mlps, targets=_targets, curve=activation_of)
+_BUNDLES: dict[str, Any] = dict(maps=Maps, weights=_weights, mlps=_mlps, targets=_targets, curve=activation_of)
 _ADAPTED_BUNDLES = dict(_BUNDLES, adapters=Adapters)
+_QUANTIZED_BUNDLES = dict(_BUNDLES, encodings=Encodings)
+_BOTH_BUNDLES = dict(_ADAPTED_BUNDLES, encodings=Encodings)
 
 
 def _check_values(maps: Maps) -> None:
@@ -126,17 +133,20 @@ _routed_op = functools.partial(
 
 @_routed_op(f"_experts({_ROUTED}) -> {_tensors(2)}", bundles=_BUNDLES)
 @_routed_op(f"_adapted_experts({_ROUTED}, {_ADAPTING}) -> {_tensors(8)}", bundles=_ADAPTED_BUNDLES)
+@_routed_op(f"_quantized_experts({_ROUTED}, {ENCODINGS}) -> {_tensors(2)}", bundles=_QUANTIZED_BUNDLES)
+@_routed_op(f"_quantized_adapted_experts({_ROUTED}, {ENCODINGS}, {_ADAPTING}) -> {_tensors(8)}", bundles=_BOTH_BUNDLES)
 def _experts(
     x: Tensor,
     maps: Maps,
-    w_up: Tensor,
-    w_down: Tensor,
+    weights: tuple[Tensor, Tensor],
     save: bool,
     adapters: Adapters | None = None,
     transposed: bool = False,
 ) -> tuple[Tensor, ...]:
     """The output, the pre-activation if `save` asks for it, and what is kept of each adapter."""
-    pin(x.shape[1], maps.row_of_slot.shape[1], *w_up.shape, *w_down.shape)
+    w_up, w_down = weights
+    pin(x.shape[1], maps.row_of_slot.shape[1])
+    pin_weights(*weights)
     kept_rows = maps.slot_of_row.shape[0] if save else 0
     kept = [
         each
@@ -156,13 +166,16 @@ _few_op = functools.partial(
 
 @_few_op(f"_few_tokens({_FEW}) -> Tensor", bundles=_BUNDLES)
 @_few_op(f"_adapted_few_tokens({_FEW}, {ADAPTERS}) -> Tensor", bundles=_ADAPTED_BUNDLES)
+@_few_op(f"_quantized_few_tokens({_FEW}, {ENCODINGS}) -> Tensor", bundles=_QUANTIZED_BUNDLES)
+@_few_op(f"_quantized_adapted_few_tokens({_FEW}, {ENCODINGS}, {ADAPTERS}) -> Tensor", bundles=_BOTH_BUNDLES)
 def _few_tokens(
-    x: Tensor, expert_ids: Tensor, w_up: Tensor, w_down: Tensor, adapters: Adapters | None = None
+    x: Tensor, expert_ids: Tensor, weights: tuple[Tensor, Tensor], adapters: Adapters | None = None
 ) -> Tensor:
     """The layer without a routing, for a call that needs no gradient."""
-    pin(x.shape[1], expert_ids.shape[1], *w_up.shape, *w_down.shape)
+    pin(x.shape[1], expert_ids.shape[1])
+    pin_weights(*weights)
     pin(*(size for factor in (adapters or Adapters()).factors() if factor is not None for size in factor.shape))
-    return x.new_empty(x.shape[0], w_down.shape[1])
+    return x.new_empty(x.shape[0], weights[1].shape[1])
 
 
 _backward_op = functools.partial(
@@ -176,6 +189,17 @@ _VARYING = ("grad", "hidden", "x", "row_of_slot", "slot_of_row", "probs")
     f"_adapted_experts_backward({_SAVED}, {_ADAPTING}, {_KEPT}, {_ORDERS}, {_TARGETS}) -> {_tensors(9)}",
     varying=(*_VARYING, "up_projected", "down_projected"),
     bundles=dict(_ADAPTED_BUNDLES, packed=_packed, adapted=_adapted),
+)
+@_backward_op(
+    f"_quantized_experts_backward({_SAVED}, {ENCODINGS}, {_TARGETS}) -> {_tensors(5)}",
+    varying=_VARYING,
+    bundles=_QUANTIZED_BUNDLES,
+)
+@_backward_op(
+    f"_quantized_adapted_experts_backward({_SAVED}, {ENCODINGS}, {_ADAPTING}, {_KEPT}, {_ORDERS}, {_TARGETS})"
+    f" -> {_tensors(9)}",
+    varying=(*_VARYING, "up_projected", "down_projected"),
+    bundles=dict(_BOTH_BUNDLES, packed=_packed, adapted=_adapted),
 )
 def _experts_backward(
     x: Tensor,

@@ -2,11 +2,12 @@
 
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from .._formats import RECIPES
+from .._formats.encoded import Encoded
 from .._formats.operands import LoRA, Maps
 from .._plain.activations import activate, activation_of
 from . import layer_gradient, lora_grouped_mm  # noqa: F401  (these define ops)
@@ -17,13 +18,14 @@ from .dtypes import cast_weight, is_transposed, operand_dtype
 from .fp8 import Source, fp8_linear
 from .fused_layer import ACTIVATION, MAPS, WEIGHTS
 from .library import composite, needs_grad, ops
+from .quantized_mm import multiply_encoded
 
 
 class Parameters(NamedTuple):
-    """The experts' weights `[E, out, in]` and biases."""
+    """The experts' weights `[E, out, in]` and biases. Only `stepwise` takes an `Encoded` weight."""
 
-    w_up: Tensor
-    w_down: Tensor
+    w_up: Any
+    w_down: Any
     up_bias: Tensor | None
     down_bias: Tensor | None
 
@@ -44,23 +46,26 @@ def _activate_plainly(hidden: Tensor, *, activation: str, alpha: float, limit: f
     return activate(hidden, activation_of(activation, alpha, limit))[0]
 
 
-def _stepwise(op: str, x: Tensor, maps: Maps, probs: Tensor | None, parameters: Parameters, options: Options) -> Tensor:
-    """The layer as separate ops: for a Python activation, and for fp8, which quantises between the products."""
+def stepwise(op: str, x: Tensor, maps: Maps, probs: Tensor | None, parameters: Parameters, options: Options) -> Tensor:
+    """The layer as separate ops: for a Python activation, for fp8, and if only one weight is quantised."""
     w_up, w_down, up_bias, down_bias = parameters
     row_of_slot, slot_of_row, offsets = maps
     activation, fp8 = options.activation, options.fp8
     up_lora, down_lora = (None, None) if options.adapters is None else options.adapters.pair()
-    if options.adapters is not None and isinstance(activation, str):
-        # An adapter reads the activation unquantised.
+    encoded = isinstance(w_up, Encoded) or isinstance(w_down, Encoded)
+    if (encoded or options.adapters is not None) and isinstance(activation, str):
+        # Adapters and the products by quantised weights take the activation's result as it is.
         activation = functools.partial(
             _activate_plainly, activation=activation, alpha=options.alpha, limit=options.limit
         )
 
-    def project(source: Source, w: Tensor, bias: Tensor | None, lora: LoRA | None) -> Tensor:
+    def project(source: Source, w: Tensor | Encoded, bias: Tensor | None, lora: LoRA | None) -> Tensor:
         if fp8 is not None and not callable(activation):
             return fp8_linear(source, w.mT, offsets, bias, source.data.dtype, RECIPES[fp8])
         # Public ops, in which the graph passes can still find a named activation.
         rows = source.data if source.slot_of_row is None else ops.permute(source.data, row_of_slot, slot_of_row)
+        if isinstance(w, Encoded):
+            return multiply_encoded(rows, w.mT, offsets, bias, fp8=fp8, lora=lora)
         if lora is not None:
             return ops.lora_grouped_mm(rows, w.mT, offsets, lora.a, lora.b, lora.scale, bias, None, fp8)
         return ops.grouped_mm(rows, w.mT, offsets, bias, None, fp8)
@@ -115,7 +120,7 @@ def routed_experts(
     adapters = None if up_a is None and down_a is None else Adapters(up_a, up_b, up_scale, down_a, down_b, down_scale)
     if fp8 is not None or (adapters and any(surely(size == 0) for size in (*w_up.shape, *w_down.shape))):
         options = Options(activation, alpha, limit, fp8, probs_first, adapters=adapters)
-        return _stepwise("experts", x, maps, probs, Parameters(w_up, w_down, up_bias, down_bias), options)
+        return stepwise("experts", x, maps, probs, Parameters(w_up, w_down, up_bias, down_bias), options)
     save = needs_grad(x, probs, w_up, w_down, up_bias, down_bias) or bool(adapters and needs_grad(*adapters.factors()))
     (up, up_master), (down, down_master) = cast_weight(w_up, dtype), cast_weight(w_down, dtype)
     op = ops._experts if adapters is None else ops._adapted_experts
@@ -142,6 +147,6 @@ def run_layer(op: str, x: Tensor, maps: Maps, probs: Tensor, parameters: Paramet
     """For Python code, which Dynamo may trace. `op` is the name under which errors are raised."""
     activation, alpha, limit, fp8, probs_first, _, adapters = options
     if callable(activation):
-        return _stepwise(op, x, maps, probs, parameters, options)
+        return stepwise(op, x, maps, probs, parameters, options)
     layer = (x, *maps, probs, *parameters, activation, alpha, limit, probs_first, fp8)
     return ops._routed_experts(*layer) if adapters is None else ops._routed_adapted_experts(*layer, *adapters)

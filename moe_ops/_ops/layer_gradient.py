@@ -9,10 +9,19 @@ from .._runtime.dtypes import sum_dtype
 from . import fused_layer  # noqa: F401  (defines the ops)
 from .adapters import Adapters, as_factor, gradient_order
 from .dtypes import target_of
+from .encodings import Encodings
 from .library import backward_of, detached, ops
 from .permute import as_single_choice
 
 _FACTORS = ("up_a", "up_b", "down_a", "down_b")
+
+
+def _passes(*, quantized: bool, adapted: bool) -> tuple[Any, Any]:
+    if quantized and adapted:
+        return ops._quantized_adapted_experts, ops._quantized_adapted_experts_backward
+    if quantized:
+        return ops._quantized_experts, ops._quantized_experts_backward
+    return (ops._adapted_experts, ops._adapted_experts_backward) if adapted else (ops._experts, ops._experts_backward)
 
 
 def keep(
@@ -37,32 +46,42 @@ def keep(
     save: bool = False,
     adapters: Adapters | None = None,
     transposed: bool = False,
+    encodings: Encodings | None = None,
 ) -> None:
     if expert_ids is None:
         ctx.mark_non_differentiable(*output[1:])
     ctx.save_for_backward(
         *(x, probs, w_up, w_down, up_bias, down_bias, expert_ids, row_of_slot, slot_of_row, offsets),
+        *(encodings.scales() if encodings else ()),
         *(adapters.factors() if adapters else ()),
         *(output[1:] if save else ()),
     )
+    ctx.formats = encodings and (encodings.up_format, encodings.down_format)
     ctx.adapters = adapters and (adapters.up_scale, adapters.down_scale, transposed)
     ctx.activation, ctx.probs_first = (activation, alpha, limit), probs_first
     ctx.up, ctx.down = target_of(w_up, up_master), target_of(w_down, down_master)
 
 
+@backward_of("_quantized_adapted_few_tokens", setup=keep)
+@backward_of("_quantized_adapted_experts", setup=keep)
+@backward_of("_quantized_few_tokens", setup=keep)
+@backward_of("_quantized_experts", setup=keep)
 @backward_of("_adapted_few_tokens", setup=keep)
 @backward_of("_adapted_experts", setup=keep)
 @backward_of("_few_tokens", setup=keep)
 @backward_of("_experts", setup=keep)
 def gradient(ctx: Any, wanted: set[str], grad: Tensor, *of_kept: None) -> dict[str, Tensor]:
     x, probs, w_up, w_down, up_bias, down_bias, expert_ids, row_of_slot, slot_of_row, offsets, *kept = ctx.saved_tensors
-    forward, backward, orders = ops._experts, ops._experts_backward, {}
-    adapting: tuple[Any, ...] = ()
+    forward, backward = _passes(quantized=bool(ctx.formats), adapted=bool(ctx.adapters))
+    orders = {}
+    extras: tuple[Any, ...] = ()
+    if ctx.formats:
+        up_scales, down_scales, kept = kept[:2], kept[2:4], kept[4:]
+        extras = (ctx.formats[0], *up_scales, ctx.formats[1], *down_scales)
     if ctx.adapters:
-        forward, backward = ops._adapted_experts, ops._adapted_experts_backward
         (up_a, up_b, down_a, down_b, *kept), (up_scale, down_scale, transposed) = kept, ctx.adapters
         adapters = Adapters(up_a, up_b, up_scale, down_a, down_b, down_scale)
-        adapting = (*adapters, transposed)
+        extras += (*adapters, transposed)
         orders = {name: gradient_order(getattr(adapters, name), name, wanted) for name in _FACTORS}
     # A program that was exported without gradients has kept less.
     if expert_ids is not None:
@@ -72,7 +91,7 @@ def gradient(ctx: Any, wanted: set[str], grad: Tensor, *of_kept: None) -> dict[s
     maps = Maps(row_of_slot, slot_of_row, offsets)
     if not kept:
         weights = w_up, w_down, up_bias, down_bias, None, None
-        _, *kept = forward(x, *maps, probs, *weights, *ctx.activation, ctx.probs_first, True, *adapting)
+        _, *kept = forward(x, *maps, probs, *weights, *ctx.activation, ctx.probs_first, True, *extras)
     hidden, *of_adapters = kept
     grad = grad.contiguous()
     weights_bias = down_bias is not None and probs is not None and not ctx.probs_first
@@ -87,7 +106,7 @@ def gradient(ctx: Any, wanted: set[str], grad: Tensor, *of_kept: None) -> dict[s
     probs_dtype = None if "probs" not in wanted else sum_dtype(x.dtype) if weights_bias else probs.dtype
     found["x"], found["probs"], d_up, d_down, found["up_bias"], *d_factors = detached(
         backward.__name__,
-        *(grad, hidden, x, *maps, probs, w_up, w_down, *ctx.activation, *adapting, *of_adapters, *orders.values()),
+        *(grad, hidden, x, *maps, probs, w_up, w_down, *ctx.activation, *extras, *of_adapters, *orders.values()),
         x_dtype=x.dtype if "x" in wanted else None,
         probs_dtype=probs_dtype,
         up_dtype=ctx.up.dtype if wanted & {"w_up", "up_master"} else None,

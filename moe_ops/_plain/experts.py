@@ -59,7 +59,7 @@ def experts(
 
 def few_tokens(x: Tensor, expert_ids: Tensor, probs: Tensor, mlps: Mlps) -> Tensor:
     slots = expert_ids.numel()
-    row_of_slot, slot_of_row, offsets, _ = route(expert_ids, len(mlps.up.data), slots, 1, slots)
+    row_of_slot, slot_of_row, offsets, _ = route(expert_ids, mlps.up.data.shape[0], slots, 1, slots)
     return experts(x, Maps(row_of_slot, slot_of_row, offsets), probs, mlps, probs_first=False, save=False)[0]
 
 

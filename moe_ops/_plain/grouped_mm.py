@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from .._formats.encoded import Encoded
 from .._formats.operands import Rows, Weight
 from . import widened
 from .permute import gathered, row_probs
@@ -28,9 +29,8 @@ def product(rows: Rows, weight: Weight, offsets: Tensor, out_dtype: torch.dtype)
     x_scales = None if rows.scales is None else rows.scales.expand(len(x), -1)
     for expert, group in groups(offsets):
         left = weight.format.decode_rows(x[group], None if x_scales is None else x_scales[group])
-        total = left @ weight.format.decode(
-            weight.data[expert], None if weight.scales is None else weight.scales[expert]
-        )
+        matrix = weight.data._matrix(expert, x.dtype) if isinstance(weight.data, Encoded) else weight.data[expert]
+        total = left @ weight.format.decode(matrix, None if weight.scales is None else weight.scales[expert])
         if weight.adapter is not None:
             assert rows.projected is not None
             total = total + widened(rows.projected[group]) @ widened(weight.adapter.b[expert]).T

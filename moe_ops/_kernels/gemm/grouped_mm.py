@@ -54,6 +54,7 @@ def multiply_groups(
     if run.is_empty(run.like(shape, out_dtype)) or (product.weight.bias is None and run.is_empty(product.rows.data)):
         return run.zeros(shape, out_dtype)
     out = run.empty(shape, out_dtype)
+    fusable = fusable and not product.expands
     fused = fusable and run.fuses_epilogues
     choice = choose(run, product.problem("product", out_dtype)._replace(fused=fused))
     arguments = dict(product.arguments(), table=groups.table(choice.tiles.rows), out=out, num_rows=groups.num_rows)

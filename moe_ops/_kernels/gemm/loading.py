@@ -9,6 +9,7 @@ import triton
 import triton.language as tl
 
 from ..common.fp8 import widen  # noqa: F401
+from ..common.scoping import constants_key
 from ..common.tiles import below, slots_of
 
 
@@ -30,6 +31,8 @@ class Right(NamedTuple):
     scales: Any
     scale_strides: Any
     adapter: Any = None  # [E, RANK, N], dense, in the product's `ADAPTER_ORDER`
+    # Of a quantised weight, whose tensors all lie as `[E, out, in]`: a factor for each `[E, out]`.
+    row_scales: Any = None
 
 
 class Product(NamedTuple):
@@ -59,11 +62,27 @@ class Product(NamedTuple):
     RANK: int = 0
     JOINED: bool = False
     ADAPTER_ORDER: str = "nk"  # or "kn"
+    # A quantised weight's device functions and sizes, and whether the reduction runs along its `out`.
+    VALUES: Any = None
+    FACTORS: Any = None
+    IN: int = 0
+    PER_BYTE: int = 0
+    BLOCK_ROWS: int = 0
+    BLOCK_COLS: int = 0
+    BACK: bool = False
+    # The strides of its data, its scales and its rows' factors, which Triton 3.6 could lose in a nested tuple.
+    DATA_EXPERT: int = 0
+    DATA_ROW: int = 0
+    DATA_COL: int = 0
+    SCALE_EXPERT: int = 0
+    SCALE_ROW: int = 0
+    SCALE_COL: int = 0
+    FACTOR_EXPERT: int = 0
+    FACTOR_ROW: int = 0
 
     @property
     def cache_key(self) -> str:
-        """Triton's cache would know the device functions by their names alone."""
-        return repr([getattr(part, "cache_key", part) for part in self])
+        return constants_key(self)
 
 
 class Operands(NamedTuple):

@@ -1,8 +1,7 @@
 """The main loop that every row-by-weight product shares, and what a program prepares for it."""
 
+import copy
 import functools
-import types
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,14 +10,18 @@ import triton.language as tl
 from torch import Tensor
 
 from ..._formats import DENSE
+from ..._formats.encoded import Encoded
 from ..._formats.operands import Rows, Weight, padded_rank
-from ..._runtime.runner import Config, Runner
+from ..._runtime.runner import Config, Runner, map_parts
 from ..common.fp8 import widen
+from ..common.scoping import device_function
 from ..common.tiles import sum_type
 from ..problem import Choice, Problem, Tiles
 from ..routing.schedule import locate
-from ..select import widens_fp8
+from ..select import expands, widens_fp8
 from . import loading
+from .decoding import coding_of, encoded_operand, multiply_decoding
+from .expanding import windows
 from .loading import Left, Operands, Product, Right, Tile, add_adapter, load_rows, source_rows, tile_columns
 
 
@@ -34,7 +37,10 @@ def multiply(operands: Operands, tile: Tile, P: tl.constexpr) -> tl.tensor:
     """A tile of `x @ w + bias`, with the format's scales and the adapter's product."""
     STEPS: tl.constexpr = (P.K + P.BK - 1) // P.BK + ((P.RANK + P.BK - 1) // P.BK if P.JOINED else 0)
     total = tl.zeros((P.BM, P.BN), P.SUM)
-    if STEPS > 0:
+    if P.VALUES is not None:
+        if STEPS > 0:
+            total = multiply_decoding(operands, tile, P)
+    elif STEPS > 0:
         if P.STEP_SCALES is not None:
             scales = P.STEP_SCALES(operands, tile, 0, P)
         for step in range(STEPS):
@@ -64,16 +70,6 @@ def multiply(operands: Operands, tile: Tile, P: tl.constexpr) -> tl.tensor:
     return total
 
 
-@functools.cache
-def _device_function(function: Callable[..., Any] | None) -> Any:
-    """A format's method, compiled with the names of `loading` in scope."""
-    if function is None:
-        return None
-    scoped = types.FunctionType(function.__code__, {**vars(loading), "__name__": function.__module__})
-    scoped.__qualname__, scoped.__annotations__ = function.__qualname__, function.__annotations__
-    return triton.jit(scoped)
-
-
 def precision(dtype: torch.dtype) -> str:
     return "tf32" if dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32" else "ieee"
 
@@ -101,14 +97,25 @@ class Multiplication:
         layout: str | None = None,
         paired: bool = False,
         summing: str | None = None,
+        may_expand: bool = True,
     ) -> None:
         self.run, self.rows, self.weight, self.layout, self.paired = run, rows, weight, layout, paired
         *stack, self.depth, self.cols = weight.data.shape
         self.experts = stack[0] if stack else 1
         self.summing = summing or weight.format.summing
         self.rank = padded_rank(weight.adapter) if weight.adapter else 0
+        # A quantised weight either expands into a scratch buffer, or is decoded in the main loop.
+        self.encoded = weight.data if isinstance(weight.data, Encoded) else None
+        self.expands = False
+        if self.encoded is not None and may_expand and self.depth and self.cols:
+            self.expands = expands(run.hint(rows.num_rows), self.experts)
 
     def _weight_order(self) -> str | None:
+        if self.encoded is not None:
+            width = self.rows.data.element_size()
+            if not (self.expands and self.run.card.tma and width == 2 and self.encoded._stored_shape[2] % 8 == 0):
+                return None
+            return "nk" if self.encoded.transposed else "kn"
         if self.run.tma_reads(self.weight.data.mT):
             return "nk"
         return "kn" if self.run.tma_reads(self.weight.data) else None
@@ -144,13 +151,18 @@ class Multiplication:
             vectors=self.weight.bias is not None,
             rank=self.rank,
             adapter_alike=self._joins(self._weight_order()),
+            encoding=None if self.encoded is None else self.encoded.format,
+            decodes=None if self.encoded is None or self.expands else "nk" if self.encoded.transposed else "kn",
         )
 
     def arguments(self) -> dict[str, Any]:
         data, bias, scales, _, adapter = self.weight
-        # A lone matrix gets any stride that a descriptor accepts.
-        strides = data.stride() if len(data.shape) == 3 else (16, *data.stride())
-        right = Right(data, strides, self.run.dense(bias), scales, _broadcast_strides(self.run, scales))
+        if self.encoded is not None:
+            right = encoded_operand(self.run, self.encoded)._replace(bias=self.run.dense(bias))
+        else:
+            # A lone matrix gets any stride that a descriptor accepts.
+            strides = data.stride() if len(data.shape) == 3 else (16, *data.stride())
+            right = Right(data, strides, self.run.dense(bias), scales, _broadcast_strides(self.run, scales))
         if adapter is not None:
             assert self.rows.projected is not None
             right = right._replace(adapter=adapter.b)
@@ -159,6 +171,10 @@ class Multiplication:
     def constants(self, tiles: Tiles, *, tma_store: bool = False, tma_loads: bool = True) -> Product:
         x, format, order = self.rows.data, self.weight.format, self._weight_order()
         widens = x.element_size() == 1 and widens_fp8(self.run.card, self.summing)
+        coding = (
+            {} if self.encoded is None else dict(coding_of(self.run, self.encoded), BACK=not self.encoded.transposed)
+        )
+        tma_loads = tma_loads and not coding
         reads_weights = tma_loads and (order == "nk" or (order == "kn" and not self.paired))
         joined = reads_weights and self._joins(order)
         return Product(
@@ -173,9 +189,9 @@ class Multiplication:
             SUM=sum_type(x.dtype),
             PRECISION="promoted" if self.summing == "promoted" and not widens else precision(x.dtype),
             WIDEN=widens,
-            DECODE=_device_function(format.decode_tile),
-            STEP_SCALES=_device_function(format.step_scales),
-            RESCALE=_device_function(format.rescale),
+            DECODE=device_function(format.decode_tile, loading),
+            STEP_SCALES=device_function(format.step_scales, loading),
+            RESCALE=device_function(format.rescale, loading),
             BM=tiles.rows,
             BN=tiles.cols,
             BK=tiles.depth,
@@ -183,6 +199,7 @@ class Multiplication:
             RANK=self.rank,
             JOINED=joined,
             ADAPTER_ORDER=self._adapter_order(),
+            **coding,
         )
 
     def configs(self, choice: Choice, *, tma_store: bool = False) -> list[Config]:
@@ -201,9 +218,22 @@ class Multiplication:
         self, kernel: Any, choice: Choice, arguments: dict[str, Any], *, tma_store: bool = False, **for_inductor: Any
     ) -> None:
         """Launches `kernel`, or the hand-scheduled one that `choice` puts in its place."""
-        if choice.hand_scheduled:
+        if self.expands:
+            self._launch_windows(kernel, choice, arguments, tma_store)
+        elif choice.hand_scheduled:
             from ..hopper.launching import launch_product
 
             launch_product(self.run, choice, arguments, self.constants(choice.tiles))
         else:
             self.run.launch(kernel, arguments, self.configs(choice, tma_store=tma_store), **for_inductor)
+
+    def _launch_windows(self, kernel: Any, choice: Choice, arguments: dict[str, Any], tma_store: bool) -> None:
+        """Each launch writes its own rows of the same results, which its runner must be told."""
+        results = ["hidden"] if choice.kernel.endswith("up_projection") else []
+        map_parts(lambda name, _: results.append(name), "out", arguments["out"])
+        run: Any = copy.copy(self.run)
+        run.launch = functools.partial(self.run.launch, updates=results)
+        choice, dtype = choice._replace(variants=()), self.rows.data.dtype
+        for weight, table in windows(self.run, self.weight, arguments["table"], dtype, self._adapter_order()):
+            dense = Multiplication(run, self.rows, weight, layout=self.layout, paired=self.paired)
+            dense.launch(kernel, choice, dict(arguments, w=dense.arguments()["w"], table=table), tma_store=tma_store)

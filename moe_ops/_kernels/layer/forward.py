@@ -68,9 +68,9 @@ def up_projection_kernel(
                 store_rows(Output(hidden, P.N, P.N), tl.zeros((16, P.BN), P.SUM), spare, num_rows, col)
 
 
-def up_product(run: Runner, rows: Rows, mlps: Mlps) -> Multiplication:
+def up_product(run: Runner, rows: Rows, mlps: Mlps, *, may_expand: bool = True) -> Multiplication:
     layout = mlps.activation.layout
-    return Multiplication(run, rows, mlps.up, layout=layout, paired=layout == "halves")
+    return Multiplication(run, rows, mlps.up, layout=layout, paired=layout == "halves", may_expand=may_expand)
 
 
 def permuted(run: Runner, tokens: Tensor, maps: Maps) -> Rows:

@@ -1,0 +1,167 @@
+"""Quantised experts against the same layer in frozen bf16, and gpt-oss-120b under LoRA on one card."""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import moe_ops
+
+from .shapes import LAYERS, Row, check, choices, randn, weights
+from .timing import Work, compare_graphed_ms, compare_ms, peak_mib
+
+FORMATS = ("fp8", "int8", "mxfp4", "nvfp4", "int4", "nf4")
+SHAPE, RANK = LAYERS["qwen3-30b"], 8
+# Different routings in one graph, so that a call does not find its experts in the L2 cache.
+ROUTINGS = 8
+
+
+def _contenders(formats: Sequence[str]) -> dict[str, Sequence[Any]]:
+    dense = weights(SHAPE)
+    return {"bf16": dense, **{format: [moe_ops.quantize_weight(w, format) for w in dense] for format in formats}}
+
+
+def _dequantized(pair: Sequence[moe_ops.QuantizedWeight]) -> list[Tensor]:
+    return [w.dequantize(torch.bfloat16) for w in pair]
+
+
+def _forward(x: Tensor, routings: Sequence[tuple[Tensor, Tensor]], pair: Sequence[Any]) -> list[Tensor]:
+    return [moe_ops.experts(x, *routing, *pair) for routing in routings]
+
+
+def forward(formats: Sequence[str], counts: Sequence[int] = (1, 16, 128)) -> Iterator[Row]:
+    contenders = _contenders(formats)
+    for tokens in counts:
+        routings = [choices(SHAPE._replace(T=tokens)) for _ in range(ROUTINGS)]
+        run = functools.partial(_forward, randn(tokens, SHAPE.H), routings)
+        for format in formats:
+            check(f"the forward pass in {format}", run(contenders[format]), run(_dequantized(contenders[format])))
+        ms = compare_graphed_ms({name: functools.partial(run, pair) for name, pair in contenders.items()})
+        for format in formats:
+            yield {
+                "table": "Quantised weights, forward in a CUDA graph",
+                "tokens": tokens,
+                "format": format,
+                "bf16 ms": ms["bf16"] / ROUTINGS,
+                "ms": ms[format] / ROUTINGS,
+                "speed-up": ms["bf16"] / ms[format],
+            }
+
+
+def _step(x: Tensor, ids: Tensor, probs: Tensor, upstream: Tensor, pair: Sequence[Any]) -> list[Tensor]:
+    y = moe_ops.experts(x, ids, probs, *pair)
+    return [y.detach(), *torch.autograd.grad(y, (x, probs), upstream)]
+
+
+def step(formats: Sequence[str], tokens: int) -> Iterator[Row]:
+    """With the gradients of the tokens and of the probabilities."""
+    contenders, (ids, probs) = _contenders(formats), choices(SHAPE._replace(T=tokens))
+    x, upstream = randn(tokens, SHAPE.H).requires_grad_(), randn(tokens, SHAPE.H)
+    run = functools.partial(_step, x, ids, probs.requires_grad_(), upstream)
+    for format in formats:
+        check(f"the step in {format}", run(contenders[format]), run(_dequantized(contenders[format])))
+    works: dict[str, Work] = {name: functools.partial(run, pair) for name, pair in contenders.items()}
+    ms, peak = compare_ms(works), {name: peak_mib(work) for name, work in works.items()}
+    for format in formats:
+        yield {
+            "table": "Quantised weights, the layer's step",
+            "tokens": tokens,
+            "format": format,
+            "bf16 ms": ms["bf16"],
+            "ms": ms[format],
+            "speed-up": ms["bf16"] / ms[format],
+            "extra MiB": peak[format] - peak["bf16"],
+        }
+
+
+class _PackedBlock(torch.nn.Module):
+    """gpt-oss's expert block, with random MXFP4 weights and an adapter on each."""
+
+    def __init__(self, config: Any) -> None:
+        super().__init__()
+        experts, width, inner = config.num_local_experts, config.hidden_size, config.intermediate_size
+        self.top_k, self.router = config.num_experts_per_tok, torch.randn(experts, width).bfloat16() * width**-0.5
+        self.weights, self.biases, self.factors = [], [], torch.nn.ParameterList()
+        for cols, depth in ((2 * inner, width), (width, inner)):
+            data = torch.randint(256, (experts, cols, depth // 2), dtype=torch.uint8)
+            scale = torch.randint(118, 121, (experts, cols, depth // 32), dtype=torch.uint8)
+            self.weights.append(moe_ops.QuantizedWeight("mxfp4", data, scale))
+            self.biases.append(torch.randn(experts, cols).bfloat16() * 0.02)
+            self.factors.extend([torch.randn(experts, RANK, depth) * depth**-0.5, torch.zeros(experts, cols, RANK)])
+
+    def forward(self, hidden: Tensor) -> tuple[Tensor, None]:
+        x, (up_a, up_b, down_a, down_b) = hidden.flatten(0, 1), self.factors
+        ids, probs = moe_ops.top_k(x @ self.router.T, self.top_k, renormalize=True)
+        y = moe_ops.experts(
+            x,
+            ids,
+            probs,
+            *self.weights,
+            activation="swiglu_oss",
+            up_bias=self.biases[0],
+            down_bias=self.biases[1],
+            up_lora=moe_ops.LoRA(up_a, up_b, 2.0),
+            down_lora=moe_ops.LoRA(down_a, down_b, 2.0),
+        )
+        return y.view_as(hidden), None
+
+
+def _gpt_oss(device: str, **settings: Any) -> Any:
+    """The configuration's defaults are gpt-oss-120b's. The model is built with one dense expert, which it loses."""
+    from transformers import AutoModelForCausalLM, GptOssConfig
+
+    with torch.device(device):
+        small = GptOssConfig(**dict(settings, num_local_experts=1, num_experts_per_tok=1, use_cache=False))
+        model = AutoModelForCausalLM.from_config(small, dtype=torch.bfloat16, attn_implementation="eager")
+        model.requires_grad_(False)
+        for layer in model.model.layers:
+            layer.mlp = _PackedBlock(GptOssConfig(**settings))
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    return model.train()
+
+
+def _trainer(model: Any, tokens: int) -> Callable[[], Tensor]:
+    optimizer = torch.optim.AdamW([each for each in model.parameters() if each.requires_grad], 1e-4, fused=True)
+    ids = torch.randint(model.config.vocab_size, (1, tokens + 1), device=model.device)
+
+    def train() -> Tensor:
+        hidden = model.model(ids[:, :-1]).last_hidden_state[0]
+        loss = moe_ops.linear_cross_entropy(hidden, model.lm_head.weight, ids[0, 1:])
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        return loss.detach()
+
+    return train
+
+
+def fine_tuning(tokens: int = 2048) -> Iterator[Row]:
+    """Whole steps: checkpointed layers, eager attention, the fused loss, and AdamW on fp32 adapters."""
+    model = _gpt_oss("cuda")
+    train = _trainer(model, tokens)
+    torch.cuda.reset_peak_memory_stats()
+    first = float(train())
+    ms, last = compare_ms({"step": train}, runs=2, rounds=1)["step"], float(train())
+    if not last < first:
+        raise AssertionError(f"the loss on one batch went from {first} to {last}")
+    yield {
+        "table": "gpt-oss-120b in MXFP4, with LoRA on every expert",
+        "tokens": tokens,
+        "rank": RANK,
+        "experts GiB": sum(w.nbytes for layer in model.model.layers for w in layer.mlp.weights) / 2**30,
+        "peak GiB": torch.cuda.max_memory_allocated() / 2**30,
+        "ms": ms,
+        "tokens/s": 1e3 * tokens / ms,
+        "first loss": first,
+        "last loss": last,
+    }
+
+
+JOBS: dict[str, Callable[[], Iterator[Row]]] = {
+    "quantized/forward": functools.partial(forward, FORMATS),
+    "quantized/step-2048": functools.partial(step, FORMATS, 2048),
+    "quantized/step-16384": functools.partial(step, FORMATS, 16384),
+    "quantized/gpt-oss-120b": fine_tuning,
+}

@@ -1,0 +1,30 @@
+"""e4m3 weights, with a scale for each 128 x 128 block, each row or each expert."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from ..fp8 import FP8_BLOCK, WHOLE
+from .quantized import Quantized
+
+if TYPE_CHECKING:
+    import triton.language as tl
+
+    from ..._kernels.common.codes import widen
+
+
+class Float8(Quantized):
+    name = "fp8"
+    data_dtype = torch.float8_e4m3fn
+    blocks = ((FP8_BLOCK, FP8_BLOCK), (1, WHOLE), (WHOLE, WHOLE))
+
+    def encode(self, dense: Tensor) -> tuple[Tensor, ...]:
+        scale = self.largest(dense) / 448
+        return self.divided(dense, scale).clamp(-448, 448).to(self.data_dtype), scale
+
+    @staticmethod
+    def tile_values(stored: tl.tensor) -> tl.tensor:
+        return widen(stored, True)

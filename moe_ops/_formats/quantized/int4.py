@@ -1,0 +1,39 @@
+"""Symmetric int4 weights as compressed-tensors packs them: eight in an int32, lowest first, each plus 8."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from ..fp8 import WHOLE
+from .quantized import Quantized
+
+if TYPE_CHECKING:
+    import triton.language as tl
+
+    from ..._kernels.common.codes import bf16_pairs, nibble_pairs
+
+
+class Int4(Quantized):
+    name = "int4"
+    data_dtype = torch.int32
+    packing = 8
+    blocks = ((1, 32), (1, 64), (1, 128), (1, WHOLE))
+
+    def values(self, data: Tensor) -> Tensor:
+        shifts = torch.arange(0, 32, 4, dtype=torch.int32, device=data.device)
+        return (((data.unsqueeze(2) >> shifts) & 15) - 8).flatten(1).float()
+
+    def encode(self, dense: Tensor) -> tuple[Tensor, ...]:
+        """A bf16 weight gets bf16 scales, as its checkpoints have."""
+        scale = (self.largest(dense) / 7.5).to(torch.bfloat16 if dense.dtype == torch.bfloat16 else torch.float32)
+        codes = (self.divided(dense, scale).round().clamp(-8, 7) + 8).long()
+        shifts = torch.arange(0, 32, 4, device=dense.device)
+        return (codes.unflatten(1, (dense.shape[1] // 8, 8)) << shifts).sum(2).to(self.data_dtype), scale
+
+    @staticmethod
+    def tile_values(stored: tl.tensor) -> tl.tensor:
+        # The last place of 128 in bf16 is 1, so a code in its mantissa adds to it.
+        return bf16_pairs(nibble_pairs(stored) | 0x43004300) - tl.full((), 136.0, tl.bfloat16)

@@ -1,0 +1,28 @@
+"""Symmetric int8 weights, with a scale for each row."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from ..fp8 import WHOLE
+from .quantized import Quantized
+
+if TYPE_CHECKING:
+    import triton.language as tl
+
+
+class Int8(Quantized):
+    name = "int8"
+    data_dtype = torch.int8
+    blocks = ((1, WHOLE),)
+
+    def encode(self, dense: Tensor) -> tuple[Tensor, ...]:
+        scale = self.largest(dense) / 127
+        return self.divided(dense, scale).round().clamp(-127, 127).to(self.data_dtype), scale
+
+    @staticmethod
+    def tile_values(stored: tl.tensor) -> tl.tensor:
+        return stored.to(tl.bfloat16)

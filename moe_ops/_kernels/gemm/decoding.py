@@ -1,0 +1,141 @@
+"""Decodes tiles of a quantised weight, and multiplies by them. `P` has the fields that `coding_of` returns."""
+
+from typing import Any
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ..._formats.encoded import Encoded
+from ..._formats.fp8 import WHOLE
+from ..._runtime.runner import Runner
+from ..common import codes
+from ..common.scoping import device_function
+from ..common.tiles import below
+from .loading import Operands, Right, Tile, load_rows, tile_columns
+
+# A block's side that no weight exceeds.
+_ENDLESS = 2**30
+
+
+@triton.jit
+def _row_factors(w: Right, expert: tl.tensor, rows: tl.tensor, live: tl.tensor, P: tl.constexpr) -> tl.tensor:
+    pointers = w.row_scales + expert * P.FACTOR_EXPERT + rows.to(tl.int64) * P.FACTOR_ROW
+    return tl.load(pointers, live, other=0.0).to(tl.float32)
+
+
+@triton.jit
+def decode_block(
+    w: Right,
+    expert: tl.tensor,
+    rows: tl.tensor,
+    live: tl.tensor,
+    start: tl.tensor,
+    COLS: tl.constexpr,
+    DTYPE: tl.constexpr,
+    BY_ROWS: tl.constexpr,
+    P: tl.constexpr,
+) -> tl.tensor:
+    """The `start`-th run of `COLS` weights in the stored `rows`, which lack their rows' scales unless `BY_ROWS`.
+
+    Rows that are not `live` are zeros. Columns past the end hold what the code 0 means.
+    """
+    BYTES: tl.constexpr = COLS // P.PER_BYTE
+    places = (start * BYTES + tl.arange(0, BYTES))[None, :]
+    data = w.data + expert * P.DATA_EXPERT
+    if w.data.dtype.element_ty == tl.int32:
+        pointers = data.to(tl.pointer_type(tl.uint8)) + rows.to(tl.int64) * P.DATA_ROW * 4 + places
+    else:
+        pointers = data + rows.to(tl.int64) * P.DATA_ROW + places.to(tl.int64) * P.DATA_COL
+    values = P.VALUES(tl.load(pointers, live & below(places, P.IN // P.PER_BYTE, BYTES), other=0.0))
+    if w.scales is not None:
+        RUN: tl.constexpr = P.BLOCK_COLS if P.BLOCK_COLS < COLS else COLS
+        COUNT: tl.constexpr = COLS // RUN
+        blocks = (start * COUNT // (P.BLOCK_COLS // RUN) + tl.arange(0, COUNT))[None, :]
+        scales = w.scales + expert * P.SCALE_EXPERT + (rows // P.BLOCK_ROWS).to(tl.int64) * P.SCALE_ROW
+        inside = live & below(blocks, (P.IN + P.BLOCK_COLS - 1) // P.BLOCK_COLS, COUNT)
+        factors = P.FACTORS(tl.load(scales + blocks.to(tl.int64) * P.SCALE_COL, inside, other=0.0))
+        if BY_ROWS and w.row_scales is not None:
+            factors = factors.to(tl.float32) * _row_factors(w, expert, rows, live, P)
+        # A product of two 16-bit floats is exact in fp32, so making it in their own type rounds the same.
+        if values.dtype != DTYPE or factors.dtype != DTYPE:
+            values, factors = values.to(tl.float32), factors.to(tl.float32)
+        spread = tl.broadcast_to(factors[:, :, None], (rows.shape[0], COUNT, RUN))
+        values = values * tl.reshape(spread, (rows.shape[0], COLS))
+    elif BY_ROWS:
+        values = values.to(tl.float32) * _row_factors(w, expert, rows, live, P)
+    if values.dtype != DTYPE:
+        values = values.to(tl.float32).to(DTYPE)
+    return values
+
+
+@triton.jit
+def multiply_decoding(operands: Operands, tile: Tile, P: tl.constexpr) -> tl.tensor:
+    """A tile of `x @ w`."""
+    DTYPE: tl.constexpr = operands.x.data.dtype.element_ty
+    STEPS: tl.constexpr = (P.K + P.BK - 1) // P.BK
+    expert = tl.cast(tile.expert, tl.int64)
+    if P.BACK:
+        total = tl.zeros((P.BM, P.BN), P.SUM)
+        for step in range(STEPS):
+            rows = (step * P.BK + tl.arange(0, P.BK))[:, None]
+            right = decode_block(operands.w, expert, rows, below(rows, P.K, P.BK), tile.col, P.BN, DTYPE, True, P)
+            left = load_rows(operands, tile, step * P.BK, P)
+            total = tl.dot(left, right, total, input_precision=P.PRECISION, out_dtype=P.SUM)
+        return total
+    else:
+        # Only the left operand can stay in the registers in which it is decoded, so this is the transposed product.
+        cols, inside = tile_columns(tile, P)
+        rows, live = tl.reshape(cols, (P.BN,))[:, None], tl.reshape(inside, (P.BN,))[:, None]
+        total = tl.zeros((P.BN, P.BM), P.SUM)
+        for step in range(STEPS):
+            left = decode_block(operands.w, expert, rows, live, step, P.BK, DTYPE, False, P)
+            right = tl.trans(load_rows(operands, tile, step * P.BK, P))
+            total = tl.dot(left, right, total, input_precision=P.PRECISION, out_dtype=P.SUM)
+        if operands.w.row_scales is not None:
+            total *= _row_factors(operands.w, expert, rows, live, P).to(P.SUM)
+        return tl.trans(total)
+
+
+def _scales_of(w: Encoded) -> tuple[Tensor | None, Tensor | None]:
+    """Those of the blocks and of the rows. One that is the same all along a row can wait for the sums."""
+    return (None, w.scale) if w._block[1] == WHOLE and w._coding.packing == 1 else (w.scale, w.global_scale)
+
+
+def _needs_copy(run: Runner, data: Tensor) -> bool:
+    """Words are read as bytes."""
+    return data.element_size() > 1 and not run.known(data.stride(2) == 1)
+
+
+def _strides(tensor: Tensor | None) -> list[int]:
+    """Three of them, with 0 where the tensor broadcasts."""
+    pairs = () if tensor is None else zip(tensor.shape, tensor.stride(), strict=True)
+    return [*(0 if size == 1 else int(step) for size, step in pairs), 0, 0, 0][:3]
+
+
+def coding_of(run: Runner, w: Encoded) -> dict[str, Any]:
+    coding, (rows, cols) = w._coding, (_ENDLESS if side == WHOLE else side for side in w._block)
+    data = _strides(run.like(w.data.shape, w.data.dtype) if _needs_copy(run, w.data) else w.data)
+    scales, factors = map(_strides, _scales_of(w))
+    return dict(
+        VALUES=device_function(coding.tile_values, codes),
+        FACTORS=device_function(coding.tile_factors, codes),
+        IN=w._stored_shape[2],
+        PER_BYTE=coding.packing // coding.data_dtype.itemsize,
+        BLOCK_ROWS=rows,
+        BLOCK_COLS=cols,
+        DATA_EXPERT=data[0],
+        DATA_ROW=data[1],
+        DATA_COL=data[2],
+        SCALE_EXPERT=scales[0],
+        SCALE_ROW=scales[1],
+        SCALE_COL=scales[2],
+        FACTOR_EXPERT=factors[0],
+        FACTOR_ROW=factors[1],
+    )
+
+
+def encoded_operand(run: Runner, w: Encoded) -> Right:
+    scales, row_scales = _scales_of(w)
+    data = run.contiguous(w.data) if _needs_copy(run, w.data) else w.data
+    return Right(data, None, None, scales, None, row_scales=row_scales)

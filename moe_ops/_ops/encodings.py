@@ -1,0 +1,64 @@
+"""What the ops that take quantised weights share: how a schema spells one, and its checks."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._formats.encoded import Encoded, check_encoded
+from .checks import Checks
+from .library import needs_grad, pin
+
+ENCODINGS = (
+    "str up_format, Tensor w_up_scale, Tensor? w_up_global_scale, str down_format, Tensor w_down_scale,"
+    " Tensor? w_down_global_scale"
+)
+
+
+class Encodings(NamedTuple):
+    """All but the data of the layer's two weights, as a schema spells it."""
+
+    up_format: str
+    w_up_scale: Tensor
+    w_up_global_scale: Tensor | None
+    down_format: str
+    w_down_scale: Tensor
+    w_down_global_scale: Tensor | None
+
+    def weights(self, w_up: Tensor, w_down: Tensor) -> tuple[Encoded, Encoded]:
+        return (
+            Encoded(self.up_format, w_up, self.w_up_scale, self.w_up_global_scale),
+            Encoded(self.down_format, w_down, self.w_down_scale, self.w_down_global_scale),
+        )
+
+    def scales(self) -> tuple[Tensor | None, ...]:
+        return self.w_up_scale, self.w_up_global_scale, self.w_down_scale, self.w_down_global_scale
+
+
+def encodings_of(up: Encoded, down: Encoded) -> Encodings:
+    return Encodings(up.format, up.scale, up.global_scale, down.format, down.scale, down.global_scale)
+
+
+def pin_weights(*weights: Tensor | Encoded) -> None:
+    """The strides of a quantised weight's tensors are constants of its kernels too."""
+    for w in weights:
+        pin(*w.shape)
+        for part in (w.data, w.scale, w.global_scale) if isinstance(w, Encoded) else ():
+            pin(*(() if part is None else (*part.shape, *part.stride())))
+
+
+def stand_in(w: Tensor | Encoded) -> Tensor:
+    """A tensor with the weight's shape and device, for the checks of dense weights. Nothing reads it."""
+    if not isinstance(w, Encoded):
+        return w
+    return torch.empty((), dtype=torch.bfloat16, device=w.data.device).expand(w.shape)
+
+
+def check_frozen(check: Checks, name: str, w: Encoded) -> None:
+    for part, tensor in (("data", w.data), ("scale", w.scale), ("global_scale", w.global_scale)):
+        check.tensor(f"{name}.{part}", tensor, None)
+        if needs_grad(tensor):
+            raise ValueError(
+                f"moe_ops.{check.op}: a quantised weight is frozen, but {name}.{part} requires a gradient; detach it"
+            )
+    check_encoded(check.op, w)
