@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
+from .._formats.quantized import FORMATS
 from .._runtime.devices import Card
 from .._runtime.runner import Runner, block_for, cdiv
 from .hopper.rules import hand_scheduled
@@ -118,9 +119,9 @@ def _few_tokens(problem: Problem, card: Card) -> Choice:
     return Choice(problem.kind, _fit(card, tiles, width), "a few tokens need no sort")
 
 
-def expands(rows: int, experts: int) -> bool:
-    """Whether a quantised weight goes through a scratch buffer."""
-    return rows > _DECODING_ROWS * experts
+def expands(rows: int, experts: int, width: int) -> bool:
+    """Whether a quantised weight goes through a scratch buffer. Triton cannot feed an fp64 product from bytes."""
+    return width == 8 or rows > _DECODING_ROWS * experts
 
 
 def window_experts(experts: int, expert_bytes: int) -> int:
@@ -135,7 +136,9 @@ def _decoding(problem: Problem, card: Card) -> Choice:
     if width > 2:
         tiles = Tiles(rows, 32, 32, 4, 2, residents=2)
     elif rows <= 32:
-        tiles = Tiles(rows, 64, 128, 4, 4, residents=4 if roomy else 2)
+        # At 4 bits, a shallower step would have too few bytes of scales for Triton to load them ahead.
+        deep = problem.decodes == "nk" and FORMATS[problem.encoding or ""].packing > 1 and rows == 16
+        tiles = Tiles(rows, 64, 256 if deep else 128, 4, 3 if deep else 4, residents=4 if roomy else 2)
     elif problem.decodes == "nk":
         tiles = Tiles(rows, 128, 64, 4 if roomy else 8, 4, residents=2 if roomy else 1)
     else:

@@ -62,7 +62,8 @@ def quantized_experts(
 
     x, weights = x.to(operand_dtype(x)), (w_up, w_down, up_bias, down_bias)
     save = needs_grad(x, probs, up_bias, down_bias, up_a, up_b, down_a, down_b)
-    if fp8 is None and capacity is None and not save and has_few_tokens(expert_ids, like):
+    # The kernels for a few tokens decode in their main loop, which fp64 cannot.
+    if fp8 is None and capacity is None and not save and x.element_size() < 8 and has_few_tokens(expert_ids, like):
         op = ops._quantized_adapted_few_tokens if adapters else ops._quantized_few_tokens
         return op.default(x, expert_ids, probs, *weights, activation, alpha, limit, *encodings, *(adapters or ()))
     maps = Maps(*checked_route(check, expert_ids, int(w_up.shape[0]), 1, capacity)[:3])

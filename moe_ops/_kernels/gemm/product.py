@@ -108,7 +108,7 @@ class Multiplication:
         self.encoded = weight.data if isinstance(weight.data, Encoded) else None
         self.expands = False
         if self.encoded is not None and may_expand and self.depth and self.cols:
-            self.expands = expands(run.hint(rows.num_rows), self.experts)
+            self.expands = expands(run.hint(rows.num_rows), self.experts, rows.data.element_size())
 
     def _weight_order(self) -> str | None:
         if self.encoded is not None:
