@@ -8,7 +8,8 @@ if importlib.util.find_spec("transformers") is None:
     )
 
 from ._experts import register
+from ._load_packed import load_packed
 from ._loss import fuse_loss, unfuse_loss
 from ._optimize import optimize, unoptimize
 
-__all__ = ["fuse_loss", "optimize", "register", "unfuse_loss", "unoptimize"]
+__all__ = ["fuse_loss", "load_packed", "optimize", "register", "unfuse_loss", "unoptimize"]

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import activations
-from transformers.integrations import moe
+from transformers.integrations import finegrained_fp8, moe
 from transformers.models.gpt_oss.modeling_gpt_oss import GptOssExperts
 
 from ... import _functions as functions
@@ -17,6 +17,7 @@ from ..._ops.adapters import adapters_of
 from ..._ops.checks import Checks
 from ..._ops.layer import Options, Parameters, run_layer
 from ..._plain.activations import ACTIVATIONS
+from ._packed import has_plain_fp8_gate, weight_of
 from ._peft import fuse_adapters
 
 # Exact types, and exact methods below: a subclass or an override may compute anything.
@@ -42,7 +43,8 @@ def register(name: str = "moe_ops", *, fp8: str | None = None) -> None:
     installed, its LoRA adapters on those experts, and on `moe_ops.nn`'s, run fused from then on.
     """
     Checks("integrations.transformers.register").option("fp8", fp8, FP8_OPTIONS)
-    moe.ExpertsInterface.register(name, functools.partial(_forward, fp8=fp8))
+    for interface in (moe.ExpertsInterface, finegrained_fp8.FP8ExpertsInterface):
+        interface.register(name, functools.partial(_forward, fp8=fp8))
     fuse_adapters(name)
 
 
@@ -55,7 +57,7 @@ def _named_activation(module: Any) -> str | None:
         gate = type(module)._apply_gate
         if gate is _GPT_OSS_GATE:
             return "swiglu_oss"
-        if gate is not _DEFAULT_GATE:
+        if gate is not _DEFAULT_GATE and not has_plain_fp8_gate(module):
             return None
         layout = "halves"
     curve = "silu" if module.act_fn is F.silu else _CURVES.get(type(module.act_fn))
@@ -74,9 +76,7 @@ def _forward(
 ) -> Tensor:
     # Weights are read on every call, because PEFT and FSDP put new tensors in their place.
     up = "gate_up_proj" if module.has_gate else "up_proj"
-    w_up, w_down = getattr(module, up), module.down_proj
-    if module.is_transposed:
-        w_up, w_down = w_up.mT, w_down.mT
+    w_up, w_down = weight_of(module, up), weight_of(module, "down_proj")
     up_bias, down_bias = (getattr(module, up + "_bias"), module.down_proj_bias) if module.has_bias else (None, None)
 
     normalises = getattr(module, "has_post_expert_norm", False)

@@ -15,7 +15,9 @@ from torch import Tensor
 
 from ..._formats.operands import LoRA
 from ..._ops.dtensor import is_dtensor
+from ..._ops.encodings import stand_in
 from ...nn import Experts, GroupedLinear
+from ._packed import is_packed, weight_of
 
 _OF_MODULES = {Experts: {"w_up": "up_lora", "w_down": "down_lora"}, GroupedLinear: {"weight": "lora"}}
 _OF_TRANSFORMERS = {"gate_up_proj": "up_lora", "up_proj": "up_lora", "down_proj": "down_lora"}
@@ -76,6 +78,35 @@ def _obstacle(wrapper: Any, names: list[str], keywords: dict[str, str], stock_ty
     return None
 
 
+def _adapts_packed(wrapper: Any) -> bool:
+    module = wrapper.get_base_layer()
+    return is_packed(module) and wrapper.parameter_name in (_keywords_of(module) or ())
+
+
+def _showing_shapes(get_param: Callable[[Any], Tensor]) -> Callable[[Any], Tensor]:
+    """PEFT gives an adapter the sizes and the dtype of the parameter, which a quantised one would misstate."""
+
+    @functools.wraps(get_param)
+    def shown(self: Any) -> Tensor:
+        if not _adapts_packed(self):
+            return get_param(self)
+        module = self.get_base_layer()
+        like = stand_in(weight_of(module, self.parameter_name))
+        return like.mT if module.is_transposed else like
+
+    return shown
+
+
+def _refusing_packed(merge: Callable[..., None]) -> Callable[..., None]:
+    @functools.wraps(merge)
+    def guarded(self: Any, *args: Any, **kwargs: Any) -> None:
+        if _adapts_packed(self):
+            raise NotImplementedError("moe_ops cannot merge an adapter into quantised experts; load them dequantised")
+        merge(self, *args, **kwargs)
+
+    return guarded
+
+
 def _fusing(stock_type: Any) -> Callable[..., Tensor]:
     stock_forward = stock_type.forward
 
@@ -92,6 +123,8 @@ def _fusing(stock_type: Any) -> Callable[..., Tensor]:
         if not _takes_keywords(module):
             obstacle = f"{type(module).__name__} has a forward of its own"
         if obstacle is not None:
+            if _adapts_packed(self):
+                raise NotImplementedError(f"moe_ops cannot run an adapter on quantised experts, because {obstacle}")
             _say_once(obstacle)
             return stock_forward(self, x, *args, **kwargs)
         keyword, flipped = keywords[self.parameter_name], _flipped[bool(getattr(module, "is_transposed", False))]
@@ -137,8 +170,10 @@ def fuse_adapters(implementation: str) -> None:
         import peft
         from peft.tuners.lora.layer import ParamWrapper
 
+        get_param, merge = _showing_shapes(ParamWrapper.get_param), _refusing_packed(ParamWrapper.merge)
         with torch.random.fork_rng(devices=[]), torch.device("cpu"), torch.inference_mode(False):
             _flipped.update({each: _learn_layout(peft, ParamWrapper, each) for each in (False, True)})
     except Exception as error:  # whatever an unknown release raises
         return _say_once(f"this release of PEFT is not understood ({error!r})")
     ParamWrapper.forward = _fusing(ParamWrapper)  # type: ignore[method-assign]
+    ParamWrapper.get_param, ParamWrapper.merge = get_param, merge  # type: ignore[method-assign, assignment]
