@@ -275,3 +275,18 @@ ERRORS = {
 def test_errors(words):
     with pytest.raises((ValueError, TypeError, RuntimeError), match=words):
         ERRORS[words]()
+
+
+def test_one_graph_serves_any_number_of_tokens():
+    def function(x, ids, probs, up, data, scale):
+        return moe_ops.experts(x, ids, probs, up, QuantizedWeight("fp8", data, scale))
+
+    with running_on("compiled") as path:
+        m, compiled = path.maker(BF16), torch.compile(function, dynamic=True, fullgraph=True)
+        up, down = layer(m, ("int4", "fp8"))[1]
+        for tokens, stance in ((19, "default"), (27, "fail_on_recompile")):
+            inputs = frozen(layer(m, ("int8", "int8"), tokens)[0])
+            with torch.compiler.set_stance(stance):
+                y = compiled(*inputs, up, down.data, down.scale)
+            assert_near(y, reference.experts(inputs[0].double(), *inputs[1:], merged(up), merged(down)), 1.5e-2)
+        path.assert_ran("up_projection", "grouped_mm")
