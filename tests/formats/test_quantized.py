@@ -166,7 +166,7 @@ def test_the_layer_through_the_scratch_buffer(fast):
 
 def test_the_compiled_layer():
     with running_on("compiled") as path:
-        check_layer(path, *layer(path.maker(BF16), ("nvfp4", "int4")))
+        check_layer(path, *layer(path.maker(BF16), ("nvfp4", "nf4")))
         path.assert_ran("up_projection", "grouped_mm")
         assert not path.ran("expand")
 
