@@ -14,7 +14,7 @@ from pathlib import Path
 
 import torch
 
-from . import growth, head, kernels, layer, lora, loss, report, router, small, timing
+from . import growth, head, kernels, layer, lora, loss, quantized, report, router, small, timing
 from .shapes import HEADS, LAYERS, Row
 
 # The small jobs come first, as the host is slower once a job has used the profiler.
@@ -32,7 +32,7 @@ JOBS: dict[str, Callable[[], Iterator[Row]]] = small.JOBS | {
     )
     for shape in shapes
 }
-JOBS |= head.JOBS | lora.JOBS | router.JOBS
+JOBS |= head.JOBS | lora.JOBS | quantized.JOBS | router.JOBS
 
 
 def _fill_caches(names: list[str], workers: int) -> None:

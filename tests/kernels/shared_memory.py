@@ -14,7 +14,7 @@ import torch
 import moe_ops
 
 from ..support.ahead_of_time import CARDS, compile_for, name_of, planning
-from . import head_cases, lora_cases, router_cases
+from . import head_cases, lora_cases, quant_cases, router_cases
 
 BF16, FP32, FP8 = torch.bfloat16, torch.float32, torch.float8_e4m3fn
 T, H, E, V = 8192, 1024, 8, 32001
@@ -102,7 +102,7 @@ OTHERS = {
     "layer, block recipe": lambda: layer(fp8="block"),
     "fp8, one token": lambda: layer(tokens=1, fp8="row", trained=False),
 }
-for cases in (head_cases, lora_cases, router_cases):
+for cases in (head_cases, lora_cases, quant_cases, router_cases):
     QUICK |= cases.QUICK
     OTHERS |= cases.OTHERS
 # What a kernel's PTX shows of how it multiplies and loads.
