@@ -10,7 +10,7 @@ from torch._inductor import config, ir, lowering
 from torch._inductor.utils import triton_type
 from torch._inductor.virtualized import V
 from torch.fx import Node
-from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statically_known_true
 
 from moe_ops._ops.external import DIRECT_CALL
 from moe_ops._runtime import devices, external
@@ -95,12 +95,19 @@ def _pointwise_dtypes(node: Node) -> set[torch.dtype]:
     return dtypes
 
 
+def _has_unknown_sizes(node: Node) -> bool:
+    values = [each.meta.get("val") for each in node.all_input_nodes]
+    return any(free_unbacked_symbols(value.shape) for value in values if isinstance(value, Tensor))
+
+
 class TemplateRunner(Runner):
     def __init__(self, device: torch.device) -> None:
         self.device = device
         card = devices.card_of(device)
         # The C++ wrapper gives kernels too little scratch memory for descriptors made on the device.
         self.card = card._replace(tma=False) if V.graph.cpp_wrapper else card
+        if not card.no_gluon and _has_unknown_sizes(V.graph.current_node):
+            self.card = self.card._replace(no_gluon="the graph does not know the row count")
         self.tunes = config.max_autotune or config.max_autotune_gemm
         self._epilogue_dtypes = _pointwise_dtypes(V.graph.current_node)
         self.fuses_epilogues = bool(self._epilogue_dtypes)

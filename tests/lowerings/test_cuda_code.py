@@ -44,8 +44,8 @@ def describe_all():
     def tensor(*shape, dtype=torch.bfloat16, trained=False):
         return torch.empty(shape, dtype=dtype, device="meta", requires_grad=trained)
 
-    def describe(function, *examples):
-        code = fake_cuda.wrapper_code(function, *examples, dynamic=[T])
+    def describe(function, *examples, unbacked=()):
+        code = fake_cuda.wrapper_code(function, *examples, dynamic=[T], unbacked=unbacked)
         compiled = [features(kernel) for kernel in fake_cuda.compile_templates(code, PRODUCTS)]
         return {"launches": explain._launches(code), "ops": op_calls_in(code), "compiled": compiled}
 
@@ -69,6 +69,7 @@ def describe_all():
 
     found = {name: describe(product(epilogue), *operands) for name, epilogue in EPILOGUES.items()}
     found |= {"layer": describe(step, *routed), "blocks": describe(scaled, *blocks)}
+    found["unbacked"] = describe(product(EPILOGUES["none"]), *operands, unbacked=[T])
     devices.card_of.cache_clear()
     with mock.patch.dict(os.environ, MOE_OPS_DISABLE_GLUON="1"):
         found |= {"layer, no Gluon": describe(step, *routed), "blocks, no Gluon": describe(scaled, *blocks)}
@@ -99,7 +100,7 @@ def test_generated_code(described):
     assert set(launches["layer, no Gluon"]) == {*PRODUCTS, *others, "permute"}
     assert len(launches["layer, no Gluon"]) == 14
     assert launches["blocks, no Gluon"] == launches["residual"] == launches["fp32"] == ["schedule", "grouped_mm"]
-    assert launches["fp64"][:-1] == ["schedule", "grouped_mm"]
+    assert launches["fp64"][:-1] == launches["unbacked"] == ["schedule", "grouped_mm"]
     if pytest.importorskip("triton").__version__.startswith(GLUON_RELEASES):
         # No template holds a Gluon kernel, so those launches are calls, and the rest stay templates.
         assert {*launches["layer"], "block_mm"} == HAND_SCHEDULED | others

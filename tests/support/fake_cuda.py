@@ -54,16 +54,21 @@ def pretend():
     config.compile_threads = 1
 
 
-def wrapper_code(function, *examples, dynamic=()):
+def wrapper_code(function, *examples, dynamic=(), unbacked=()):
     """`examples` are meta tensors. `function` is traced on those, then lowered for CUDA tensors like them.
 
-    Autograd needs a driver for CUDA tensors, but none for meta ones. Sizes in `dynamic` become symbols.
+    Autograd needs a driver for CUDA tensors, but none for meta ones. Sizes in `dynamic` and `unbacked` become symbols.
     """
     mode = FakeTensorMode(shape_env=(sizes := ShapeEnv()))
     symbols = {
         size: sizes.create_symintnode(sizes.create_symbol(size, LocalSource(f"n{size}"), DimDynamic.DYNAMIC), hint=size)
         for size in dynamic
     }
+
+    symbols |= {size: sizes.create_unbacked_symint() for size in unbacked}
+    sizes.pending_fresh_unbacked_symbols.clear()
+    for size in unbacked:
+        torch._check(symbols[size] >= 0)
 
     def fakes(device):
         shapes = [[symbols.get(size, size) for size in example.shape] for example in examples]
