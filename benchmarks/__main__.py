@@ -47,7 +47,7 @@ def _fill_caches(names: list[str], workers: int) -> None:
         )
 
     with ThreadPoolExecutor(workers) as pool:
-        list(pool.map(run, [name for name in names if not name.startswith("cold")]))
+        list(pool.map(run, [name for name in names if not name.startswith(("cold", "quantized/gpt-oss"))]))
 
 
 def main() -> None:

@@ -16,7 +16,7 @@ if "PYTEST_XDIST_WORKER" in os.environ or not HAS_GPU:
 
 
 def pytest_addoption(parser):
-    parser.addoption("--sample", action="store_true", help="keep one case of each test of kernels on each path")
+    parser.addoption("--sample", action="store_true", help="keep one case of most tests")
 
 
 def pytest_configure(config):

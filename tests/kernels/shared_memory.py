@@ -1,7 +1,8 @@
 """Compiles ahead of time all that the ops would launch on each supported card, and checks its shared memory.
 
 `python -m tests.kernels.shared_memory` covers every case and every autotuning variant, in some minutes. `--defaults`
-leaves out the variants, and `--quick` also keeps only the cases that CI runs. Capabilities such as `90` select cards.
+leaves out the variants, and `--quick` also keeps only the cases that CI runs, and one launch of each
+kernel for each tile shape and set of dtypes. Capabilities such as `90` select cards.
 """
 
 import os
@@ -12,6 +13,8 @@ os.environ["TRITON_INTERPRET"] = "0"
 import torch
 
 import moe_ops
+from moe_ops._runtime.launch import Pointer
+from moe_ops._runtime.runner import map_parts
 
 from ..support.ahead_of_time import CARDS, compile_for, name_of, planning
 from . import head_cases, lora_cases, quant_cases, router_cases
@@ -109,18 +112,33 @@ for cases in (head_cases, lora_cases, quant_cases, router_cases):
 FEATURES = ("wgmma", "tcgen05", "cp.async.bulk.tensor", "e4m3.e4m3")
 
 
+def variant_of(launch):
+    """What decides a kernel's instructions and its shared memory: its tiles, its way of summing, and its dtypes."""
+    parts = {}
+    for name, example in launch.examples.items():
+        map_parts(parts.setdefault, name, example)
+    settings = [
+        part for name, part in parts.items() if name.endswith(("BM", "BN", "BK", "PRECISION", "WIDEN", "DECODE"))
+    ]
+    dtypes = frozenset(part.dtype for part in parts.values() if isinstance(part, Pointer)) - {torch.int32, torch.int64}
+    return name_of(launch), launch.config.warps, launch.config.stages, dtypes, *settings
+
+
 def main(arguments):
     quick = "--quick" in arguments
     if quick:  # these take much of the time, and change nothing that is checked
         os.environ.update(DISABLE_PTXAS_OPT="1", TRITON_DISABLE_LINE_INFO="1")
     failures = 0
     for capability in [int(word) for word in arguments if word.isdigit()] or CARDS:
-        card = CARDS[capability]
+        card, seen = CARDS[capability], set()
         for title, case in (QUICK if quick else QUICK | OTHERS).items():
             with planning(card, tunes=not quick and "--defaults" not in arguments) as launches:
                 case()
             assert launches, title
             for launch in launches:
+                if quick and variant_of(launch) in seen:
+                    continue
+                seen.add(variant_of(launch))
                 binary = compile_for(card, launch)
                 fits = binary.metadata.shared <= card.shared_memory
                 failures += not fits

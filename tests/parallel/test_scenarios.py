@@ -18,19 +18,26 @@ from .scenarios.launch import GROUP_TIMEOUT, GROUPS, cpu_environment
 from .scenarios.modules import EXAMPLE
 
 TIMEOUT = len(GROUPS) * GROUP_TIMEOUT + 120
+CASES = [
+    pytest.param(ranks, name, marks=[pytest.mark.every_version] if ranks == 2 else [])
+    for name in SCENARIOS
+    for ranks in SCENARIOS[name].ranks
+]
 
 
 @pytest.fixture(scope="module")
-def failures(tmp_path_factory):
+def failures(request, tmp_path_factory):
+    cases = [item.callspec.params for item in request.session.items if "failures" in item.fixturenames]
+    chosen = [f"{case['ranks']}:{case['name']}" for case in cases]
     directory = tmp_path_factory.mktemp("ranks")
-    command = [sys.executable, "-m", "tests.parallel.scenarios.launch", directory]
+    command = [sys.executable, "-m", "tests.parallel.scenarios.launch", directory, *chosen]
     subprocess.run(command, env=cpu_environment(), check=True, timeout=TIMEOUT)
     return json.loads((directory / "failures.json").read_text())
 
 
 @pytest.mark.xdist_group("ranks")
 @pytest.mark.timeout(TIMEOUT + 60)
-@pytest.mark.parametrize(("ranks", "name"), [(ranks, name) for name in SCENARIOS for ranks in SCENARIOS[name].ranks])
+@pytest.mark.parametrize(("ranks", "name"), CASES)
 def test_on_every_rank(failures, ranks, name):
     assert not failures[str(ranks)][name], failures[str(ranks)][name]
 

@@ -43,9 +43,9 @@ def test_a_plan_serves_no_count_for_which_it_would_differ(kernels):
     """Empty, single and padded sizes each change what a program does."""
     with counting_plans():
         for tokens in (40, 0, 1, 2, 70, 40, 1):
-            assert_matches(
-                moe_ops.experts, reference.experts, layer_inputs(kernels.device, tokens=tokens), tolerance=1e-2
-            )
+            # In bf16, one token's probability gradient is a lone sum that may cancel.
+            arguments = layer_inputs(kernels.device, torch.float32, tokens=tokens)
+            assert_matches(moe_ops.experts, reference.experts, arguments, tolerance=1e-4)
 
 
 def test_a_size_keeps_its_formula_and_its_conditions():

@@ -87,13 +87,14 @@ def _warm_up():
     torch.compiler.reset()
 
 
-def main(directory, names):
+def main(directory, chosen):
+    """`chosen` holds scenarios by name, or as `ranks:name` for one size of group."""
     _warm_up()
     gc.freeze()  # or each rank's first collection would copy the whole heap
-    failures = {
-        ranks: _run_group(directory, ranks, [name for name in names if ranks in SCENARIOS[name].ranks])
-        for ranks in GROUPS
-    }
+    failures = {}
+    for ranks in GROUPS:
+        names = [name for name in SCENARIOS if ranks in SCENARIOS[name].ranks and {name, f"{ranks}:{name}"} & {*chosen}]
+        failures[ranks] = _run_group(directory, ranks, names) if names else {}
     (directory / "failures.json").write_text(json.dumps(failures))
 
 
