@@ -89,7 +89,7 @@ def experts(
     adapters = adapters_of("experts", up_lora, down_lora)
     parameters = Parameters(w_up, w_down, up_bias, down_bias)
     dense = not (isinstance(w_up, QuantizedWeight) or isinstance(w_down, QuantizedWeight))
-    if dense and fp8 is None and capacity is None and not torch.compiler.is_compiling():
+    if dense and fp8 is None and capacity is None:
         out = experts_at_once(x, expert_ids, probs, parameters, (activation, alpha, limit), adapters)
         if out is not None:
             return out

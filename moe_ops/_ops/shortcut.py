@@ -97,6 +97,8 @@ def experts_at_once(
     adapters: Adapters | None,
 ) -> Tensor | None:
     """The layer's output, or `None` for a call that is in any way unusual, which the op then runs or refuses."""
+    if torch.compiler.is_compiling():  # asked in this frame, which Dynamo may enter even if it skips the caller's
+        return None
     w_up, w_down, up_bias, down_bias = parameters
     activation, alpha, limit = curve
     optional = (up_bias, down_bias) if adapters is None else (up_bias, down_bias, *adapters.factors())

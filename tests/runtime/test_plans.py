@@ -6,6 +6,7 @@ from unittest import mock
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import checkpoint
 
 import moe_ops
 from moe_ops._runtime.sizes import Size
@@ -97,6 +98,25 @@ def test_a_plan_lets_no_bad_call_pass(kernels, place, change, words):
     arguments[place] = change(arguments[place])
     with pytest.raises((TypeError, ValueError), match=words):
         moe_ops.experts(*arguments)
+
+
+@pytest.mark.parametrize("around", ["checkpoint", "skipped frame", "compiled backward", "write to the result"])
+def test_an_eager_step_amid_other_machinery(kernels, around):
+    arguments = layer_inputs(kernels.device, tokens=20)
+    upstream, layer = torch.randn_like(arguments[0]), moe_ops.experts
+    expected = torch.autograd.grad(layer(*arguments), trained(arguments), upstream)
+    backward = torch.autograd.backward
+    if around == "checkpoint":
+        y = checkpoint(layer, *arguments, use_reentrant=False)
+    elif around == "skipped frame":
+        skipped = torch.compiler.disable(layer, recursive=False)
+        y = torch.compile(lambda: skipped(*arguments), backend="eager")()
+    elif around == "compiled backward":
+        y, backward = layer(*arguments), torch.compile(lambda y, grad: y.backward(grad), backend="eager")
+    else:
+        y = layer(*arguments).add_(1)
+    backward(y, upstream)
+    assert all(map(torch.equal, expected, [each.grad for each in trained(arguments)]))
 
 
 def test_a_watched_step_is_three_dispatches(kernels):
