@@ -51,6 +51,27 @@ def check_gate(check: Checks, alpha: float, limit: float) -> None:
     check.at_least("limit", limit, 0)
 
 
+def check_named_layer(
+    check: Checks,
+    x: Tensor,
+    expert_ids: Tensor,
+    probs: Tensor,
+    parameters: Parameters,
+    *,
+    curve: tuple[str, float, float],
+    adapters: Adapters,
+    fp8: str | None,
+) -> Adapters | None:
+    """Every check of a call with a named activation. Returns the adapters, if there are any."""
+    activation, alpha, limit = curve
+    check_layer(check, x, expert_ids, probs, parameters, fp8=fp8, activation=activation)
+    check_gate(check, alpha, limit)
+    if all(factor is None for factor in adapters.factors()):
+        return None
+    check_adapters(parameters.w_up, parameters.w_down, *adapters, op=check.op)
+    return adapters
+
+
 def has_few_tokens(expert_ids: Tensor, parameters: Parameters) -> bool:
     """A symbolic count that may be larger takes the general path, so that one graph serves every count."""
     tokens, top_k = expert_ids.shape[0], int(expert_ids.shape[1])
@@ -124,12 +145,8 @@ def experts(
     down_scale: float = 1.0,
 ) -> Tensor:
     check, parameters = Checks("experts"), Parameters(w_up, w_down, up_bias, down_bias)
-    check_layer(check, x, expert_ids, probs, parameters, fp8=fp8, activation=activation)
-    check_gate(check, alpha, limit)
-    adapters = None
-    if not (up_a is None and up_b is None and down_a is None and down_b is None):
-        adapters = Adapters(up_a, up_b, up_scale, down_a, down_b, down_scale)
-        check_adapters(w_up, w_down, *adapters, op="experts")
+    curve, given = (activation, alpha, limit), Adapters(up_a, up_b, up_scale, down_a, down_b, down_scale)
+    adapters = check_named_layer(check, x, expert_ids, probs, parameters, curve=curve, adapters=given, fp8=fp8)
     if (
         fp8 is None
         and capacity is None

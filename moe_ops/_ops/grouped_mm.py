@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .. import _kernels
 from .._formats import FP8_OPTIONS, RECIPES
-from .._formats.operands import Rows, Weight
+from .._formats.operands import Rows, Target, Weight
 from .._plain import grouped_mm as plain
 from .._runtime.dtypes import sum_dtype
 from .checks import FLOATS, Checks, check_groups, check_offsets
@@ -20,6 +20,10 @@ def _sides(
     left: Tensor, right: Tensor, left_slots: Tensor | None, right_slots: Tensor | None, top_k: int
 ) -> tuple[Rows, Rows]:
     return Rows(left, left_slots, top_k), Rows(right, right_slots, top_k)
+
+
+def check_product_values(x: Tensor, offsets: Tensor) -> None:
+    check_offsets("grouped_mm", offsets, x.shape[0])
 
 
 _BUNDLES: dict[str, Any] = dict(
@@ -35,7 +39,7 @@ _BUNDLES: dict[str, Any] = dict(
     program=lambda: _kernels.gemm.grouped_mm.product,
     varying=("x",),
     bundles=_BUNDLES,
-    check_values=lambda x, offsets: check_offsets("grouped_mm", offsets, x.shape[0]),
+    check_values=check_product_values,
 )
 @inner(
     "_product(Tensor x, Tensor w, Tensor offsets, Tensor? bias, ScalarType out_dtype, Tensor? slot_of_row, int top_k)"
@@ -88,6 +92,11 @@ def _group_sum(x: Tensor, offsets: Tensor, out_dtype: torch.dtype) -> Tensor:
     return x.new_empty(offsets.shape[0], x.shape[1], dtype=out_dtype)
 
 
+def grouped_weight_gradient(x: Tensor, grad: Tensor, offsets: Tensor, target: Target) -> Tensor:
+    left, right = target.ordered(x, grad)
+    return target.viewed(ops._wgrad(left, right, offsets, target.dtype, None, None, 1))
+
+
 def _save(
     ctx: Any, output: Tensor, x: Tensor, w: Tensor, offsets: Tensor, bias: Tensor | None, master: Tensor | None
 ) -> None:
@@ -108,9 +117,7 @@ def _gradient(ctx: Any, wanted: set[str], grad: Tensor) -> dict[str, Tensor]:
     if "x" in wanted:
         found["x"] = ops._grouped_mm(grad, w.mT, offsets, None, ctx.dtype, None)
     if wanted & {"w", "master"}:
-        left, right = ctx.target.ordered(x, grad)
-        dw = ops._wgrad(left, right, offsets, ctx.target.dtype, None, None, 1)
-        found["w"] = found["master"] = ctx.target.viewed(dw)
+        found["w"] = found["master"] = grouped_weight_gradient(x, grad, offsets, ctx.target)
     return found
 
 

@@ -9,9 +9,9 @@ from .. import _kernels
 from .._formats.operands import Adapted, LoRA, Packed, Rows, Weight
 from .._plain import adapters as plain
 from .adapters import adapted_of, as_factor, check_adapter, factor_gradients_like, gradient_order, kept_like
-from .checks import Checks, check_offsets, surely
+from .checks import Checks, surely
 from .dtypes import cast_weight, is_transposed, operand_dtype, target_of
-from .grouped_mm import check_product
+from .grouped_mm import check_product, check_product_values, grouped_weight_gradient
 from .library import backward_of, composite, inner, ops, pin
 
 _ADAPTER = "Tensor a, Tensor b, float scale, bool transposed"
@@ -26,7 +26,7 @@ _ADAPTER = "Tensor a, Tensor b, float scale, bool transposed"
     bundles=dict(
         rows=lambda x: Rows(x), weight=lambda w, bias, a, b, scale: Weight(w, bias, adapter=LoRA(a, b, scale))
     ),
-    check_values=lambda x, offsets: check_offsets("grouped_mm", offsets, x.shape[0]),
+    check_values=check_product_values,
 )
 def _adapted_mm(x: Tensor, weight: Weight, out_dtype: torch.dtype, transposed: bool) -> tuple[Tensor, ...]:
     """The product, and what is kept of the adapter."""
@@ -89,10 +89,14 @@ def _gradient(ctx: Any, wanted: set[str], grad: Tensor, *of_kept: None) -> dict[
         )
         found.update({name: as_factor(found[name], name, order) for name, order in orders.items() if order})
     if wanted & {"w", "master"}:
-        left, right = ctx.target.ordered(x, grad)
-        dw = ops._wgrad(left, right, offsets, ctx.target.dtype, None, None, 1)
-        found["w"] = found["master"] = ctx.target.viewed(dw)
+        found["w"] = found["master"] = grouped_weight_gradient(x, grad, offsets, ctx.target)
     return found
+
+
+def separate_update(x: Tensor, lora: LoRA, offsets: Tensor, out_dtype: torch.dtype | None) -> Tensor:
+    """What an adapter adds to a product, as two products of its own."""
+    projected = ops.grouped_mm(x, (lora.a * lora.scale).mT, offsets)
+    return ops.grouped_mm(projected, lora.b.mT, offsets, None, out_dtype)
 
 
 @composite(
@@ -116,7 +120,7 @@ def lora_grouped_mm(
     x = x.to(operand_dtype(x))
     if fp8 is not None or any(surely(size == 0) for size in w.shape):
         # The adapter stays in the activations' dtype, as fp8 would round its small update away.
-        update = ops.grouped_mm(ops.grouped_mm(x, (a * scale).mT, offsets), b.mT, offsets, None, out_dtype)
+        update = separate_update(x, LoRA(a, b, scale), offsets, out_dtype)
         return ops.grouped_mm(x, w, offsets, bias, out_dtype, fp8) + update
     operand, master = cast_weight(w, x.dtype)
     transposed = not is_transposed(w)

@@ -3,11 +3,11 @@
 from torch import Tensor
 
 from .._formats.operands import Maps
-from .adapters import Adapters, check_adapters
+from .adapters import Adapters
 from .checks import Checks, surely
 from .dtypes import operand_dtype
 from .encodings import ENCODINGS, Encodings, check_frozen, stand_in
-from .experts import check_gate, check_layer, has_few_tokens
+from .experts import check_named_layer, has_few_tokens
 from .layer import Options, Parameters, stepwise
 from .library import composite, needs_grad, ops
 from .route import checked_route
@@ -53,12 +53,8 @@ def quantized_experts(
     check_frozen(check, "w_up", up)
     check_frozen(check, "w_down", down)
     like = Parameters(stand_in(up), stand_in(down), up_bias, down_bias)
-    check_layer(check, x, expert_ids, probs, like, fp8=fp8, activation=activation)
-    check_gate(check, alpha, limit)
-    adapters = None
-    if not (up_a is None and up_b is None and down_a is None and down_b is None):
-        adapters = Adapters(up_a, up_b, up_scale, down_a, down_b, down_scale)
-        check_adapters(like.w_up, like.w_down, *adapters, op="experts")
+    curve, given = (activation, alpha, limit), Adapters(up_a, up_b, up_scale, down_a, down_b, down_scale)
+    adapters = check_named_layer(check, x, expert_ids, probs, like, curve=curve, adapters=given, fp8=fp8)
 
     x, weights = x.to(operand_dtype(x)), (w_up, w_down, up_bias, down_bias)
     save = needs_grad(x, probs, up_bias, down_bias, up_a, up_b, down_a, down_b)

@@ -12,11 +12,12 @@ from .._formats.fp8 import FP8_BLOCK, WHOLE, count_blocks
 from .._formats.operands import LoRA, Rows, Weight
 from .._plain import grouped_mm as plain
 from .adapters import check_adapter
-from .checks import Checks, check_offsets
+from .checks import Checks
 from .dtypes import operand_dtype
 from .encodings import check_frozen, pin_weights, stand_in
-from .grouped_mm import check_product
+from .grouped_mm import check_product, check_product_values
 from .library import backward_of, composite, inner, ops, pin
+from .lora_grouped_mm import separate_update
 
 # `transposed` says that the product is by the `mT` of the stored `[E, out, in]`.
 _WEIGHT = "str format, Tensor data, Tensor scale, Tensor? global_scale, bool transposed"
@@ -35,17 +36,13 @@ def _scaled_weight(data: Tensor, scale: Tensor, bias: Tensor | None, summing: st
     return Weight(data.mT, bias, scale.mT, format_summed_by(summing))
 
 
-def _check_values(x: Tensor, offsets: Tensor) -> None:
-    check_offsets("grouped_mm", offsets, x.shape[0])
-
-
 @inner(
     f"_quantized_mm({_PRODUCT}) -> Tensor",
     plain=plain.product,
     program=lambda: _kernels.gemm.grouped_mm.product,
     varying=("x",),
     bundles=dict(w=_encoded, rows=lambda x: Rows(x), weight=lambda w, bias: Weight(cast(Tensor, w), bias)),
-    check_values=_check_values,
+    check_values=check_product_values,
 )
 @inner(
     f"_quantized_fp8_mm({_PRODUCT}, Tensor xq, Tensor x_scale, str summing) -> Tensor",
@@ -53,7 +50,7 @@ def _check_values(x: Tensor, offsets: Tensor) -> None:
     program=lambda: _kernels.gemm.grouped_mm.product,
     varying=dict(x=0, xq=0, x_scale=0),
     bundles=dict(w=_encoded, rows=lambda xq, x_scale: Rows(xq, scales=x_scale), weight=_scaled_weight),
-    check_values=_check_values,
+    check_values=check_product_values,
 )
 def _quantized_mm(x: Tensor, w: Encoded, out_dtype: torch.dtype) -> Tensor:
     """In fp8 the rows are `xq`, and `x` only receives their gradient."""
@@ -129,7 +126,7 @@ def quantized_grouped_mm(
         out = ops._quantized_fp8_mm(x, *_spelled(w), offsets, bias, out_dtype or x.dtype, *rows, recipe.summing)
     if a is None or b is None:
         return out
-    return out + ops.grouped_mm(ops.grouped_mm(x, (a * lora_scale).mT, offsets), b.mT, offsets, None, out_dtype)
+    return out + separate_update(x, LoRA(a, b, lora_scale), offsets, out_dtype)
 
 
 def multiply_encoded(

@@ -14,10 +14,10 @@ from torch import Tensor
 from .._runtime import devices
 from .._runtime.compat import are_unobserved
 from . import layer_gradient
-from .adapters import Adapters, check_adapters
+from .adapters import Adapters
 from .checks import FLOATS, MAX_ROWS, Checks
 from .dtypes import cast_weight, is_transposed, operand_dtype
-from .experts import check_gate, check_layer, has_few_tokens
+from .experts import check_named_layer, has_few_tokens
 from .layer import Parameters
 from .library import INNER_OPS, backward_by_name
 
@@ -27,13 +27,16 @@ _VARYING = {_NAMES.index(name): 0 for name in ("x", "expert_ids", "probs")}
 
 
 def _check(arguments: Sequence[Any]) -> None:
-    named, check = dict(zip(_NAMES, arguments, strict=False)), Checks("experts")
-    parameters = Parameters._make(named[name] for name in Parameters._fields)
-    routed = named["x"], named["expert_ids"], named["probs"]
-    check_layer(check, *routed, parameters, fp8=None, activation=named["activation"])
-    check_gate(check, named["alpha"], named["limit"])
-    if "up_a" in named:
-        check_adapters(**{name: named[name] for name in ("w_up", "w_down", *Adapters._fields)}, op="experts")
+    named = dict(zip(_NAMES, arguments, strict=False))
+    layer = (
+        named["x"],
+        named["expert_ids"],
+        named["probs"],
+        Parameters._make(named[name] for name in Parameters._fields),
+    )
+    curve = named["activation"], named["alpha"], named["limit"]
+    adapters = Adapters(**{name: named[name] for name in Adapters._fields if name in named})
+    check_named_layer(Checks("experts"), *layer, curve=curve, adapters=adapters, fp8=None)
 
 
 def _route_and_run(run: Any, arguments: Sequence[Any], *, save: bool) -> tuple[Any, ...]:
