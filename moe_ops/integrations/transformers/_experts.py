@@ -15,10 +15,11 @@ from ..._formats import FP8_OPTIONS
 from ..._formats.operands import LoRA, Maps
 from ..._ops.adapters import adapters_of
 from ..._ops.checks import Checks
-from ..._ops.layer import Options, Parameters, run_layer
+from ..._ops.layer import Options, run_layer
 from ..._plain.activations import ACTIVATIONS
-from ._packed import has_plain_fp8_gate, weight_of
+from ._packed import has_plain_fp8_gate
 from ._peft import fuse_adapters
+from ._weights import parameters_of
 
 # Exact types, and exact methods below: a subclass or an override may compute anything.
 _CURVES = {
@@ -74,10 +75,8 @@ def _forward(
     up_lora: LoRA | None = None,
     down_lora: LoRA | None = None,
 ) -> Tensor:
-    # Weights are read on every call, because PEFT and FSDP put new tensors in their place.
-    up = "gate_up_proj" if module.has_gate else "up_proj"
-    w_up, w_down = weight_of(module, up), weight_of(module, "down_proj")
-    up_bias, down_bias = (getattr(module, up + "_bias"), module.down_proj_bias) if module.has_bias else (None, None)
+    parameters = parameters_of(module)
+    w_up, w_down, up_bias, down_bias = parameters
 
     normalises = getattr(module, "has_post_expert_norm", False)
     name = None if normalises else _named_activation(module)
@@ -100,7 +99,6 @@ def _forward(
     activation = module._apply_gate if module.has_gate else module.act_fn
     finish = functools.partial(_normalise, module) if normalises else None
     options = Options(activation, 0.0, 0.0, fp8, finish=finish, adapters=adapters_of("experts", up_lora, down_lora))
-    parameters = Parameters(w_up, w_down, up_bias, down_bias)
     return run_layer("experts", hidden_states, Maps(*maps), top_k_weights, parameters, options).to(hidden_states.dtype)
 
 
