@@ -7,6 +7,8 @@ from torch import Tensor
 
 from .._ops import divergence, logprobs  # noqa: F401  (define their ops)
 from .._ops.arguments import refuse_tensors
+from .._ops.head import Linear, Rule
+from .._ops.small_loss import loss_at_once
 
 __all__ = ["TokenScores", "TokenStats", "linear_cross_entropy", "linear_divergence", "token_logprobs", "token_scores"]
 
@@ -64,6 +66,11 @@ def linear_cross_entropy(
     counted token is 0. `low_memory` spends a fourth product to keep next to nothing for backward. `skip_ignored`
     spends no product on ignored tokens, and a little more on the others.
     """
+    may_be_small = weight is None and low_memory is False and not torch.compiler.is_compiling()
+    if may_be_small and isinstance(label_smoothing, (int, float)) and label_smoothing == 0:
+        linear, rule = Linear(input, linear_weight, linear_bias), Rule(softcap, logit_scale)
+        if (loss := loss_at_once(linear, target, reduction, ignore_index, rule, z_loss, skip_ignored)) is not None:
+            return loss
     refuse_tensors(
         "linear_cross_entropy", label_smoothing=label_smoothing, softcap=softcap, logit_scale=logit_scale, z_loss=z_loss
     )

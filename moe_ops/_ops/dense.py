@@ -3,9 +3,6 @@
 On CUDA the products go to cuBLAS, unless a `count` on the device says how many rows there are.
 """
 
-import contextlib
-from collections.abc import Iterator
-
 import torch
 from torch import Tensor
 
@@ -15,15 +12,14 @@ from .._runtime.dtypes import sum_dtype
 from .library import detached, inner, ops, pin
 
 
-@contextlib.contextmanager
-def _fp32_reduction() -> Iterator[None]:
+def _write_bf16_product(out: Tensor, a: Tensor, b: Tensor) -> None:
     """By default cuBLAS may add the parts of a split bf16 product in bf16."""
     matmul = torch.backends.cuda.matmul
     allowed = matmul.allow_bf16_reduced_precision_reduction
     if allowed:
         matmul.allow_bf16_reduced_precision_reduction = False
     try:
-        yield
+        torch.mm(a, b, out=out)
     finally:
         if allowed:
             matmul.allow_bf16_reduced_precision_reduction = True
@@ -44,8 +40,7 @@ def write_product(out: Tensor, a: Tensor, b: Tensor) -> None:
     if out.dtype == wide:
         add_product(out, a, b, first=True)
     elif a.is_cuda and out.dtype == a.dtype == torch.bfloat16:
-        with _fp32_reduction():
-            torch.mm(a, b, out=out)
+        _write_bf16_product(out, a, b)
     else:
         total = torch.empty_like(out, dtype=wide)
         add_product(total, a, b, first=True)

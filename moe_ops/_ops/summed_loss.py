@@ -33,9 +33,13 @@ def _loss_exps(x: Tensor, width: int) -> tuple[Tensor, Tensor, Tensor]:
     return losses, x.new_empty(x.shape[0], width), factors
 
 
-def _kept_rows(x: Tensor) -> int:
+def kept_rows(width: int, dtype: torch.dtype) -> int:
     """How many rows of exponentials take the memory of the weight gradient's fp32 sum."""
-    return x.shape[1] * sum_dtype(x.dtype).itemsize // x.element_size()
+    return width * sum_dtype(dtype).itemsize // dtype.itemsize
+
+
+def _kept_rows(x: Tensor) -> int:
+    return kept_rows(x.shape[1], x.dtype)
 
 
 def _chunk_rows(x: Tensor) -> int:

@@ -19,6 +19,7 @@ def scale_rows_kernel(
     matrix: tl.tensor,
     factors: tl.tensor,
     gain: tl.tensor,
+    order: tl.tensor,
     out: tl.tensor,
     num_rows: tl.tensor,
     strides: tl.tuple,
@@ -28,20 +29,31 @@ def scale_rows_kernel(
     BN: tl.constexpr,
 ) -> None:
     rows = (tl.program_id(0).to(tl.int64) * BM + tl.arange(0, BM))[:, None]
-    if factors is None:
+    sources = rows
+    if order is not None:
+        sources = tl.load(order + rows, rows < num_rows, other=0)
+    if factors is not None:
+        factor = times(tl.load(factors + sources * factor_stride, rows < num_rows), gain)
+    elif gain is not None:
         factor = tl.load(gain)
     else:
-        factor = times(tl.load(factors + rows * factor_stride, rows < num_rows), gain)
+        factor = tl.full((), 1, matrix.dtype.element_ty)
     for col in range(0, N, BN):
         cols = (col + tl.arange(0, BN))[None, :]
         mask = (rows < num_rows) & (cols < N)
-        values = tl.load(matrix + rows * strides[0] + cols.to(tl.int64) * strides[1], mask)
+        values = tl.load(matrix + sources * strides[0] + cols.to(tl.int64) * strides[1], mask)
         store_tile(out, rows, cols, values.to(factor.dtype) * factor, mask, N)
 
 
 def scale_rows(
-    run: Runner, matrix: Tensor, factors: Tensor | None, dtype: torch.dtype, gain: Tensor | None = None
+    run: Runner,
+    matrix: Tensor,
+    factors: Tensor | None,
+    dtype: torch.dtype,
+    gain: Tensor | None = None,
+    order: Tensor | None = None,
 ) -> Tensor:
+    """With `order`, a permutation in int64, the scaled rows come in that order."""
     num_rows, width = matrix.shape
     out = run.empty((num_rows, width), dtype)
     if not run.is_empty(out):
@@ -49,6 +61,7 @@ def scale_rows(
             matrix=matrix,
             factors=factors,
             gain=gain,
+            order=order,
             out=out,
             num_rows=num_rows,
             strides=matrix.stride(),
