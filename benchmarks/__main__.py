@@ -14,11 +14,12 @@ from pathlib import Path
 
 import torch
 
-from . import growth, head, kernels, layer, lora, loss, quantized, report, router, small, timing
+from . import growth, head, kernels, layer, lora, loss, quantized, report, router, sft, small, timing
 from .shapes import HEADS, LAYERS, Row
 
 # The small jobs come first, as the host is slower once a job has used the profiler.
-JOBS: dict[str, Callable[[], Iterator[Row]]] = small.JOBS | {
+JOBS: dict[str, Callable[[], Iterator[Row]]] = small.JOBS | sft.JOBS
+JOBS |= {
     f"{kind}/{shape}": functools.partial(function, shape)
     for kind, function, shapes in (
         ("layer", layer.step, LAYERS),
