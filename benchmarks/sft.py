@@ -1,8 +1,8 @@
 """TRL's `SFTTrainer` with LoRA on Qwen3-30B-A3B's layers and head: stock, against `optimize` with `trl.enable`.
 
 Both start from the same random weights and see the same random tokens. Only the length of the run and what it prints
-and saves differ from TRL's defaults, so a step has eight sequences, bf16 autocast, the routers' auxiliary loss, clipping
-and AdamW. Times are wall times of whole steps, and the peak memory includes the weights.
+and saves differ from TRL's defaults, so a step has eight sequences, bf16 autocast, the routers' auxiliary loss,
+clipping and AdamW. Times are wall times of whole steps, and the peak memory includes the weights.
 """
 
 import contextlib
