@@ -85,14 +85,14 @@ def experts(
     `up_lora` and `down_lora` adapt the two weights, which are never merged with them. Each weight may be a
     `QuantizedWeight`.
     """
-    refuse_tensors("experts", alpha=alpha, limit=limit)
-    adapters = adapters_of("experts", up_lora, down_lora)
     parameters = Parameters(w_up, w_down, up_bias, down_bias)
-    dense = not (isinstance(w_up, QuantizedWeight) or isinstance(w_down, QuantizedWeight))
-    if dense and fp8 is None and capacity is None:
-        out = experts_at_once(x, expert_ids, probs, parameters, (activation, alpha, limit), adapters)
+    if fp8 is None and capacity is None:
+        out = experts_at_once(x, expert_ids, probs, parameters, (activation, alpha, limit), (up_lora, down_lora))
         if out is not None:
             return out
+    refuse_tensors("experts", alpha=alpha, limit=limit)
+    adapters = adapters_of("experts", up_lora, down_lora)
+    dense = not (isinstance(w_up, QuantizedWeight) or isinstance(w_down, QuantizedWeight))
     if not callable(activation):
         settings = activation, up_bias, down_bias, fp8, capacity, alpha, limit, *(() if adapters is None else adapters)
         if dense:

@@ -12,6 +12,62 @@ from .checks import FLOATS, Checks
 from .library import composite, pin
 
 ADAPTERS = "Tensor? up_a, Tensor? up_b, float up_scale, Tensor? down_a, Tensor? down_b, float down_scale"
+FACTORS = ("up_a", "up_b", "down_a", "down_b")
+
+
+class Folding(NamedTuple):
+    """How PEFT keeps an adapter's factors as matrices: `[E * r, m]`, and `[n, r * E]` with the expert innermost.
+
+    These are `a` and `b`, or if `flipped` they are `b.mT` and `a.mT`.
+    """
+
+    rank: int
+    flipped: bool
+
+    def unfolded(self, matrix: Tensor, name: str) -> Tensor:
+        rows, cols = matrix.shape
+        if name.endswith("a") != self.flipped:
+            stack = matrix.reshape((rows // self.rank, self.rank, cols))
+        else:
+            stack = matrix.reshape((rows, self.rank, cols // self.rank)).permute((2, 0, 1))
+        return stack.mT if self.flipped else stack
+
+    def folded(self, factor: Tensor, name: str) -> Tensor:
+        stack = factor.mT if self.flipped else factor
+        experts, rows, cols = stack.shape
+        if name.endswith("a") != self.flipped:
+            return stack.reshape((experts * rows, cols))
+        return stack.permute((1, 2, 0)).reshape((rows, cols * experts))
+
+
+# Those of the up projection's adapter and of the down projection's.
+Foldings = tuple[Folding | None, Folding | None]
+
+
+class FlatLoRA(NamedTuple):
+    """An adapter whose factors are contiguous matrices. A plan reads them without a view for autograd to undo."""
+
+    a: Tensor
+    b: Tensor
+    scale: float
+    folding: Folding
+
+    def unfolded(self) -> LoRA:
+        return LoRA(self.folding.unfolded(self.a, "a"), self.folding.unfolded(self.b, "b"), self.scale)
+
+
+def _folding_of(name: str, foldings: Foldings | None) -> Folding | None:
+    return foldings and foldings[name.startswith("down")]
+
+
+def unfolded(named: dict[str, Any], foldings: Foldings | None) -> dict[str, Any]:
+    """The layer's arguments, with stacks in the place of flat factors."""
+    return named | {name: each.unfolded(named[name], name) for name in FACTORS if (each := _folding_of(name, foldings))}
+
+
+def folded(gradient: Tensor, name: str, foldings: Foldings | None) -> Tensor:
+    folding = _folding_of(name, foldings)
+    return gradient if folding is None else folding.folded(gradient, name)
 
 
 def adapter_of(a: Tensor | None, b: Tensor | None, scale: float) -> LoRA | None:
@@ -39,6 +95,8 @@ def spelled(op: str, name: str, lora: LoRA | None) -> tuple[Tensor | None, Tenso
     """An adapter as an op's three arguments. The op would misname these errors, or read a tensor as the scale."""
     if lora is None:
         return None, None, 1.0
+    if isinstance(lora, FlatLoRA):
+        lora = lora.unfolded()
     if not isinstance(lora, LoRA):
         raise TypeError(f"moe_ops.{op}: {name} must be a moe_ops.LoRA, got {type(lora).__name__}")
     if not (isinstance(lora.a, Tensor) and isinstance(lora.b, Tensor)):

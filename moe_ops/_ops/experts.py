@@ -2,6 +2,7 @@
 
 import math
 
+import torch
 from torch import Tensor
 
 from .._formats import FP8_OPTIONS
@@ -72,12 +73,13 @@ def check_named_layer(
     return adapters
 
 
-def has_few_tokens(expert_ids: Tensor, parameters: Parameters) -> bool:
+def has_few_tokens(expert_ids: Tensor, w_up: Tensor, w_down: Tensor, *, decodes_to: torch.dtype | None = None) -> bool:
     """A symbolic count that may be larger takes the general path, so that one graph serves every count."""
     tokens, top_k = expert_ids.shape[0], int(expert_ids.shape[1])
     if not (top_k and surely(tokens > 0) and surely(tokens <= min(FEW_TOKENS, FEW_SLOTS // top_k))):
         return False
-    return all(map(int, (*parameters.w_up.shape, *parameters.w_down.shape)))
+    # These kernels decode a quantised weight in their main loop, which fp64 cannot.
+    return decodes_to != torch.float64 and all(map(int, (*w_up.shape, *w_down.shape)))
 
 
 @composite(
@@ -151,7 +153,7 @@ def experts(
         fp8 is None
         and capacity is None
         and not needs_grad(x, probs, *parameters, up_a, up_b, down_a, down_b)
-        and has_few_tokens(expert_ids, parameters)
+        and has_few_tokens(expert_ids, w_up, w_down)
     ):
         dtype = operand_dtype(x)
         x = x if x.dtype == dtype else x.to(dtype)

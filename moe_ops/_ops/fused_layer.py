@@ -42,6 +42,11 @@ _KEPT = (
 _ORDERS = "int[] up_a_order, int[] up_b_order, int[] down_a_order, int[] down_b_order"
 
 
+def variant(job: str, *, quantized: bool, adapted: bool) -> str:
+    """The name of the op that does "experts", "experts_backward" or "few_tokens"."""
+    return f"{'_quantized' * quantized}{'_adapted' * adapted}_{job}"
+
+
 def _tensors(count: int) -> str:
     return f"({', '.join(['Tensor'] * count)})"
 
@@ -182,12 +187,13 @@ _backward_op = functools.partial(
     inner, plain=plain.experts_backward, program=lambda: _kernels.layer.backward.experts_backward
 )
 _VARYING = ("grad", "hidden", "x", "row_of_slot", "slot_of_row", "probs")
+VARYING = (*_VARYING, "up_projected", "down_projected")
 
 
 @_backward_op(f"_experts_backward({_SAVED}, {_TARGETS}) -> {_tensors(5)}", varying=_VARYING, bundles=_BUNDLES)
 @_backward_op(
     f"_adapted_experts_backward({_SAVED}, {_ADAPTING}, {_KEPT}, {_ORDERS}, {_TARGETS}) -> {_tensors(9)}",
-    varying=(*_VARYING, "up_projected", "down_projected"),
+    varying=VARYING,
     bundles=dict(_ADAPTED_BUNDLES, packed=_packed, adapted=_adapted),
 )
 @_backward_op(
@@ -198,7 +204,7 @@ _VARYING = ("grad", "hidden", "x", "row_of_slot", "slot_of_row", "probs")
 @_backward_op(
     f"_quantized_adapted_experts_backward({_SAVED}, {ENCODINGS}, {_ADAPTING}, {_KEPT}, {_ORDERS}, {_TARGETS})"
     f" -> {_tensors(9)}",
-    varying=(*_VARYING, "up_projected", "down_projected"),
+    varying=VARYING,
     bundles=dict(_BOTH_BUNDLES, packed=_packed, adapted=_adapted),
 )
 def _experts_backward(

@@ -1,27 +1,56 @@
 """What the expert layer's inner ops keep for backward, and their gradient."""
 
-from typing import Any
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
-from .._formats.operands import Maps, Rows
+from .._formats.operands import Maps, Rows, Target
+from .._runtime import devices
+from .._runtime.compat import are_unobserved
 from .._runtime.dtypes import sum_dtype
-from . import fused_layer  # noqa: F401  (defines the ops)
-from .adapters import Adapters, as_factor, gradient_order
+from .adapters import FACTORS, Adapters, Foldings, as_factor, folded, gradient_order, unfolded
 from .dtypes import target_of
 from .encodings import Encodings
-from .library import backward_of, detached, ops
+from .fused_layer import VARYING, variant
+from .library import INNER_OPS, backward_of, ops
 from .permute import as_single_choice
 
-_FACTORS = ("up_a", "up_b", "down_a", "down_b")
+# The names of the saved tensors, in their order.
+_ALWAYS = ("x", "probs", "w_up", "w_down", "up_bias", "down_bias", "expert_ids", *Maps._fields)
+_SCALES = ("w_up_scale", "w_up_global_scale", "w_down_scale", "w_down_global_scale")
+_OF_ADAPTERS = tuple(f"{side}_{part}" for side in ("up", "down") for part in ("packed_a", "packed_b", "projected"))
 
 
-def _passes(*, quantized: bool, adapted: bool) -> tuple[Any, Any]:
-    if quantized and adapted:
-        return ops._quantized_adapted_experts, ops._quantized_adapted_experts_backward
-    if quantized:
-        return ops._quantized_experts, ops._quantized_experts_backward
-    return (ops._adapted_experts, ops._adapted_experts_backward) if adapted else (ops._experts, ops._experts_backward)
+class _Settings(NamedTuple):
+    """All that backward knows of a call, beside its tensors."""
+
+    activation: str
+    alpha: float
+    limit: float
+    probs_first: bool
+    up: Target
+    down: Target
+    formats: tuple[str, str] | None
+    scales: tuple[float, float] | None
+    transposed: bool
+    foldings: Foldings | None
+
+    def op(self, job: str) -> str:
+        return variant(job, quantized=bool(self.formats), adapted=bool(self.scales))
+
+    def named(self, saved: Sequence[Any]) -> dict[str, Any]:
+        """The ops' arguments. What forward made is missing if it was not kept."""
+        named = dict(zip(_saved_names(bool(self.formats), bool(self.scales)), saved, strict=False), **self._asdict())
+        named["up_format"], named["down_format"] = self.formats or (None, None)
+        named["up_scale"], named["down_scale"] = self.scales or (None, None)
+        return unfolded(named, self.foldings)
+
+
+def _saved_names(quantized: bool, adapted: bool) -> tuple[str, ...]:
+    return (*_ALWAYS, *_SCALES * quantized, *FACTORS * adapted, "hidden", *_OF_ADAPTERS * adapted)
 
 
 def keep(
@@ -47,8 +76,11 @@ def keep(
     adapters: Adapters | None = None,
     transposed: bool = False,
     encodings: Encodings | None = None,
+    foldings: Foldings | None = None,
+    unobserved: bool = False,
 ) -> None:
-    if expert_ids is None:
+    """`unobserved` vouches for the tensors as `are_unobserved` would. What was made for backward is then no output."""
+    if expert_ids is None and not unobserved:
         ctx.mark_non_differentiable(*output[1:])
     ctx.save_for_backward(
         *(x, probs, w_up, w_down, up_bias, down_bias, expert_ids, row_of_slot, slot_of_row, offsets),
@@ -56,10 +88,90 @@ def keep(
         *(adapters.factors() if adapters else ()),
         *(output[1:] if save else ()),
     )
-    ctx.formats = encodings and (encodings.up_format, encodings.down_format)
-    ctx.adapters = adapters and (adapters.up_scale, adapters.down_scale, transposed)
-    ctx.activation, ctx.probs_first = (activation, alpha, limit), probs_first
-    ctx.up, ctx.down = target_of(w_up, up_master), target_of(w_down, down_master)
+    ctx.unobserved, ctx.is_complete = unobserved, save
+    ctx.settings = _Settings(
+        activation,
+        alpha,
+        limit,
+        probs_first,
+        target_of(w_up, up_master),
+        target_of(w_down, down_master),
+        encodings and (encodings.up_format, encodings.down_format),
+        adapters and (adapters.up_scale, adapters.down_scale),
+        transposed,
+        foldings,
+    )
+
+
+def _dispatched(name: str, named: dict[str, Any]) -> Any:
+    return getattr(ops, name).default(*[named[each] for each in INNER_OPS[name].names])
+
+
+def _completed(saved: Sequence[Any], settings: _Settings) -> list[Any]:
+    """A program that was exported without gradients has kept less."""
+    named: dict[str, Any] = dict(settings.named(saved), up_master=None, down_master=None, save=True)
+    if (ids := named["expert_ids"]) is not None:
+        maps = ops._route(ids, named["w_up"].shape[0], ids.numel(), 1, ids.numel())
+        named.update(zip(Maps._fields, maps, strict=False), expert_ids=None)
+    _, *kept = _dispatched(settings.op("experts"), named)
+    return [*(named[each] for each in _ALWAYS), *saved[len(_ALWAYS) :], *kept]
+
+
+def _weights_bias(settings: _Settings, probs: Tensor | None, down_bias: Tensor | None) -> bool:
+    return down_bias is not None and probs is not None and not settings.probs_first
+
+
+def _through_products(call: Callable[[str, dict[str, Any]], Any], arguments: Sequence[Any]) -> dict[str, Tensor]:
+    """All that does not pass the down projection's bias. It reads only what a program may, so it can be planned."""
+    grad, settings, wanted, *saved = arguments
+    named, up, down = settings.named(saved), settings.up, settings.down
+    x, probs = named["x"], named["probs"]
+    orders = {name: gradient_order(named.get(name), name, wanted) for name in FACTORS}
+    adds_to_probs = _weights_bias(settings, probs, named["down_bias"])
+    named.update(
+        {f"{name}_order": order for name, order in orders.items()},
+        grad=grad,
+        x_dtype=x.dtype if "x" in wanted else None,
+        probs_dtype=None if "probs" not in wanted else sum_dtype(x.dtype) if adds_to_probs else probs.dtype,
+        up_dtype=up.dtype if wanted & {"w_up", "up_master"} else None,
+        up_transposed=up.transposed,
+        down_dtype=down.dtype if wanted & {"w_down", "down_master"} else None,
+        down_transposed=down.transposed,
+        up_bias_dtype=named["up_bias"].dtype if "up_bias" in wanted else None,
+    )
+    dx, d_probs, d_up, d_down, d_up_bias, *d_factors = call(settings.op("experts_backward"), named)
+    found = dict(x=dx, probs=d_probs, up_bias=d_up_bias)
+    for (name, order), stored in zip(orders.items(), d_factors, strict=False):
+        if order:
+            found[name] = folded(as_factor(stored, name, order), name, settings.foldings)
+    if named["up_dtype"]:
+        found["w_up"] = found["up_master"] = up.viewed(d_up)
+    if named["down_dtype"]:
+        found["w_down"] = found["down_master"] = down.viewed(d_down)
+    return {name: each for name, each in found.items() if name in wanted}
+
+
+@functools.cache
+def _executor(quantized: bool, adapted: bool) -> Callable[..., dict[str, Tensor]]:
+    from .._runtime.eager import Executor
+
+    def program(run: Any, arguments: Sequence[Any]) -> dict[str, Tensor]:
+        return _through_products(functools.partial(run_program, run), arguments)
+
+    names = ("grad", "settings", "wanted", *_saved_names(quantized, adapted))
+    return Executor(program, {place: 0 for place, name in enumerate(names) if name in VARYING})
+
+
+def run_program(run: Any, name: str, named: dict[str, Any]) -> Any:
+    op = INNER_OPS[name]
+    return op.program(run, [named[each] for each in op.names])
+
+
+def _can_be_planned(ctx: Any, grad: Tensor, saved: Sequence[Tensor | None]) -> bool:
+    if torch.compiler.is_compiling():
+        return False
+    others = () if ctx.unobserved else [each for each in saved if each is not None]
+    return are_unobserved([grad, *others]) and devices.path_for(grad.device).triton
 
 
 @backward_of("_quantized_adapted_few_tokens", setup=keep)
@@ -71,59 +183,25 @@ def keep(
 @backward_of("_few_tokens", setup=keep)
 @backward_of("_experts", setup=keep)
 def gradient(ctx: Any, wanted: set[str], grad: Tensor, *of_kept: None) -> dict[str, Tensor]:
-    x, probs, w_up, w_down, up_bias, down_bias, expert_ids, row_of_slot, slot_of_row, offsets, *kept = ctx.saved_tensors
-    forward, backward = _passes(quantized=bool(ctx.formats), adapted=bool(ctx.adapters))
-    orders = {}
-    extras: tuple[Any, ...] = ()
-    if ctx.formats:
-        up_scales, down_scales, kept = kept[:2], kept[2:4], kept[4:]
-        extras = (ctx.formats[0], *up_scales, ctx.formats[1], *down_scales)
-    if ctx.adapters:
-        (up_a, up_b, down_a, down_b, *kept), (up_scale, down_scale, transposed) = kept, ctx.adapters
-        adapters = Adapters(up_a, up_b, up_scale, down_a, down_b, down_scale)
-        extras += (*adapters, transposed)
-        orders = {name: gradient_order(getattr(adapters, name), name, wanted) for name in _FACTORS}
-    # A program that was exported without gradients has kept less.
-    if expert_ids is not None:
-        row_of_slot, slot_of_row, offsets, _ = ops._route(
-            expert_ids, w_up.shape[0], expert_ids.numel(), 1, expert_ids.numel()
-        )
-    maps = Maps(row_of_slot, slot_of_row, offsets)
-    if not kept:
-        weights = w_up, w_down, up_bias, down_bias, None, None
-        _, *kept = forward(x, *maps, probs, *weights, *ctx.activation, ctx.probs_first, True, *extras)
-    hidden, *of_adapters = kept
-    grad = grad.contiguous()
-    weights_bias = down_bias is not None and probs is not None and not ctx.probs_first
-    found = {}
-    if "down_bias" in wanted:
-        bias_probs = probs if weights_bias else None
-        top_k = maps.tokens(grad).top_k
-        found["down_bias"] = ops._group_sum(grad, maps.offsets, down_bias.dtype, maps.slot_of_row, bias_probs, top_k)
-    if not wanted - {"down_bias"}:
+    settings, grad = ctx.settings, grad.contiguous()
+    saved = ctx.saved_tensors if ctx.is_complete else _completed(ctx.saved_tensors, settings)
+    arguments = grad, settings, frozenset(wanted), *saved
+    if wanted == {"down_bias"}:
+        found = {}
+    elif _can_be_planned(ctx, grad, saved):
+        found = _executor(bool(settings.formats), bool(settings.scales))(grad.device, arguments)
+    else:
+        found = _through_products(_dispatched, arguments)
+    _, probs, _, _, _, bias, _, *routing = saved[: len(_ALWAYS)]
+    if bias is None:
         return found
-
-    probs_dtype = None if "probs" not in wanted else sum_dtype(x.dtype) if weights_bias else probs.dtype
-    found["x"], found["probs"], d_up, d_down, found["up_bias"], *d_factors = detached(
-        backward.__name__,
-        *(grad, hidden, x, *maps, probs, w_up, w_down, *ctx.activation, *extras, *of_adapters, *orders.values()),
-        x_dtype=x.dtype if "x" in wanted else None,
-        probs_dtype=probs_dtype,
-        up_dtype=ctx.up.dtype if wanted & {"w_up", "up_master"} else None,
-        up_transposed=ctx.up.transposed,
-        down_dtype=ctx.down.dtype if wanted & {"w_down", "down_master"} else None,
-        down_transposed=ctx.down.transposed,
-        up_bias_dtype=up_bias.dtype if "up_bias" in wanted else None,
-    )
-    for (name, order), stored in zip(orders.items(), d_factors, strict=True):
-        if order:
-            found[name] = as_factor(stored, name, order)
-    if wanted & {"w_up", "up_master"}:
-        found["w_up"] = found["up_master"] = ctx.up.viewed(d_up)
-    if wanted & {"w_down", "down_master"}:
-        found["w_down"] = found["down_master"] = ctx.down.viewed(d_down)
-    if probs_dtype and weights_bias:
-        found["probs"] = (found["probs"] + _through_bias(maps.tokens(grad), down_bias, maps)).to(probs.dtype)
+    maps, weighted = Maps(*routing), _weights_bias(settings, probs, bias)
+    rows = maps.tokens(grad)
+    if "down_bias" in wanted:
+        weights = probs if weighted else None
+        found["down_bias"] = ops._group_sum(grad, maps.offsets, bias.dtype, maps.slot_of_row, weights, rows.top_k)
+    if "probs" in wanted and weighted:
+        found["probs"] = (found["probs"] + _through_bias(rows, bias, maps)).to(probs.dtype)
     return found
 
 

@@ -11,84 +11,105 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._formats.encoded import QuantizedWeight
+from .._formats.operands import LoRA, Maps
 from .._runtime import devices
 from .._runtime.compat import are_unobserved
 from . import layer_gradient
-from .adapters import Adapters
+from .adapters import Adapters, FlatLoRA, unfolded
 from .checks import FLOATS, MAX_ROWS, Checks
 from .dtypes import cast_weight, is_transposed, operand_dtype
+from .encodings import Encodings, encodings_of
 from .experts import check_named_layer, has_few_tokens
+from .fused_layer import variant
 from .layer import Parameters
+from .layer_gradient import run_program
 from .library import INNER_OPS, backward_by_name
-
-# The arguments of every plan here, which are those of `_adapted_few_tokens`.
-_NAMES = INNER_OPS["_adapted_few_tokens"].names
-_VARYING = {_NAMES.index(name): 0 for name in ("x", "expert_ids", "probs")}
+from .quantized_experts import checked_stand_ins
 
 
-def _check(arguments: Sequence[Any]) -> None:
-    named = dict(zip(_NAMES, arguments, strict=False))
-    layer = (
-        named["x"],
-        named["expert_ids"],
-        named["probs"],
-        Parameters._make(named[name] for name in Parameters._fields),
-    )
-    curve = named["activation"], named["alpha"], named["limit"]
-    adapters = Adapters(**{name: named[name] for name in Adapters._fields if name in named})
-    check_named_layer(Checks("experts"), *layer, curve=curve, adapters=adapters, fp8=None)
+class _Plans:
+    """Those of one variant of the layer. Their arguments are those of its op for a few tokens, and any foldings."""
 
+    def __init__(self, quantized: bool, adapted: bool) -> None:
+        from .._runtime.eager import Executor
 
-def _route_and_run(run: Any, arguments: Sequence[Any], *, save: bool) -> tuple[Any, ...]:
-    """The layer's results, and then its routing if backward needs it."""
-    named = dict(zip(_NAMES, arguments, strict=False))
-    ids, w_up = named["expert_ids"], named["w_up"]
-    slots = ids.shape[0] * ids.shape[1]
-    maps = INNER_OPS["_route"].program(run, (ids, w_up.shape[0], slots, 1, slots))[:3]
-    named.update(zip(("row_of_slot", "slot_of_row", "offsets"), maps, strict=True))
-    named.update(up_master=None, down_master=None, probs_first=False, save=save, transposed=is_transposed(w_up))
-    op = INNER_OPS["_adapted_experts" if "up_a" in named else "_experts"]
-    results = op.program(run, [named[name] for name in op.names])
-    return (*results, *maps) if save else results[0]
+        self._quantized, self._adapted = quantized, adapted
+        self._op = functools.partial(variant, quantized=quantized, adapted=adapted)
+        self._names = [*INNER_OPS[self._op("few_tokens")].names, *["foldings"] * adapted]
+        varying = {self._names.index(name): 0 for name in ("x", "expert_ids", "probs")}
+        self.few_tokens = Executor(self._few_tokens, varying, self._check)
+        self.inference = Executor(functools.partial(self._route_and_run, save=False), varying, self._check)
+        self._training = Executor(functools.partial(self._route_and_run, save=True), varying, self._check)
+        backward = backward_by_name(["up_master", "down_master", *self._names], layer_gradient.gradient)
+        methods = dict(forward=staticmethod(self._forward), backward=staticmethod(backward))
+        function: Any = type("_Experts", (torch.autograd.Function,), methods)
+        self.training: Callable[..., Tensor] = function.apply
 
+    def _named(self, arguments: Sequence[Any]) -> dict[str, Any]:
+        named = dict(zip(self._names, arguments, strict=True))
+        return unfolded(named, named.get("foldings"))
 
-def _few_tokens(run: Any, arguments: Sequence[Any]) -> Any:
-    return INNER_OPS["_adapted_few_tokens" if len(arguments) == len(_NAMES) else "_few_tokens"].program(run, arguments)
+    def _check(self, arguments: Sequence[Any]) -> None:
+        check, named = Checks("experts"), self._named(arguments)
+        parameters = Parameters._make(named[name] for name in Parameters._fields)
+        if self._quantized:
+            encodings = Encodings._make(named[name] for name in Encodings._fields)
+            parameters = checked_stand_ins(check, named["x"], parameters, encodings)
+        layer = named["x"], named["expert_ids"], named["probs"], parameters
+        curve = named["activation"], named["alpha"], named["limit"]
+        adapters = Adapters(**{name: named[name] for name in Adapters._fields if name in named})
+        check_named_layer(check, *layer, curve=curve, adapters=adapters, fp8=None)
 
+    def _is_transposed(self, w_up: Tensor) -> bool:
+        return not self._quantized and is_transposed(w_up)
 
-_PROGRAMS: dict[str, Callable[..., Any]] = {
-    "training": functools.partial(_route_and_run, save=True),
-    "inference": functools.partial(_route_and_run, save=False),
-    "few tokens": _few_tokens,
-}
+    def _few_tokens(self, run: Any, arguments: Sequence[Any]) -> Any:
+        return run_program(run, self._op("few_tokens"), self._named(arguments))
 
+    def _route_and_run(self, run: Any, arguments: Sequence[Any], *, save: bool) -> tuple[Any, ...]:
+        """The layer's results, and then its routing if backward needs it."""
+        named = self._named(arguments)
+        ids, w_up = named["expert_ids"], named["w_up"]
+        slots = ids.shape[0] * ids.shape[1]
+        maps = INNER_OPS["_route"].program(run, (ids, w_up.shape[0], slots, 1, slots))[:3]
+        named.update(zip(Maps._fields, maps, strict=True), transposed=self._is_transposed(w_up))
+        named.update(up_master=None, down_master=None, probs_first=False, save=save)
+        results = run_program(run, self._op("experts"), named)
+        return (*results, *maps) if save else results[0]
 
-@functools.cache
-def _executor(kind: str) -> Callable[..., Any]:
-    from .._runtime.eager import Executor
-
-    return Executor(_PROGRAMS[kind], _VARYING, _check)
-
-
-class _Experts(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, up_master: Tensor | None, down_master: Tensor | None, *arguments: Any) -> Tensor:
-        x, _, probs, w_up, w_down, up_bias, down_bias, activation, alpha, limit, *adapters = arguments
-        out, *kept, row_of_slot, slot_of_row, offsets = _executor("training")(x.device, arguments)
+    def _forward(self, ctx: Any, up_master: Tensor | None, down_master: Tensor | None, *arguments: Any) -> Tensor:
+        x, _, probs, w_up, w_down, up_bias, down_bias, activation, alpha, limit, *extras = arguments
+        *output, row_of_slot, slot_of_row, offsets = self._training(x.device, arguments)
+        foldings = extras.pop() if self._adapted else None
         layer_gradient.keep(
-            *(ctx, (out, *kept), x, probs, w_up, w_down, up_bias, down_bias, activation, alpha, limit),
+            *(ctx, output, x, probs, w_up, w_down, up_bias, down_bias, activation, alpha, limit),
             row_of_slot=row_of_slot,
             slot_of_row=slot_of_row,
             offsets=offsets,
             up_master=up_master,
             down_master=down_master,
             save=True,
-            adapters=Adapters(*adapters) if adapters else None,
-            transposed=is_transposed(w_up),
+            adapters=Adapters._make(extras[-len(Adapters._fields) :]) if self._adapted else None,
+            transposed=self._is_transposed(w_up),
+            encodings=Encodings._make(extras[: len(Encodings._fields)]) if self._quantized else None,
+            foldings=foldings,
+            unobserved=True,
         )
-        return out
+        return output[0]
 
-    backward = staticmethod(backward_by_name(["up_master", "down_master", *_NAMES], layer_gradient.gradient))
+
+_plans = functools.cache(_Plans)
+
+
+def _adapter_arguments(lora: Any, tensors: list[Any]) -> tuple[Any, ...] | None:
+    """Two factors, which join `tensors`, a scale and a folding."""
+    if lora is None:
+        return None, None, 1.0, None
+    if type(lora) not in (LoRA, FlatLoRA) or type(lora.scale) not in (float, int):
+        return None
+    tensors += lora[:2]
+    return (*lora, None) if type(lora) is LoRA else lora
 
 
 def experts_at_once(
@@ -97,15 +118,29 @@ def experts_at_once(
     probs: Tensor,
     parameters: Parameters,
     curve: tuple[Any, float, float],
-    adapters: Adapters | None,
+    loras: tuple[Any, Any],
 ) -> Tensor | None:
     """The layer's output, or `None` for a call that is in any way unusual, which the op then runs or refuses."""
     if torch.compiler.is_compiling():  # asked in this frame, which Dynamo may enter even if it skips the caller's
         return None
     w_up, w_down, up_bias, down_bias = parameters
     activation, alpha, limit = curve
-    optional = (up_bias, down_bias) if adapters is None else (up_bias, down_bias, *adapters.factors())
-    tensors = (x, expert_ids, probs, w_up, w_down, *[each for each in optional if each is not None])
+    tensors = [x, expert_ids, probs, *[each for each in (up_bias, down_bias) if each is not None]]
+    extras: tuple[Any, ...] = ()
+    frozen = []
+    if quantized := type(w_up) is type(w_down) is QuantizedWeight:
+        if w_up.transposed or w_down.transposed:
+            return None
+        extras = encodings = encodings_of(w_up, w_down)
+        w_up, w_down = w_up.data, w_down.data
+        frozen = [w_up, w_down, *[each for each in encodings.scales() if each is not None]]
+    tensors += frozen or (w_up, w_down)
+    if adapted := loras[0] is not None or loras[1] is not None:
+        up, down = _adapter_arguments(loras[0], tensors), _adapter_arguments(loras[1], tensors)
+        if up is None or down is None:
+            return None
+        extras = *extras, *up[:3], *down[:3], (up[3], down[3])
+
     if not (are_unobserved(tensors) and type(activation) is str and type(alpha) is type(limit) is float):
         return None
     device, slots = x.device, expert_ids.shape
@@ -113,16 +148,20 @@ def experts_at_once(
         return None
     if not (probs.shape == slots and slots[0] == x.shape[0] and slots[0] * slots[1] <= MAX_ROWS):
         return None
-    if adapters is not None and not (w_up.numel() and w_down.numel()):
+    if extras and (any([each.requires_grad for each in frozen]) or not (w_up.numel() and w_down.numel())):
         return None
 
     trains = torch.is_grad_enabled() and any([each.requires_grad for each in tensors])
     dtype, up_master, down_master = operand_dtype(x), None, None
-    if not x.dtype is w_up.dtype is w_down.dtype is dtype:
-        if not all(each.dtype in FLOATS for each in (x, w_up, w_down)):
+    if not (x.dtype is dtype and (quantized or w_up.dtype is w_down.dtype is dtype)):
+        if not all(each.dtype in FLOATS for each in ((x,) if quantized else (x, w_up, w_down))):
             return None
-        x, (w_up, up_master), (w_down, down_master) = x.to(dtype), cast_weight(w_up, dtype), cast_weight(w_down, dtype)
-    arguments = x, expert_ids, probs, w_up, w_down, up_bias, down_bias, *curve, *(adapters or ())
+        x = x.to(dtype)
+        if not quantized:
+            (w_up, up_master), (w_down, down_master) = cast_weight(w_up, dtype), cast_weight(w_down, dtype)
+    plans = _plans(quantized, adapted)
+    arguments = x, expert_ids, probs, w_up, w_down, up_bias, down_bias, *curve, *extras
     if trains:
-        return _Experts.apply(up_master, down_master, *arguments)
-    return _executor("few tokens" if has_few_tokens(expert_ids, parameters) else "inference")(device, arguments)
+        return plans.training(up_master, down_master, *arguments)
+    few = has_few_tokens(expert_ids, w_up, w_down, decodes_to=dtype if quantized else None)
+    return (plans.few_tokens if few else plans.inference)(device, arguments)

@@ -1,6 +1,7 @@
 """The guard around private interfaces of PyTorch and Triton. If one has moved, the user gets one warning."""
 
 import functools
+import types
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, ParamSpec, TypeVar
@@ -120,16 +121,23 @@ def are_unobserved(tensors: Sequence[Any]) -> bool:
     return not (keys & _extra_keys(device) or tensors[0].is_meta)
 
 
-def _empty_publicly(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, on_gpu: bool) -> Tensor:
-    return torch.empty_strided(shape, strides, dtype=dtype, device="cuda" if on_gpu else "cpu")
+def _public_allocator(on_gpu: bool) -> tuple[Any, str]:
+    def empty(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> Tensor:
+        return torch.empty_strided(shape, strides, dtype=dtype, device="cuda" if on_gpu else "cpu")
+
+    return types.SimpleNamespace(empty=empty), "empty"
 
 
-@guarded(_empty_publicly)
-def empty(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, on_gpu: bool) -> Tensor:
-    """On the current GPU or the CPU. Inductor's allocator takes a quarter of the host time of `torch.empty`."""
+@guarded(_public_allocator)
+def allocator(on_gpu: bool) -> tuple[Any, str]:
+    """The owner and the name of a function of a shape, strides and a dtype, for the current GPU or the CPU.
+
+    Inductor's allocator takes a quarter of the host time of `torch.empty`.
+    """
     guards: Any = torch._C._dynamo.guards
-    allocators = guards._empty_strided_cpu, guards._empty_strided_cuda
-    return allocators[on_gpu](shape, strides, dtype)
+    on_cpu, _ = guards._empty_strided_cpu, guards._empty_strided_cuda
+    on_cpu((0,), (1,), torch.uint8)  # a changed signature fails now, under the guard
+    return guards, "_empty_strided_cuda" if on_gpu else "_empty_strided_cpu"
 
 
 def _register_publicly(library: Library, name: str, backward: Callable[..., Any], setup: Callable[..., None]) -> None:

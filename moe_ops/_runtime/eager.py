@@ -14,6 +14,7 @@ from .plan import Described, Plan, Planner
 
 # The most plans that share a key. Each serves a class of sizes, of which few exist.
 _PLANS_PER_KEY = 128
+_MOST_ARGUMENTS = 128
 
 
 @functools.lru_cache(maxsize=1024)
@@ -32,24 +33,31 @@ class Executor:
         self, program: Callable[..., Any], varying: Mapping[int, int], check: Callable[..., None] | None = None
     ) -> None:
         self.program, self.varying, self.check = program, varying, check
+        self._dims = [varying.get(position) for position in range(_MOST_ARGUMENTS)]
 
     def __call__(self, device: torch.device, arguments: Sequence[Any]) -> Any:
         key: list[Any] = []
         sizes: list[int] = []
-        varying, has_fp32 = self.varying.get, False
-        for position, each in enumerate(arguments):
-            dim = varying(position)
-            if isinstance(each, Tensor):
-                shape, strides, dtype = tuple(each.shape), each.stride(), each.dtype
-                if dim is not None:
-                    sizes += (shape[dim], *strides[:dim])
-                    shape, strides = shape[:dim] + shape[dim + 1 :], strides[dim:]
-                key.append((shape, strides, dtype, each.data_ptr() % 16 == 0))
-                has_fp32 |= position < 2 and dtype is torch.float32
-            elif dim is None or each is None:
-                key.append(tuple(each) if type(each) is list else each)
+        for each, dim in zip(arguments, self._dims, strict=False):
+            if each is None:
+                key.append(None)
+            elif not isinstance(each, Tensor):
+                if dim is None:
+                    key.append(tuple(each) if type(each) is list else each)
+                else:
+                    sizes.append(each)
+            elif dim is None:
+                key.append((each.shape, each.stride(), each.dtype, each.data_ptr() % 16 == 0))
             else:
-                sizes.append(each)
+                shape, strides = [*each.shape], each.stride()
+                sizes.append(shape.pop(dim))
+                if dim:
+                    sizes += strides[:dim]
+                    strides = strides[dim:]
+                key.append((strides, each.dtype, each.data_ptr() % 16 == 0, *shape))
+        has_fp32 = arguments[0].dtype is torch.float32 or (
+            len(arguments) > 1 and getattr(arguments[1], "dtype", None) is torch.float32
+        )
         # Programs read PyTorch's TF32 setting for themselves.
         precision = torch.backends.cuda.matmul.fp32_precision if has_fp32 else ""
         plans = plans_for(self, device, devices.card_of(device), precision, *key)
@@ -71,6 +79,7 @@ class Executor:
             return context.run(plan.run, current_stream(index), *arguments, *sizes)
 
     def _plan(self, device: torch.device, arguments: Sequence[Any]) -> Plan:
+        assert len(arguments) <= _MOST_ARGUMENTS
         if self.check is not None:
             self.check(arguments)
         planner = Planner(device, devices.card_of(device))

@@ -13,7 +13,7 @@ import torch
 import triton
 from torch import Tensor
 
-from .compat import empty
+from .compat import allocator
 from .devices import Card
 from .dtypes import FP8_BITS
 from .launch import Launch, Pointer, bind, scratch_allocator, signature_of
@@ -40,10 +40,22 @@ class Described:
     def element_size(self) -> int:
         return self.dtype.itemsize
 
+    def is_contiguous(self) -> bool:
+        dense = _dense_strides(self.shape)
+        return all(a == b or size <= 1 for size, a, b in zip(self.shape, self.strides, dense, strict=True))
+
+    def permute(self, dims: Sequence[int]) -> "Described":
+        shape, strides = ([sizes[dim] for dim in dims] for sizes in (self.shape, self.strides))
+        return Described(self.variable, shape, strides, self.dtype, self.aligned)
+
+    def reshape(self, shape: Sequence[int]) -> "Described":
+        assert self.is_contiguous() and math.prod(shape) == math.prod(self.shape)
+        return Described(self.variable, shape, _dense_strides(shape), self.dtype, self.aligned)
+
     @property
     def mT(self) -> "Described":
-        shape, strides = ((*sizes[:-2], sizes[-1], sizes[-2]) for sizes in (self.shape, self.strides))
-        return Described(self.variable, shape, strides, self.dtype, self.aligned)
+        rank = len(self.shape)
+        return self.permute((*range(rank - 2), rank - 1, rank - 2))
 
 
 def _dense_strides(shape: Sequence[int]) -> tuple[int, ...]:
@@ -69,7 +81,7 @@ class Planner(Runner):
         self._sizes: list[str] = []
         self._conditions: dict[str, None] = {}
         self._steps: list[_Step] = []
-        self._temporaries: list[str] = []
+        self._temporaries: dict[str, Described] = {}
         # The bytes of each temporary that only launches touch, and those of them that are addresses in the pool.
         self._poolable: dict[str, int] = {}
         self._pooled: set[str] = set()
@@ -85,19 +97,25 @@ class Planner(Runner):
         self._globals[name := f"given{len(self._globals)}"] = value
         return name
 
-    def _make(self, shape: Sequence[int], dtype: torch.dtype, source: str, *reads: str) -> Tensor:
-        self._temporaries.append(variable := f"made{len(self._temporaries)}")
-        self._steps.append(
-            _Step(lambda: "" if variable in self._pooled else f"{variable} = {source}", {variable, *reads})
-        )
-        return cast(Tensor, Described(variable, shape, _dense_strides(shape), dtype, True))
+    def _make(
+        self, shape: Sequence[int], dtype: torch.dtype, source: Callable[[Described], str], *reads: str
+    ) -> Tensor:
+        """`source` makes the memory of a dense tensor, as the view that it is given."""
+        variable = f"made{len(self._temporaries)}"
+        made = self._temporaries[variable] = Described(variable, shape, _dense_strides(shape), dtype, True)
 
-    def _allocation(self, shape: Sequence[int], dtype: torch.dtype) -> str:
-        on_gpu = self.device.type == "cuda"
-        return f"{self._named(empty)}({tuple(shape)}, {_dense_strides(shape)}, {self._named(dtype)}, {on_gpu})"
+        def line() -> str:
+            return "" if variable in self._pooled else f"{variable} = {source(self._temporaries[variable])}"
+
+        self._steps.append(_Step(line, {variable, *reads}))
+        return cast(Tensor, made)
+
+    def _allocation(self, like: Described) -> str:
+        owner, name = allocator(self.device.type == "cuda")
+        return f"{self._named(owner)}.{name}({like.shape}, {like.strides}, {self._named(like.dtype)})"
 
     def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-        made = self._make(shape, dtype, self._allocation(shape, dtype))
+        made = self._make(shape, dtype, self._allocation)
         self._poolable[cast(Described, made).variable] = math.prod(shape) * dtype.itemsize
         return made
 
@@ -105,15 +123,16 @@ class Planner(Runner):
         return cast(Tensor, Described("", shape, _dense_strides(shape), dtype, True))
 
     def full(self, shape: Sequence[int], value: float, dtype: torch.dtype) -> Tensor:
-        make = self._named(lambda shape: torch.full(shape, value, dtype=dtype, device=self.device))
-        return self._make(shape, dtype, f"{make}({tuple(shape)})")
+        return self._make(shape, dtype, lambda like: f"{self._allocation(like)}.fill_({self._named(value)})")
 
     def contiguous(self, tensor: Tensor) -> Tensor:
-        source, shape, strides = cast(Described, tensor).variable, tensor.shape, tensor.stride()
-        if all(a == b or size <= 1 for size, a, b in zip(shape, strides, _dense_strides(shape), strict=True)):
+        if tensor.is_contiguous():
             return tensor
+        source, shape, strides = cast(Described, tensor).variable, tensor.shape, tensor.stride()
         self._poolable.pop(source, None)
-        return self._make(shape, tensor.dtype, f"{source}.as_strided({shape}, {strides}).contiguous()", source)
+        return self._make(
+            shape, tensor.dtype, lambda _: f"{source}.as_strided({shape}, {strides}).contiguous()", source
+        )
 
     def hint(self, size: int) -> int:
         return size.size_class() if isinstance(size, Size) else size
@@ -196,21 +215,31 @@ class Planner(Runner):
         *starts, total = itertools.accumulate(
             (cdiv(size, _ALIGNMENT) * _ALIGNMENT for size in sizes.values()), initial=0
         )
-        lines = [f"pool = {self._allocation((total,), torch.uint8)}", "address = pool.data_ptr()"]
+        pool = cast(Described, self.like((total,), torch.uint8))
+        lines = [f"pool = {self._allocation(pool)}", "address = pool.data_ptr()"]
         lines += [f"{name} = address + {start!r}" for name, start in zip(sizes, starts, strict=True)]
         return lines + [f"{set_allocator}(lambda size, alignment, stream: scratch)"] * bool(scratch)
 
     def finish(self, parameters: Sequence[str], returned: Any) -> Plan:
-        """`parameters` are the variables of the arguments, and `returned` is what the program returned."""
+        """`parameters` are the variables of the arguments, and `returned` is what the program returned.
+
+        That is a tensor, or a sequence or a dictionary of them. One that is a view is allocated as that view.
+        """
         bind(self.launches, self.device)
-        results = [each.variable for each in ([returned] if isinstance(returned, Described) else returned or ())]
+        tensors = returned.values() if isinstance(returned, dict) else returned or ()
+        tensors = [tensors] if isinstance(tensors, Described) else tensors
+        self._temporaries.update({each.variable: each for each in tensors})
+        results = [each.variable for each in tensors]
         last_use = {variable: step for step in self._steps for variable in step.variables}
         lines = self._prologue(results)
         freed = [name for name in self._temporaries if name not in (*results, *self._pooled)]
         for step in self._steps:
             lines.append(step.line())
             lines += [f"del {name}" for name in freed if last_use[name] is step]
-        lines.append(f"return {', '.join(results)}")
+        if isinstance(returned, dict):
+            lines.append(f"return {{{', '.join(f'{name!r}: {each.variable}' for name, each in returned.items())}}}")
+        else:
+            lines.append(f"return {', '.join(results)}")
         source = f"def holds({', '.join(self._sizes)}): return {' and '.join(self._conditions) or True}\n"
         source += "\n    ".join([f"def run({', '.join(['stream', *parameters, *self._sizes])}):", *lines])
         exec(compile(source, "<moe_ops plan>", "exec"), self._globals)

@@ -1,5 +1,6 @@
 """What a call costs the host, counted: plans, dispatches and launches."""
 
+import functools
 import random
 from unittest import mock
 
@@ -9,6 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import moe_ops
+from moe_ops._ops.adapters import FlatLoRA, Folding
 from moe_ops._runtime.sizes import Size
 
 from ..support import reference
@@ -17,6 +19,16 @@ from ..support.graphs import layer_inputs
 
 pytest.importorskip("triton")
 from moe_ops._runtime import eager
+
+
+class Counting(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.ops = []
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        self.ops.append(op.overloadpacket.__name__)
+        return op(*args, **(kwargs or {}))
 
 
 def step(*arguments):
@@ -64,19 +76,71 @@ def test_a_size_keeps_its_formula_and_its_conditions():
             assert eval(" and ".join(conditions), {"n": other}) == alike
 
 
-@pytest.mark.parametrize(("tokens", "trains"), [(20, True), (20, False), (5, False)])
-def test_an_ordinary_call_needs_no_dispatch_and_gives_the_ops_bits(kernels, tokens, trains):
-    arguments = layer_inputs(kernels.device, tokens=tokens)
+def pytorch_calls(profile):
+    """Ours, and PyTorch's views. The interpreter makes the other calls."""
+    return [each.name for each in profile.events() if each.name.startswith(("moe::", "aten::permute", "aten::transp"))]
 
-    def results(function):
+
+@pytest.mark.parametrize(
+    ("tokens", "trains", "extras", "launches"),
+    [
+        (20, True, "", 12),
+        (20, False, "", 6),
+        (5, False, "", 2),
+        (20, True, "adapted", 16),
+        (20, True, "quantized", 11),
+        (20, False, "quantized", 6),
+        (5, False, "quantized adapted", 2),
+    ],
+)
+def test_an_ordinary_call_needs_no_dispatch_and_gives_the_ops_bits(kernels, tokens, trains, extras, launches):
+    make, arguments, options = kernels.maker(), list(layer_inputs(kernels.device, tokens=tokens)), {}
+    if "adapted" in extras:
+        for name, w in zip(("up_lora", "down_lora"), arguments[3:], strict=True):
+            options[name] = moe_ops.LoRA(make.data(4, 3, w.shape[2]), make.data(4, w.shape[1], 3), 0.5)
+    if extras:
+        frozen = [w.detach() for w in arguments[3:]]
+        arguments[3:] = [moe_ops.quantize_weight(w, "int8") for w in frozen] if "quantized" in extras else frozen
+
+    def results():
         with torch.set_grad_enabled(trains):
-            y = function(*arguments)
-        return y, *(torch.autograd.grad(y, trained(arguments), y.detach()) if trains else ())
+            y = moe_ops.experts(*arguments, **options)
+        return y, *(torch.autograd.grad(y, trained((arguments, options)), y.detach()) if trains else ())
 
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
-        direct = results(moe_ops.experts)
-    assert not [event.name for event in profile.events() if event.name.startswith("moe::")]
-    assert all(map(torch.equal, direct, results(torch.ops.moe.experts)))
+        direct = results()
+    assert not pytorch_calls(profile)
+    assert len(kernels.launched) == launches, kernels.launched
+    with Counting() as seen:
+        assert all(map(torch.equal, direct, results()))
+    assert any(name.endswith(("_experts", "_few_tokens")) for name in seen.ops)
+
+
+@pytest.mark.parametrize("flipped", [False, True])
+def test_flat_factors_need_no_view_and_give_the_stacks_bits(kernels, flipped):
+    make, (x, ids, probs, w_up, w_down) = kernels.maker(torch.float32), layer_inputs(kernels.device)
+    a, b = (make.data(16, 12), make.data(12, 48)) if flipped else (make.data(12, 16), make.data(48, 12))
+    flat = FlatLoRA(a, b, 0.5, Folding(3, flipped))
+    layer = functools.partial(moe_ops.experts, x.detach(), ids, probs.detach(), w_up.detach(), w_down.detach())
+    layer(up_lora=flat)  # the checks of a new plan take views
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        y = layer(up_lora=flat)
+        direct = torch.autograd.grad(y, (a, b), y.detach(), retain_graph=True)
+    assert not pytorch_calls(profile) and all(each.is_contiguous() for each in direct)
+    with Counting():
+        assert all(map(torch.equal, direct, torch.autograd.grad(y, (a, b), y.detach())))
+    assert all(map(torch.equal, direct, torch.autograd.grad(layer(up_lora=flat.unfolded()), (a, b), y.detach())))
+
+
+def test_a_plan_lets_no_trained_scale_pass(kernels):
+    *tokens, w_up, w_down = layer_inputs(kernels.device, tokens=2)
+    w_up, w_down = (moe_ops.quantize_weight(w, "int8") for w in (w_up, w_down))
+    moe_ops.experts(*tokens, w_up, w_down)
+    with pytest.raises(ValueError, match="w_up must have shape"):
+        moe_ops.experts(*tokens, w_down, w_down)
+    w_up.scale.requires_grad_()
+    with pytest.raises(ValueError, match="a quantised weight is frozen"):
+        moe_ops.experts(*tokens, w_up, w_down)
 
 
 @pytest.mark.parametrize(
@@ -120,19 +184,12 @@ def test_an_eager_step_amid_other_machinery(kernels, around):
 
 
 def test_a_watched_step_is_three_dispatches(kernels):
-    seen = []
-
-    class Counting(TorchDispatchMode):
-        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-            seen.append(op.overloadpacket.__name__)
-            return op(*args, **(kwargs or {}))
-
     arguments = layer_inputs(kernels.device, tokens=20)
-    with Counting():
+    with Counting() as seen:
         step(*arguments)
         with torch.no_grad():
             moe_ops.experts(*(each[:16] for each in arguments))
-    assert [name for name in seen if name not in ("detach", "slice", "alias")] == [
+    assert [name for name in seen.ops if name not in ("detach", "slice", "alias")] == [
         "_route",
         "_experts",
         "_experts_backward",

@@ -226,7 +226,7 @@ def shortcuts():
     assert moe_ops.top_k(torch.tensor([[1.0, 3.0, 2.0]]), 2)[0].tolist() == [[1, 2]]
     compat._extra_keys.cache_clear()
     assert not compat.are_unobserved([torch.ones(1), torch.ones(1).to_sparse()])
-    assert compat.empty((2, 3), (1, 2), torch.int8, False).stride() == (1, 2)
+    assert getattr(*compat.allocator(on_gpu=False))((2, 3), (1, 2), torch.int8).stride() == (1, 2)
     with torch.library._scoped_library("moe_test", "DEF") as library:
         library.define("doubled(Tensor x) -> Tensor")
         library.impl("doubled", lambda x: 2 * x, "CompositeExplicitAutograd")

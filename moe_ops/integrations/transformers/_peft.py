@@ -8,12 +8,13 @@ import functools
 import importlib.util
 import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..._formats.operands import LoRA
+from ..._ops.adapters import FlatLoRA, Folding
 from ..._ops.dtensor import is_dtensor
 from ..._ops.encodings import stand_in
 from ...nn import Experts, GroupedLinear
@@ -49,31 +50,45 @@ def _takes_keywords(module: Any) -> bool:
     return forward is Experts.forward or forward is GroupedLinear.forward or hasattr(forward, "__wrapped__")
 
 
-def _adapter(wrapper: Any, name: str, flipped: bool) -> LoRA:
-    """Views of `lora_A`, `[E * r, in]`, and of `lora_B`, `[out, r * E]` with the expert innermost."""
-    a, b, rank = wrapper.lora_A[name].weight, wrapper.lora_B[name].weight, wrapper.r[name]
-    a, b = a.reshape(-1, rank, a.shape[1]), b.reshape(b.shape[0], rank, -1).permute(2, 0, 1)
-    return LoRA(b.mT, a.mT, wrapper.scaling[name]) if flipped else LoRA(a, b, wrapper.scaling[name])
+class _Active(NamedTuple):
+    """One of a wrapper's adapters. Looking up a module's parts is slow, so it is done once for each call."""
+
+    name: str
+    lora_a: Tensor
+    lora_b: Tensor
+    bias: Tensor | None
+
+    def adapter(self, wrapper: Any, flipped: bool) -> FlatLoRA:
+        a, b = (self.lora_b, self.lora_a) if flipped else (self.lora_a, self.lora_b)
+        folding = Folding(wrapper.r[self.name], flipped)
+        return FlatLoRA(a.contiguous(), b.contiguous(), wrapper.scaling[self.name], folding)
 
 
-def _summed(adapters: list[LoRA]) -> LoRA:
+def _active(wrapper: Any) -> list[_Active]:
+    firsts, seconds = wrapper.lora_A, wrapper.lora_B
+    layers = [(name, firsts[name], seconds[name]) for name in wrapper.active_adapters if name in firsts]
+    return [_Active(name, first.weight, second.weight, second.bias) for name, first, second in layers]
+
+
+def _summed(adapters: list[Any]) -> LoRA:
     """Adapters that add up are one of their ranks together."""
+    adapters = [each.unfolded() if isinstance(each, FlatLoRA) else each for each in adapters]
     if len(adapters) == 1:
         return adapters[0]
     return LoRA(torch.cat([each.a * each.scale for each in adapters], 1), torch.cat([each.b for each in adapters], 2))
 
 
-def _obstacle(wrapper: Any, names: list[str], keywords: dict[str, str], stock_type: Any) -> str | None:
+def _obstacle(wrapper: Any, active: list[_Active], keywords: dict[str, str], stock_type: Any) -> str | None:
     kind = type(wrapper)
     # `fully_shard` gives a module a subclass that computes the same.
     if kind is not stock_type and not (kind.__name__ == f"FSDP{stock_type.__name__}" and stock_type in kind.__bases__):
         return f"{kind.__name__} may compute something other than {stock_type.__name__} does"
     if wrapper.parameter_name not in keywords:
         return f"{wrapper.parameter_name} is not the weight of a projection"
-    for name in names:
-        if name in wrapper.lora_variant or wrapper.lora_B[name].bias is not None:
+    for each in active:
+        if each.name in wrapper.lora_variant or each.bias is not None:
             return "it has a bias or is a variant of LoRA"
-        if is_dtensor(wrapper.lora_A[name].weight) or is_dtensor(wrapper.lora_B[name].weight):
+        if is_dtensor(each.lora_a) or is_dtensor(each.lora_b):
             return "its factors are DTensors"
     return None
 
@@ -116,10 +131,10 @@ def _fusing(stock_type: Any) -> Callable[..., Tensor]:
         keywords = _keywords_of(module)
         if keywords is None or self.disable_adapters or self.merged or "adapter_names" in kwargs:
             return stock_forward(self, x, *args, **kwargs)
-        names = [name for name in self.active_adapters if name in self.lora_A]
-        if not names:
+        active = _active(self)
+        if not active:
             return self.base_layer(x, *args, **kwargs)
-        obstacle = _obstacle(self, names, keywords, stock_type)
+        obstacle = _obstacle(self, active, keywords, stock_type)
         if not _takes_keywords(module):
             obstacle = f"{type(module).__name__} has a forward of its own"
         if obstacle is not None:
@@ -129,7 +144,9 @@ def _fusing(stock_type: Any) -> Callable[..., Tensor]:
             return stock_forward(self, x, *args, **kwargs)
         keyword, flipped = keywords[self.parameter_name], _flipped[bool(getattr(module, "is_transposed", False))]
         given = [] if kwargs.get(keyword) is None else [kwargs[keyword]]
-        kwargs[keyword] = _summed([*given, *(_adapter(self, name, flipped) for name in names)])
+        adapters = given + [each.adapter(self, flipped) for each in active]
+        # Our modules may shard the factors, for which they need them as stacks.
+        kwargs[keyword] = adapters[0] if len(adapters) == 1 and keywords is _OF_TRANSFORMERS else _summed(adapters)
         return self.base_layer(x, *args, **kwargs)
 
     return forward
@@ -152,10 +169,11 @@ def _learn_layout(peft: Any, stock_type: type, is_transposed: bool) -> bool:
     model = peft.inject_adapter_in_model(config, torch.nn.ModuleDict({"experts": _Probe(is_transposed)})).double()
     wrapper = model["experts"]
     merged = wrapper(torch.zeros(1), keyword=None)
-    idle = wrapper.disable_adapters or wrapper.merged or list(wrapper.active_adapters) != ["default"]
-    if not idle and _obstacle(wrapper, ["default"], {"stack": ""}, stock_type) is None:
+    active = _active(wrapper)
+    idle = wrapper.disable_adapters or wrapper.merged or [each.name for each in active] != ["default"]
+    if not idle and _obstacle(wrapper, active, {"stack": ""}, stock_type) is None:
         for flipped in (False, True):
-            a, b, scale = _adapter(wrapper, "default", flipped)
+            a, b, scale = active[0].adapter(wrapper, flipped).unfolded()
             if (b @ a).shape == merged.shape and merged.any() and torch.allclose(scale * b @ a, merged):
                 return flipped
     raise ValueError("its factors have an unknown layout")
