@@ -47,6 +47,14 @@ def stock_router(router: moe_ops.nn.Router, x: Tensor) -> Routed:
     return ids, probs * router.scale, loss, counts
 
 
+def _idle_step(device: torch.device) -> timing.Work:
+    """A compiled step with two operands and two results, and next to no work: what the host allows at best."""
+    operands = [torch.ones(8, device=device, requires_grad=True) for _ in range(2)]
+    upstream = [torch.ones(8, device=device)] * 2
+    compiled = torch.compile(lambda x, w: (x * w, x + w), fullgraph=True, dynamic=False)
+    return lambda: torch.autograd.grad(compiled(*operands), operands, upstream)
+
+
 def step(name: str) -> Iterator[Row]:
     layer, (dtype, options) = LAYERS["qwen3-30b"], ROUTERS[name]
     x = randn(layer.T, layer.H).requires_grad_()
@@ -75,6 +83,7 @@ def step(name: str) -> Iterator[Row]:
     expected = [each.detach().float() for each in works["baseline"]()]
     for label, work in works.items():
         check(label, [each.detach().float() for each in work()], expected, 1e-2)
+    works["the host's floor, compiled"] = _idle_step(x.device)
     ms = timing.compare_ms(works)
     for label, work in works.items():
         yield {

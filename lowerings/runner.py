@@ -146,7 +146,9 @@ class TemplateRunner(Runner):
         if value.node is None:
             sizes = [_to_expression(size) for size in value.shape]
             strides = ir.FlexibleLayout.contiguous_strides(sizes)
-            value.node = lowering.empty_strided(sizes, strides, dtype=value.dtype, device=self.device)
+            # Without a dimension, Inductor would spend a launch on filling it.
+            made = lowering.empty_strided(sizes or [1], strides or [1], dtype=value.dtype, device=self.device)
+            value.node = made if sizes else lowering.view(made, [])
         return value.node
 
     def launch(

@@ -74,6 +74,8 @@ class InnerOp:
 
     # What the dispatcher calls on real tensors.
     run: Callable[..., Any]
+    # The same as a node of autograd's graph, if the op has a gradient.
+    record: Callable[..., Any]
 
     def __init__(
         self,
@@ -117,6 +119,11 @@ class InnerOp:
 INNER_OPS: dict[str, InnerOp] = {}
 
 
+def are_unwatched(*tensors: Tensor) -> bool:
+    """Whether the dispatcher has nothing to add to a call on these tensors, but autograd."""
+    return not torch.compiler.is_compiling() and are_unobserved(tensors)
+
+
 def detached(name: str, *arguments: Any, **keywords: Any) -> Any:
     """Calls an inner op where no gradient is recorded. If nothing watches, that needs no dispatcher."""
     op = INNER_OPS[name]
@@ -125,6 +132,12 @@ def detached(name: str, *arguments: Any, **keywords: Any) -> Any:
     if not torch.compiler.is_compiling() and are_unobserved([each for each in arguments if isinstance(each, Tensor)]):
         return op.run(*arguments)
     return getattr(ops, name).default(*arguments)
+
+
+def directly(name: str, *arguments: Any, trains: bool) -> Any:
+    """Calls an inner op on tensors that `are_unwatched`, without the dispatcher. `trains` records its gradient."""
+    op = INNER_OPS[name]
+    return op.record(*arguments) if trains else op.run(*arguments)
 
 
 def takes_kernels(name: str, device: torch.device) -> bool:
@@ -222,7 +235,16 @@ def backward_of(name: str, *, setup: Callable[..., None]) -> Callable[[_Function
             ctx.set_materialize_grads(False)
             save(ctx, output, inputs)
 
-        register_autograd(_library, name, backward_by_name(op.names, function), setup_context)
+        def forward(ctx: Any, *arguments: Any) -> Any:
+            output = op.run(*arguments)
+            setup_context(ctx, arguments, output)
+            return output
+
+        backward = backward_by_name(op.names, function)
+        register_autograd(_library, name, backward, setup_context)
+        methods = dict(forward=staticmethod(forward), backward=staticmethod(backward))
+        node: Any = type(f"moe{name}", (torch.autograd.Function,), methods)
+        op.record = node.apply
         return function
 
     return register

@@ -10,65 +10,64 @@ from .. import _kernels
 from .._plain import top_k as plain
 from .._plain.top_k import Rule
 from .checks import FLOATS, Checks
-from .library import backward_of, composite, detached, inner, ops, pin
-from .top_k import GROUPS, LOSSES, check_rule
+from .library import are_unwatched, backward_of, composite, detached, directly, inner, needs_grad, ops, pin
+from .top_k import BUNDLES, GROUPS, LOSSES, SCORING, check_rule, fake_tallied_top_k, is_ordinary_choice
+
+Routed = tuple[Tensor, Tensor, Tensor, Tensor]
+_NARROW = (torch.bfloat16, torch.float16)
 
 
 @inner(
-    "_router_logits(Tensor tokens, Tensor weight) -> Tensor",
-    plain=plain.router_logits,
-    program=lambda: _kernels.routing.projection.logits,
-    varying=("tokens",),
+    f"_route_tokens(Tensor tokens, Tensor weight, Tensor? selection_bias, Tensor? mask, {SCORING}, {GROUPS}, {LOSSES})"
+    " -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
+    plain=plain.route_tokens,
+    program=lambda: _kernels.routing.router.route_tokens,
+    varying=("tokens", "mask"),
+    bundles=BUNDLES,
 )
-def _router_logits(tokens: Tensor, weight: Tensor) -> Tensor:
-    """For 16-bit tokens."""
+def _route_tokens(tokens: Tensor, weight: Tensor, k: int) -> tuple[Tensor, ...]:
+    """For 16-bit tokens: the results of `_tallied_top_k`, and the logits."""
     pin(tokens.shape[1], *weight.shape)
-    return tokens.new_empty(tokens.shape[0], weight.shape[0], dtype=torch.float32)
+    logits = tokens.new_empty(tokens.shape[0], weight.shape[0], dtype=torch.float32)
+    return *fake_tallied_top_k(logits, k), logits
 
 
 @inner(
-    "_router_token_grad(Tensor grad, Tensor weight, ScalarType dtype) -> Tensor",
-    plain=plain.router_token_grad,
-    program=lambda: _kernels.routing.projection.token_grad,
-    varying=("grad",),
+    "_route_tokens_backward(Tensor logits, Tensor ids, Tensor? d_probs, Tensor? d_loss, Tensor? counts, Tensor? tokens,"
+    f" Tensor? weight, ScalarType token_dtype, ScalarType weight_dtype, {SCORING}, {LOSSES}) -> (Tensor, Tensor)",
+    plain=plain.route_tokens_backward,
+    program=lambda: _kernels.routing.router.route_tokens_backward,
+    varying=("logits", "ids", "d_probs", "tokens"),
+    bundles=BUNDLES,
 )
-def _router_token_grad(grad: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
-    pin(grad.shape[1], *weight.shape)
-    return grad.new_empty(grad.shape[0], weight.shape[1], dtype=dtype)
+def _route_tokens_backward(
+    logits: Tensor, tokens: Tensor | None, weight: Tensor | None, token_dtype: torch.dtype, weight_dtype: torch.dtype
+) -> tuple[Tensor, Tensor]:
+    """The gradients of the tokens and of the weight. Each is empty if the other operand is `None`."""
+    pin(logits.shape[1], *(each.shape[1] for each in (tokens, weight) if each is not None))
+    return (
+        logits.new_empty((0,) if weight is None else (logits.shape[0], weight.shape[1]), dtype=token_dtype),
+        logits.new_empty((0,) if tokens is None else (logits.shape[1], tokens.shape[1]), dtype=weight_dtype),
+    )
 
 
-@inner(
-    "_router_weight_grad(Tensor grad, Tensor tokens, ScalarType dtype) -> Tensor",
-    plain=plain.router_weight_grad,
-    program=lambda: _kernels.routing.projection.weight_grad,
-    varying=("grad", "tokens"),
-)
-def _router_weight_grad(grad: Tensor, tokens: Tensor, dtype: torch.dtype) -> Tensor:
-    pin(grad.shape[1], tokens.shape[1])
-    return grad.new_empty(grad.shape[1], tokens.shape[1], dtype=dtype)
+def _save(ctx: Any, output: tuple[Tensor, ...], tokens: Tensor, weight: Tensor, rule: Rule) -> None:
+    ids, _, loss, counts, logits = output
+    operands = tokens if weight.requires_grad else None, weight if tokens.requires_grad else None
+    ctx.save_for_backward(logits, ids, counts if rule.has_loss else None, *operands)
+    ctx.mark_non_differentiable(logits, *([] if rule.has_loss else [loss]))
+    ctx.settings = tokens.dtype, weight.dtype, *rule.for_backward
 
 
-def _save(ctx: Any, output: Tensor, tokens: Tensor, weight: Tensor) -> None:
-    ctx.save_for_backward(tokens if weight.requires_grad else None, weight if tokens.requires_grad else None)
-    ctx.token_dtype, ctx.weight_dtype = tokens.dtype, weight.dtype
-
-
-@backward_of("_router_logits", setup=_save)
-def _gradient(ctx: Any, wanted: set[str], grad: Tensor) -> dict[str, Tensor]:
-    (tokens, weight), found = ctx.saved_tensors, {}
-    if "tokens" in wanted:
-        found["tokens"] = detached("_router_token_grad", grad, weight, ctx.token_dtype)
-    if "weight" in wanted:
-        found["weight"] = detached("_router_weight_grad", grad, tokens, ctx.weight_dtype)
-    return found
-
-
-def _wide_logits(tokens: Tensor, weight: Tensor) -> Tensor:
-    if tokens.element_size() == 2:
-        return ops._router_logits.default(tokens, weight.float() if weight.dtype == torch.float64 else weight)
-    kind = tokens.device.type
-    with torch.autocast(kind, enabled=False) if torch.amp.is_autocast_available(kind) else contextlib.nullcontext():
-        return tokens @ weight.to(tokens.dtype).T
+@backward_of("_route_tokens", setup=_save)
+def _gradient(
+    ctx: Any, wanted: set[str], d_ids: None, d_probs: Tensor | None, d_loss: Tensor | None, *unused: None
+) -> dict[str, Tensor]:
+    logits, ids, counts, *operands = ctx.saved_tensors
+    if d_loss is None or counts is None:
+        d_loss = counts = None
+    tokens, weight = detached("_route_tokens_backward", logits, ids, d_probs, d_loss, counts, *operands, *ctx.settings)
+    return dict(tokens=tokens, weight=weight)
 
 
 @composite(
@@ -88,7 +87,7 @@ def _router(
     top_groups: int,
     balance_loss: float,
     z_loss: float,
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+) -> Routed:
     check, rule = Checks("nn.Router"), Rule(k, score, renormalize, scale, num_groups, top_groups, balance_loss, z_loss)
     check.tensor("x", tokens, FLOATS, "T, H")
     check.tensor("weight", weight, FLOATS, "E, H", None, tokens.shape[1])
@@ -98,6 +97,20 @@ def _router(
     check.row_limit("T * k", tokens.shape[0] * k)
     if mask is not None:  # whatever a masked token holds must not reach the weight's gradient
         tokens = torch.where(mask.unsqueeze(1), tokens, 0)
-    logits = _wide_logits(tokens, weight)
-    ids, probs, loss, counts = ops._tallied_top_k.default(logits, selection_bias, mask, **rule._asdict())
-    return ids, probs, (loss if balance_loss or z_loss else loss.detach()).squeeze(0), counts
+    if tokens.dtype in _NARROW:
+        weight = weight.float() if weight.dtype == torch.float64 else weight
+        return ops._route_tokens.default(tokens, weight, selection_bias, mask, *rule)[:4]
+    kind = tokens.device.type
+    with torch.autocast(kind, enabled=False) if torch.amp.is_autocast_available(kind) else contextlib.nullcontext():
+        logits = tokens @ weight.to(tokens.dtype).T
+    return ops._tallied_top_k.default(logits, selection_bias, mask, *rule)
+
+
+def route_tokens(tokens: Tensor, weight: Tensor, bias: Tensor | None, mask: Tensor | None, rule: Rule) -> Routed:
+    """`_router` for tokens `[T, H]`. Its kernels take less time than the dispatcher, which an ordinary call skips."""
+    unwatched = are_unwatched(tokens, weight) if bias is None else are_unwatched(tokens, weight, bias)
+    if unwatched and mask is None and tokens.dtype in _NARROW and weight.dtype in (*_NARROW, torch.float32):
+        count, width = tokens.shape
+        if weight.shape[1:] == (width,) and is_ordinary_choice(rule, count, weight.shape[0], bias):
+            return directly("_route_tokens", tokens, weight, bias, None, *rule, trains=needs_grad(tokens, weight))[:4]
+    return ops._router.default(tokens, weight, bias, mask, *rule)

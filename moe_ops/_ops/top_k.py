@@ -2,7 +2,6 @@
 
 import functools
 import math
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,26 +10,23 @@ from torch import Tensor
 from .. import _kernels
 from .._plain import top_k as plain
 from .._plain.top_k import SCORES, Rule
-from .._runtime.compat import are_unobserved
 from .._runtime.dtypes import sum_dtype
-from . import library
-from .checks import FLOATS, Checks
-from .library import backward_of, composite, inner, ops, pin
+from .checks import FLOATS, MAX_ROWS, Checks
+from .library import are_unwatched, backward_of, composite, detached, directly, inner, needs_grad, ops, pin
 
 # A kernel holds all of a token's logits at once.
 MAX_EXPERTS = 2**14
-_SCORING = "int k, str score, bool renormalize, float scale"
+SCORING = "int k, str score, bool renormalize, float scale"
 GROUPS, LOSSES = "int num_groups, int top_groups", "float balance_loss, float z_loss"
-_BUNDLES = dict(rule=Rule)
-_ORDINARY = (Tensor, torch.nn.Parameter)
+BUNDLES = dict(rule=Rule)
 
 
 @inner(
-    f"_top_k(Tensor logits, Tensor? selection_bias, {_SCORING}, {GROUPS}, ScalarType dtype) -> (Tensor, Tensor)",
+    f"_top_k(Tensor logits, Tensor? selection_bias, {SCORING}, {GROUPS}, ScalarType dtype) -> (Tensor, Tensor)",
     plain=plain.top_k,
     program=lambda: _kernels.routing.top_k.top_k,
     varying=("logits",),
-    bundles=_BUNDLES,
+    bundles=BUNDLES,
 )
 def _top_k(logits: Tensor, k: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     pin(logits.shape[1])
@@ -38,26 +34,26 @@ def _top_k(logits: Tensor, k: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
 
 
 @inner(
-    f"_tallied_top_k(Tensor logits, Tensor? selection_bias, Tensor? mask, {_SCORING}, {GROUPS}, {LOSSES})"
+    f"_tallied_top_k(Tensor logits, Tensor? selection_bias, Tensor? mask, {SCORING}, {GROUPS}, {LOSSES})"
     " -> (Tensor, Tensor, Tensor, Tensor)",
     plain=plain.tallied_top_k,
     program=lambda: _kernels.routing.top_k.tallied_top_k,
     varying=("logits", "mask"),
-    bundles=_BUNDLES,
+    bundles=BUNDLES,
 )
-def _tallied_top_k(logits: Tensor, k: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """The ids, the probabilities, the loss `[1]` and the counts."""
+def fake_tallied_top_k(logits: Tensor, k: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The ids, the probabilities, the loss and the counts."""
     ids, probs = _top_k(logits, k, sum_dtype(logits.dtype))
-    return ids, probs, probs.new_empty(1), ids.new_empty(logits.shape[1], dtype=torch.int32)
+    return ids, probs, probs.new_empty(()), ids.new_empty(logits.shape[1], dtype=torch.int32)
 
 
 @inner(
     "_top_k_backward(Tensor logits, Tensor ids, Tensor? d_probs, Tensor? d_loss, Tensor? counts,"
-    f" {_SCORING}, {LOSSES}) -> Tensor",
+    f" {SCORING}, {LOSSES}) -> Tensor",
     plain=plain.top_k_backward,
     program=lambda: _kernels.routing.top_k.top_k_backward,
     varying=("logits", "ids", "d_probs"),
-    bundles=_BUNDLES,
+    bundles=BUNDLES,
 )
 def _top_k_backward(logits: Tensor) -> Tensor:
     pin(logits.shape[1])
@@ -71,8 +67,9 @@ def _save(ctx: Any, output: tuple[Tensor, Tensor], logits: Tensor, rule: Rule) -
 
 
 def _save_tallied(ctx: Any, output: tuple[Tensor, Tensor, Tensor, Tensor], logits: Tensor, rule: Rule) -> None:
-    ids, _, _, counts = output
-    ctx.save_for_backward(logits, ids, counts if rule.balance_loss or rule.z_loss else None)
+    ids, _, loss, counts = output
+    ctx.save_for_backward(logits, ids, counts if rule.has_loss else None)
+    ctx.mark_non_differentiable(*([] if rule.has_loss else [loss]))
     ctx.rule = rule
 
 
@@ -89,11 +86,7 @@ def _gradient(
     (logits, ids, counts), rule = ctx.saved_tensors, ctx.rule
     if d_loss is None or counts is None:
         d_loss = counts = None
-    d_logits = ops._top_k_backward.default(
-        logits, ids, d_probs, d_loss, counts, k=rule.k, score=rule.score, renormalize=rule.renormalize,
-        scale=rule.scale, balance_loss=rule.balance_loss, z_loss=rule.z_loss,
-    )  # fmt: skip
-    return {"logits": d_logits}
+    return {"logits": detached("_top_k_backward", logits, ids, d_probs, d_loss, counts, *rule.for_backward)}
 
 
 def check_rule(check: Checks, rule: Rule, num_experts: int, k_name: str = "k") -> None:
@@ -139,26 +132,30 @@ def top_k(
 
 
 @functools.lru_cache(maxsize=256)
-def _checked_executor(rule: Rule, num_experts: int) -> Callable[..., Any]:
-    from .._runtime.eager import Executor
+def _is_valid(rule: Rule, num_experts: int) -> bool:
+    if not all(type(each) in (bool, int, float, str) for each in rule):
+        return False
+    try:
+        check_rule(Checks("top_k"), rule, num_experts)
+    except ValueError:
+        return False
+    return True
 
-    check_rule(Checks("top_k"), rule, num_experts)
-    op = library.INNER_OPS["_top_k"]
-    return Executor(op.program, {op.names.index("logits"): 0})
+
+def is_ordinary_choice(rule: Rule, tokens: int, num_experts: int, bias: Tensor | None) -> bool:
+    """Whether the checks of a choice would pass, at a fraction of their cost."""
+    if bias is not None and not (bias.shape == (num_experts,) and bias.dtype in FLOATS and not bias.requires_grad):
+        return False
+    return _is_valid(rule, num_experts) and tokens * rule.k <= MAX_ROWS
 
 
 def top_k_as(logits: Tensor, rule: Rule, dtype: torch.dtype, bias: Tensor | None = None) -> tuple[Tensor, Tensor]:
-    """`top_k` with probabilities of `dtype`. Generation is bound by the host, so it skips the dispatcher if it can."""
+    """`top_k` with probabilities of `dtype`. Small steps wait for the host, so it skips the dispatcher if it can."""
     scoring, groups = (rule.k, rule.score, rule.renormalize, rule.scale), (rule.num_groups, rule.top_groups)
-    if (
-        not torch.compiler.is_compiling()
-        and are_unobserved((logits,))
-        and not logits.requires_grad
-        and logits.ndim == 2
-    ):
-        device, experts = logits.device, logits.shape[1]
-        fits = bias is None or (type(bias) in _ORDINARY and bias.device == device and bias.shape == (experts,))
-        if fits and library.takes_kernels("_top_k", device):
-            return _checked_executor(rule, experts)(device, (logits, bias, *scoring, *groups, dtype))
+    unwatched = are_unwatched(logits) if bias is None else are_unwatched(logits, bias)
+    if unwatched and logits.ndim == 2 and logits.dtype in FLOATS:
+        tokens, experts = logits.shape
+        if is_ordinary_choice(rule, tokens, experts, bias):
+            return directly("_top_k", logits, bias, *scoring, *groups, dtype, trains=needs_grad(logits))
     ids, probs = ops.top_k.default(logits, *scoring, bias, *groups)
     return ids, probs.to(dtype)

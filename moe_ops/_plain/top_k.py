@@ -24,6 +24,15 @@ class Rule(NamedTuple):
     balance_loss: float = 0.0
     z_loss: float = 0.0
 
+    @property
+    def has_loss(self) -> bool:
+        return bool(self.balance_loss or self.z_loss)
+
+    @property
+    def for_backward(self) -> tuple[int, str, bool, float, float, float]:
+        """All but the groups, which only limit the choice."""
+        return self.k, self.score, self.renormalize, self.scale, self.balance_loss, self.z_loss
+
 
 def _finite(logits: Tensor) -> Tensor:
     """Infinities become the largest numbers, so that a row of -inf is a tie."""
@@ -111,7 +120,7 @@ def tallied_top_k(
     if mask is not None:
         ids, probs, logits = torch.where(mask[:, None], ids, -1), torch.where(mask[:, None], probs, 0), logits[mask]
     counts = torch.bincount(ids.flatten() + 1, minlength=logits.shape[1] + 1)[1:].int()
-    tokens, loss = max(len(logits), 1), logits.new_zeros(1)
+    tokens, loss = max(len(logits), 1), logits.new_zeros(())
     if rule.balance_loss:
         load = (_logs_and_slopes(logits, rule.score)[0].softmax(1) * counts).sum()
         loss += rule.balance_loss * len(counts) / (tokens * rule.k) * load
@@ -146,13 +155,27 @@ def top_k_backward(
     return torch.where(routed, grad, 0).to(dtype)
 
 
-def router_logits(tokens: Tensor, weight: Tensor) -> Tensor:
-    return tokens.float() @ weight.float().T
+def route_tokens(
+    tokens: Tensor, weight: Tensor, selection_bias: Tensor | None, mask: Tensor | None, rule: Rule
+) -> tuple[Tensor, ...]:
+    logits = tokens.float() @ weight.float().T
+    return *tallied_top_k(logits, selection_bias, mask, rule), logits
 
 
-def router_token_grad(grad: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
-    return (grad @ weight.float()).to(dtype)
-
-
-def router_weight_grad(grad: Tensor, tokens: Tensor, dtype: torch.dtype) -> Tensor:
-    return (grad.T @ tokens.float()).to(dtype)
+def route_tokens_backward(
+    logits: Tensor,
+    ids: Tensor,
+    d_probs: Tensor | None,
+    d_loss: Tensor | None,
+    counts: Tensor | None,
+    tokens: Tensor | None,
+    weight: Tensor | None,
+    token_dtype: torch.dtype,
+    weight_dtype: torch.dtype,
+    rule: Rule,
+) -> tuple[Tensor, Tensor]:
+    grad = top_k_backward(logits, ids, d_probs, d_loss, counts, rule)
+    return (
+        (grad.new_empty(0) if weight is None else grad @ weight.float()).to(token_dtype),
+        (grad.new_empty(0) if tokens is None else grad.T @ tokens.float()).to(weight_dtype),
+    )

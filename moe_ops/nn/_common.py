@@ -40,7 +40,7 @@ def as_tokens(module: str, x: Tensor, hidden_size: int) -> Tensor:
         raise TypeError(f"moe_ops.nn.{module}: x must have a floating-point dtype, got {x.dtype}")
     if x.ndim == 0 or x.shape[-1] != hidden_size:
         raise ValueError(f"moe_ops.nn.{module}: x must have shape [..., H] = [..., {hidden_size}], got {list(x.shape)}")
-    return x.reshape(-1, hidden_size)
+    return x if x.ndim == 2 else x.reshape(-1, hidden_size)
 
 
 def described(module: torch.nn.Module, *always: str, **defaults: Any) -> str:

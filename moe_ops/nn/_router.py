@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from .._ops.dtensor import whole
+from .._ops.router import route_tokens
 from .._ops.top_k import check_rule
 from .._plain.top_k import Rule
 from ._common import Device, as_tokens, checked_sizes, described, parameter, reset_linear
@@ -77,11 +78,12 @@ class Router(WideBuffer):
                     f"{list(x.shape[:-1])}, got {list(mask.shape)}"
                 )
             mask = mask.reshape(-1).bool()
-        expert_ids, probs, aux_loss, counts = torch.ops.moe._router.default(
-            tokens, whole(self.weight), whole(self._wide_buffer()), mask, k=self.top_k, score=self.score,
-            renormalize=self.renormalize, scale=self.scale, num_groups=self.num_groups, top_groups=self.top_groups,
-            balance_loss=self.balance_loss, z_loss=self.z_loss,
+        rule = Rule(
+            k=self.top_k, score=self.score, renormalize=self.renormalize, scale=self.scale, num_groups=self.num_groups,
+            top_groups=self.top_groups, balance_loss=self.balance_loss, z_loss=self.z_loss,
         )  # fmt: skip
+        weight, bias = whole(self.weight), whole(self._wide_buffer())
+        expert_ids, probs, aux_loss, counts = route_tokens(tokens, weight, bias, mask, rule)
         if x.ndim != 2:
             expert_ids, probs = (each.view(*x.shape[:-1], self.top_k) for each in (expert_ids, probs))
         return RouterOutput(expert_ids, probs, aux_loss, counts)

@@ -58,7 +58,7 @@ def test_a_family_trains_as_stock(plain, family):
         assert_fused_step(model, stock)
     ran = {event.name for event in profile.events()}
     assert ("moe::grouped_mm" if family == "jetmoe" else "moe::experts") in ran
-    assert ("moe::top_k" in ran) == (family not in STOCK_ROUTERS)
+    assert ("moe_top_k" in ran) == (family not in STOCK_ROUTERS)
 
 
 @pytest.mark.parametrize("family", ["qwen3_moe", "jetmoe"])

@@ -9,9 +9,10 @@ LOSSES = dict(balance_loss=0.01, z_loss=0.001)
 DEEPSEEK = dict(score="sigmoid", renormalize=True, scale=2.5, num_groups=8, top_groups=4)
 
 
-def router(tokens=16384, hidden=2048, experts=128, k=8, dtype=BF16, weight=None, masked=False, **options):
+def router(tokens=16384, hidden=2048, experts=128, k=8, dtype=BF16, weight=None, masked=False, first=False, **options):
+    """The tokens of a `first` layer need no gradient."""
     module = moe_ops.nn.Router(hidden, experts, k, device="meta", dtype=weight or dtype, **options)
-    x = torch.empty(tokens, hidden, device="meta", dtype=dtype, requires_grad=True)
+    x = torch.empty(tokens, hidden, device="meta", dtype=dtype, requires_grad=not first)
     output = module(x, torch.empty(tokens, device="meta", dtype=torch.bool) if masked else None)
     (output.probs.sum() + output.aux_loss).backward()
 
@@ -22,7 +23,7 @@ def top_k(experts=128, k=8, dtype=BF16, biased=False, **options):
     moe_ops.top_k(logits, k, selection_bias=bias, **options)[1].sum().backward()
 
 
-QUICK = {"router": lambda: (router(renormalize=True, **LOSSES), top_k(8, 2))}
+QUICK = {"router": lambda: (router(renormalize=True, **LOSSES), router(first=True), top_k(8, 2))}
 OTHERS = {
     "router, fp32 weight": lambda: router(weight=FP32),
     "router, groups": lambda: router(experts=256, selection_bias=True, masked=True, **DEEPSEEK, **LOSSES),

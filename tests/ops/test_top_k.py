@@ -106,7 +106,7 @@ def test_bad_input(options, error, words):
         moe_ops.top_k(**dict(logits=torch.ones(2, 6), k=2) | options)
 
 
-def check_router(way, tokens, hidden, experts, dtype, weight_dtype, masked, **options):
+def check_router(way, tokens, hidden, experts, dtype, weight_dtype, masked, frozen=None, **options):
     router = moe_ops.nn.Router(
         hidden, experts, 3, balance_loss=0.7, z_loss=0.2, device=way.device, dtype=weight_dtype, **options
     )
@@ -115,7 +115,8 @@ def check_router(way, tokens, hidden, experts, dtype, weight_dtype, masked, **op
     x = torch.randn(tokens, hidden, device=way.device).to(dtype)
     # Among thousands of tokens, some have logits that fp32 cannot tell apart.
     near_ties = ((x.double() @ router.weight.double().T).topk(4).values.diff().abs() < 1e-5).any(1)
-    x = torch.where(near_ties.unsqueeze(1), x[~near_ties][0], x).requires_grad_()
+    x = torch.where(near_ties.unsqueeze(1), x[~near_ties][0], x).requires_grad_(frozen != "tokens")
+    router.weight.requires_grad_(frozen != "weight")
     mask = torch.rand(tokens, device=way.device) < (0.8 if masked else 2)
     ids, probs, loss, counts = way(router)(x, mask if masked else None)
     upstream = torch.randn_like(probs)
@@ -133,6 +134,8 @@ def check_router(way, tokens, hidden, experts, dtype, weight_dtype, masked, **op
     assert_near(probs[mask], expected, TOLERANCE[FP32], "probs")
     assert_near(loss, expected_loss, TOLERANCE[FP32], "loss")
     for ours, theirs in ((x, wide_x), (router.weight, weight)):
+        if not ours.requires_grad:
+            continue
         one_rounding = relative_error(theirs.grad.to(ours.dtype), theirs.grad)
         assert_near(ours.grad, theirs.grad, one_rounding + TOLERANCE[FP32], "gradient")
     way.assert_ran("router_product", "top_k", "router_totals", "top_k_backward")
@@ -152,7 +155,29 @@ def test_router(eager, sizes, dtype, weight_dtype, masked, options):
 
 def test_a_router_whose_weight_gradient_is_split(way):
     check_router(way, 530, 40, 6, BF16, FP32, True, score="sigmoid", selection_bias=True, scale=2.5, **GROUPS)
-    way.assert_ran("add_splits")
+    assert not way.ran("router_sum")
+
+
+@pytest.mark.parametrize("frozen", ["tokens", "weight"])
+def test_a_router_with_one_gradient(fast, frozen):
+    check_router(fast, 530, 40, 6, BF16, BF16, False, frozen)
+    assert fast.ran("router_sum") == (frozen == "tokens")
+
+
+def test_an_eager_step_of_a_router_is_six_launches_and_no_dispatch(kernels):
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        check_router(kernels, 530, 40, 6, BF16, BF16, False, renormalize=True)
+    assert not [event.name for event in profile.events() if event.name.startswith("moe::")]
+    assert len(kernels.launched) == 6
+
+
+def test_an_ordinary_router_lets_no_bad_option_pass(kernels):
+    router = moe_ops.nn.Router(8, 4, 2, device=kernels.device)
+    x = torch.ones(3, 8, device=kernels.device, dtype=BF16)
+    router(x)
+    router.top_k = 5
+    with pytest.raises(ValueError, match=r"nn\.Router: top_k must be at most the 4 eligible experts"):
+        router(x)
 
 
 @pytest.mark.gpu

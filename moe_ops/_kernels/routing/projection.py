@@ -42,12 +42,27 @@ def _add_parts(total: tl.tensor, left: tl.tensor, right: tl.tensor, P: tl.conste
 
 
 @triton.jit
+def _add_splits(partial: tl.tensor, out: tl.tensor, SIZE: tl.constexpr, SPLITS: tl.constexpr) -> None:
+    for first in range(tl.program_id(0) * 1024, SIZE, tl.num_programs(0) * 1024):
+        places = first + tl.arange(0, 1024)
+        pointers, total = partial + places, tl.zeros((1024,), tl.float32)
+        for _ in tl.static_range(SPLITS):
+            total += tl.load(pointers, places < SIZE, other=0.0)
+            pointers += SIZE
+        tl.store(out + places, total.to(out.dtype.element_ty), places < SIZE)
+
+
+@triton.jit
 def router_product_kernel(
     left: tl.tensor,
     right: tl.tensor,
     out: tl.tensor,
     height: tl.tensor,
     depth: tl.tensor,
+    earlier_partial: tl.tensor,
+    earlier_out: tl.tensor,
+    EARLIER_SIZE: tl.constexpr,
+    EARLIER_SPLITS: tl.constexpr,
     N: tl.constexpr,
     LEFT_ROW: tl.constexpr,
     LEFT_COL: tl.constexpr,
@@ -57,15 +72,22 @@ def router_product_kernel(
     P: tl.constexpr,
     PART: tl.constexpr,
 ) -> None:
-    """`out[s]` is the product over every `SPLITS`-th block of the depth, from block `s` on."""
+    """`out[s]` is the product over every `SPLITS`-th block of the depth, from block `s` on.
+
+    It also adds up the splits of an earlier product, if given, which spares the host a launch.
+    """
+    if earlier_partial is not None:
+        _add_splits(earlier_partial, earlier_out, EARLIER_SIZE, EARLIER_SPLITS)
     COL_TILES: tl.constexpr = (N + P.BN - 1) // P.BN
     split = tl.program_id(0) // COL_TILES % SPLITS
     rows = (tl.program_id(0) // (COL_TILES * SPLITS) * P.BM + tl.arange(0, P.BM))[:, None]
     cols = (tl.program_id(0) % COL_TILES * P.BN + tl.arange(0, P.BN))[None, :]
     left_rows, right_cols = left + rows.to(tl.int64) * LEFT_ROW, right + cols.to(tl.int64) * RIGHT_COL
     total = tl.zeros((P.BM, P.BN), tl.float32)
-    for block in range(split, (depth + P.BK - 1) // P.BK, SPLITS):
-        inner = block * P.BK + tl.arange(0, P.BK)
+    steps = tl.maximum(((depth + P.BK - 1) // P.BK - split + SPLITS - 1) // SPLITS, 1)
+    tl.assume(steps > 0)  # ptxas serialises the products of a loop that may not run
+    for step in range(steps):
+        inner = (split + step * SPLITS) * P.BK + tl.arange(0, P.BK)
         wide, within = inner.to(tl.int64), inner < depth
         left_tile = tl.load(left_rows + wide[None, :] * LEFT_COL, (rows < height) & within[None, :], other=0.0)
         right_tile = tl.load(right_cols + wide[:, None] * RIGHT_ROW, within[:, None] & (cols < N), other=0.0)
@@ -75,26 +97,36 @@ def router_product_kernel(
 
 
 @triton.jit
-def add_splits_kernel(
-    partial: tl.tensor, out: tl.tensor, SIZE: tl.constexpr, SPLITS: tl.constexpr, BLOCK: tl.constexpr
-) -> None:
-    places = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    total = tl.zeros((BLOCK,), tl.float32)
-    for split in tl.static_range(SPLITS):
-        total += tl.load(partial + split * SIZE + places, places < SIZE, other=0.0)
-    tl.store(out + places, total.to(out.dtype.element_ty), places < SIZE)
+def router_sum_kernel(partial: tl.tensor, out: tl.tensor, SIZE: tl.constexpr, SPLITS: tl.constexpr) -> None:
+    _add_splits(partial, out, SIZE, SPLITS)
+
+
+class _Result(NamedTuple):
+    out: Tensor
+    # `[splits, *out.shape]`, if `out` still waits for their sum.
+    partial: Tensor | None = None
+
+    def sizes(self) -> tuple[int, int]:
+        return (0, 0) if self.partial is None else (self.out.shape[0] * self.out.shape[1], self.partial.shape[0])
 
 
 def _product(
-    run: Runner, left: Tensor, right: Tensor, strides: dict[str, int], dtype: torch.dtype, *, splits_depth: bool = False
-) -> Tensor:
+    run: Runner,
+    left: Tensor,
+    right: Tensor,
+    strides: dict[str, int],
+    dtype: torch.dtype,
+    *,
+    splits_depth: bool = False,
+    earlier: _Result | None = None,
+) -> _Result:
     """`left @ right` as `dtype`. `strides` are those of the two, which are dense in one order or the other."""
     (height, depth), width = left.shape, right.shape[1]
     if run.known(depth == 0):
-        return run.zeros((height, width), dtype)
+        return _Result(run.zeros((height, width), dtype))
     out = run.empty((height, width), dtype)
     if run.is_empty(out):
-        return out
+        return _Result(out)
     native, orders = left.dtype == right.dtype != torch.float32, 3 if dtype == torch.float32 else 2
     lefts, rights = (1 if native else min(_PARTS[each.dtype], orders) for each in (left, right))
     # Tall tiles read the right operand less often, but there must be enough of them to fill the card.
@@ -104,29 +136,44 @@ def _product(
     if splits_depth:
         wanted = min(2 * run.card.sms // tiles, run.hint(depth) // _SPLIT_DEPTH)
         splits = block_for(wanted // 2 + 1, 32)
-    partial = out if splits == 1 else run.empty((splits, height, width), torch.float32)
+    partial = None if splits == 1 else run.empty((splits, height, width), torch.float32)
     part = tl.float16 if native and left.dtype == torch.float16 else tl.bfloat16
-    constants = dict(strides, N=width, SPLITS=splits, P=parts, PART=part)
+    constants = dict(strides, N=width, SPLITS=splits, P=parts, PART=part, EARLIER_SIZE=0, EARLIER_SPLITS=0)
+    arguments = dict(left=left, right=right, out=out if partial is None else partial, height=height, depth=depth)
+    arguments.update(earlier_partial=None, earlier_out=None)
+    if earlier is not None:
+        arguments.update(earlier_partial=earlier.partial, earlier_out=earlier.out)
+        constants["EARLIER_SIZE"], constants["EARLIER_SPLITS"] = earlier.sizes()
     stages = 4 if native and run.card.shared_memory > 160_000 else 3
     config = Config(tiles * splits, constants, warps=8 if tall else 4, stages=stages)
-    run.launch(router_product_kernel, dict(left=left, right=right, out=partial, height=height, depth=depth), [config])
-    if splits > 1:
-        adding = Config(cdiv(height * width, 512), dict(SIZE=height * width, SPLITS=splits, BLOCK=512))
-        run.launch(add_splits_kernel, dict(partial=partial, out=out), [adding])
-    return out
+    run.launch(router_product_kernel, arguments, [config])
+    return _Result(out, partial)
 
 
 def logits(run: Runner, tokens: Tensor, weight: Tensor) -> Tensor:
     hidden = weight.shape[1]
     strides = dict(LEFT_ROW=hidden, LEFT_COL=1, RIGHT_ROW=1, RIGHT_COL=hidden)
-    return _product(run, run.contiguous(tokens), run.contiguous(weight).mT, strides, torch.float32)
+    return _product(run, run.contiguous(tokens), run.contiguous(weight).mT, strides, torch.float32).out
 
 
-def token_grad(run: Runner, grad: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
-    strides = dict(LEFT_ROW=grad.shape[1], LEFT_COL=1, RIGHT_ROW=weight.shape[1], RIGHT_COL=1)
-    return _product(run, run.contiguous(grad), run.contiguous(weight), strides, dtype)
-
-
-def weight_grad(run: Runner, grad: Tensor, tokens: Tensor, dtype: torch.dtype) -> Tensor:
-    strides = dict(LEFT_ROW=1, LEFT_COL=grad.shape[1], RIGHT_ROW=tokens.shape[1], RIGHT_COL=1)
-    return _product(run, run.contiguous(grad).mT, run.contiguous(tokens), strides, dtype, splits_depth=True)
+def gradients(
+    run: Runner, grad: Tensor, tokens: Tensor | None, weight: Tensor | None, dtypes: tuple[torch.dtype, torch.dtype]
+) -> tuple[Tensor, Tensor]:
+    """Those of the tokens and of the weight, from the logits' contiguous one. Each is empty without its operand."""
+    (token_dtype, weight_dtype), experts = dtypes, grad.shape[1]
+    if tokens is None:
+        d_weight = _Result(run.empty((0,), weight_dtype))
+    else:
+        strides = dict(LEFT_ROW=1, LEFT_COL=experts, RIGHT_ROW=tokens.shape[1], RIGHT_COL=1)
+        d_weight = _product(run, grad.mT, run.contiguous(tokens), strides, weight_dtype, splits_depth=True)
+    # A graph that does not know its token count may find no program to share the sum with.
+    shares = weight is not None and d_weight.partial is not None and run.known(grad.shape[0] > 0)
+    if d_weight.partial is not None and not shares:
+        size, splits = d_weight.sizes()
+        adding = Config(cdiv(size, 1024), dict(SIZE=size, SPLITS=splits))
+        run.launch(router_sum_kernel, dict(partial=d_weight.partial, out=d_weight.out), [adding])
+    if weight is None:
+        return run.empty((0,), token_dtype), d_weight.out
+    strides = dict(LEFT_ROW=experts, LEFT_COL=1, RIGHT_ROW=weight.shape[1], RIGHT_COL=1)
+    d_tokens = _product(run, grad, run.contiguous(weight), strides, token_dtype, earlier=d_weight if shares else None)
+    return d_tokens.out, d_weight.out

@@ -206,8 +206,8 @@ def tallied_top_k(
     config = Config(programs, constants, warps)
     ids, probs = _choose(run, logits, selection_bias, rule, wide, config, token_mask=run.dense(mask), tallies=tallies)
     if run.is_empty(logits):
-        return ids, probs, run.zeros((1,), wide), run.zeros((experts,), torch.int32)
-    loss, counts, width = run.empty((1,), wide), run.empty((experts,), torch.int32), block_for(experts, 128, 16)
+        return ids, probs, run.zeros((), wide), run.zeros((experts,), torch.int32)
+    loss, counts, width = run.empty((), wide), run.empty((experts,), torch.int32), block_for(experts, 128, 16)
     totals = Config(1, dict(constants, BR=8192 // width, BE=width), warps=16)
     run.launch(router_totals_kernel, dict(tallies=tallies, counts=counts, loss=loss, num_rows=programs), [totals])
     return ids, probs, loss, counts
