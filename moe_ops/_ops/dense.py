@@ -9,7 +9,7 @@ from torch import Tensor
 from .. import _kernels
 from .._plain import loss as plain
 from .._runtime.dtypes import sum_dtype
-from .library import detached, inner, ops, pin
+from .library import detached, inner, pin
 
 
 def _write_bf16_product(out: Tensor, a: Tensor, b: Tensor) -> None:
@@ -52,7 +52,7 @@ def add_input_gradient(total: Tensor, grad: Tensor, w: Tensor, count: Tensor | N
     if count is None:
         add_product(total, grad, w, first=first)
     else:
-        ops._add_counted_product_(total, grad, w, count, first)
+        detached("_add_counted_product_", total, grad, w, count, first)
 
 
 def weight_gradient(grad: Tensor, x: Tensor, count: Tensor | None, dtype: torch.dtype) -> Tensor:
@@ -68,7 +68,7 @@ def add_weight_gradient(total: Tensor, grad: Tensor, x: Tensor, count: Tensor | 
     if count is None:
         add_product(total, grad.T, x)
     else:
-        ops._add_counted_wgrad_(total, grad, x, count)
+        detached("_add_counted_wgrad_", total, grad, x, count)
 
 
 @inner(

@@ -15,7 +15,7 @@ from .dtypes import operand_dtype
 from .head import HEAD, HEAD_BUNDLES, Linear, Rule, head_flags, head_gradients, on_device, padded_width, taken
 from .labels import as_rows, as_tokens
 from .labels import mark as mark_labels
-from .library import backward_of, composite, inner, ops
+from .library import attached, backward_of, composite, detached, inner
 from .summed_loss import EarlyGradients, fake_early_gradients, lacks
 
 
@@ -68,11 +68,9 @@ def _diverge(
     tokens, width = head.x.shape[0], padded_width(head.w.shape[0]) if any(wanted) else 0
     factors = row_weight.clone() if head.scale is None else row_weight * head.scale
     gradients, losses, entropies, step = EarlyGradients(head, wanted), [], [], _chunk_rows(tokens)
-    for start in range(0, tokens, step):
-        rows = slice(start, start + step)
-        part = head.rows(rows)
-        loss, entropy, grad = ops._divergence_rows(
-            *part, *given._replace(teacher_x=given.teacher_x[rows]), mix, kind, width
+    for rows, part in head.chunks(step):
+        loss, entropy, grad = detached(
+            "_divergence_rows", *part, *given._replace(teacher_x=given.teacher_x[rows]), mix, kind, width
         )
         losses.append(loss)
         entropies.append(entropy)
@@ -122,12 +120,12 @@ def _gradient(
     if d_each is not None:
         # Tokens' own gradients can scale the rows of `dx`, but come too late for any sum over tokens.
         if d_sum is None and names == {"x"} and not lacks(wanted, ctx.made):
-            return {"x": ops._scale_rows(dx, torch.where(row_weight == 0, 0, d_each / row_weight), dx.dtype)}
+            return {"x": detached("_scale_rows", dx, torch.where(row_weight == 0, 0, d_each / row_weight), dx.dtype)}
         row_weight = d_each if d_sum is None else d_each + d_sum * row_weight
         d_sum = row_weight.new_ones(())
     if d_each is not None or lacks(wanted, ctx.made):
-        _, _, _, *early = ops._divergence(*head, *given, mix, ctx.kind, row_weight.contiguous(), wanted, None)
-    gradients = ops._reduced_loss_backward(head.x, head.w, head.count, d_sum, *early, ctx.w_dtype, wanted)
+        _, _, _, *early = attached("_divergence", *head, *given, mix, ctx.kind, row_weight.contiguous(), wanted, None)
+    gradients = detached("_reduced_loss_backward", head.x, head.w, head.count, d_sum, *early, ctx.w_dtype, wanted)
     return head_gradients(gradients, head.bias)
 
 
@@ -202,7 +200,9 @@ def divergence_and_entropy(
     if reduction == "none" and wanted != [True, False, False]:
         wanted = [False] * len(wanted)
     given = _Teacher(theirs.x, theirs.w, theirs.bias, theirs.scale, theirs.cap)
-    total, each, entropy, *_ = ops._divergence(*head, *given, mix, kind, marks.weights * marks.share, wanted, master)
+    total, each, entropy, *_ = attached(
+        "_divergence", *head, *given, mix, kind, marks.weights * marks.share, wanted, master
+    )
     return as_tokens(each, marks, mask is not None, shape) if reduction == "none" else total, entropy.sum()
 
 

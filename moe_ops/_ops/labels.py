@@ -9,18 +9,21 @@ from .. import _kernels
 from .._plain import loss as plain
 from .._plain.head import IGNORED, STRAY, Marks
 from .._runtime import devices
-from .library import backward_of, detached, inner, ops
+from .library import attached, backward_of, detached, inner, ops
+
+
+def refuse_strays(classes: Tensor, vocabulary: int, ignored: int, demand: str) -> Tensor:
+    """The classes, marked. `demand` says what they must be."""
+    marked = plain.marked_labels(classes, vocabulary, ignored)
+    stray = classes.flatten().long()[marked == STRAY]
+    if len(stray):
+        raise ValueError(f"moe_ops.{demand}, got {int(stray[0])}")
+    return marked
 
 
 def _refuse_stray_labels(target: Tensor, vocabulary: int, ignore_index: int, op: str) -> Tensor:
-    labels = plain.marked_labels(target, vocabulary, ignore_index)
-    stray = target.flatten().long()[labels == STRAY]
-    if len(stray):
-        raise ValueError(
-            f"moe_ops.{op}: target must hold labels in [0, {vocabulary}) or ignore_index = {ignore_index}, "
-            f"got {int(stray[0])}"
-        )
-    return labels
+    demand = f"{op}: target must hold labels in [0, {vocabulary}) or ignore_index = {ignore_index}"
+    return refuse_strays(target, vocabulary, ignore_index, demand)
 
 
 @inner(
@@ -85,13 +88,14 @@ def _save(ctx: Any, output: Tensor, order: Tensor, inverse: Tensor) -> None:
 @backward_of("_reorder", setup=_save)
 def _gradient(ctx: Any, wanted: set[str], grad: Tensor) -> dict[str, Tensor]:
     order, inverse = ctx.saved_tensors
-    return {"x": ops._reorder(grad, inverse, order)}
+    return {"x": attached("_reorder", grad, inverse, order)}
 
 
 def as_rows(x: Tensor, marks: Marks) -> Tensor:
-    return ops._reorder(x, marks.token_of_row, marks.row_of_token)
+    return attached("_reorder", x, marks.token_of_row, marks.row_of_token)
 
 
 def as_tokens(values: Tensor, marks: Marks, compact: bool, shape: torch.Size) -> Tensor:
     """One value for each row, in the target's order and shape."""
-    return (ops._reorder(values, marks.row_of_token, marks.token_of_row) if compact else values).view(shape)
+    values = attached("_reorder", values, marks.row_of_token, marks.token_of_row) if compact else values
+    return values.view(shape)

@@ -140,6 +140,14 @@ def directly(name: str, *arguments: Any, trains: bool) -> Any:
     return op.record(*arguments) if trains else op.run(*arguments)
 
 
+def attached(name: str, *arguments: Any) -> Any:
+    """Calls an inner op that has a gradient. If nothing watches, that needs no dispatcher."""
+    tensors = [each for each in arguments if isinstance(each, Tensor)]
+    if are_unwatched(*tensors):
+        return directly(name, *arguments, trains=needs_grad(*tensors))
+    return getattr(ops, name).default(*arguments)
+
+
 def takes_kernels(name: str, device: torch.device) -> bool:
     """Whether an op that has a program runs it."""
     return devices.path_for(device).triton

@@ -14,7 +14,7 @@ from .._plain.head import FLOOR, Head, Pulls, Stats, Wants
 from .._runtime.dtypes import sum_dtype
 from .dense import add_input_gradient, add_weight_gradient, input_gradient, joined, weight_gradient, write_product
 from .head import HEAD, HEAD_BUNDLES, fake_head_gradients, head_flags, head_gradients, padded_width, taken
-from .library import backward_of, inner, ops, pin
+from .library import backward_of, detached, inner, pin
 
 _WANTS = "bool want_total, bool want_entropy, bool want_squares"
 _STATS = ", ".join(["Tensor"] * len(Stats._fields))
@@ -51,15 +51,31 @@ def _stats_and_exps(x: Tensor, w: Tensor, width: int) -> tuple[Tensor, ...]:
     return *_token_stats(x, w), x.new_empty(x.shape[0], width), x.new_empty(x.shape[0], dtype=sum_dtype(x.dtype))
 
 
+@inner(
+    f"_counted_direction({HEAD}, {_WANTS}, int width) -> ({_STATS}, Tensor)",
+    plain=plain.counted_direction,
+    program=lambda: _kernels.head.rows.counted_direction,
+    varying=("x", "labels"),
+    bundles=HEAD_BUNDLES,
+)
+def _counted_direction(x: Tensor, w: Tensor) -> tuple[Tensor, ...]:
+    """A chunk of `_frozen_stats` with a `count`. A chunk without counted rows costs only the host, so it is one op."""
+    return *_token_stats(x, w), x.new_empty(x.shape)
+
+
+def _chunk_direction(head: Head, wants: Wants) -> tuple[Tensor, ...]:
+    vocabulary = head.w.shape[0]
+    if head.count is not None:
+        return detached("_counted_direction", *head, *wants, padded_width(vocabulary))
+    *stats, exps, factors = detached("_stats_and_exps", *head, *wants, padded_width(vocabulary))
+    return *stats, input_gradient(exps[:, :vocabulary], head.w, factors, None)
+
+
 def _stats_and_direction(head: Head, wants: Wants) -> tuple[Tensor, ...]:
-    x, w = head.x, head.w
-    chunks = []
-    for start in range(0, x.shape[0], _FROZEN_ROWS):
-        part = head.rows(slice(start, start + _FROZEN_ROWS))
-        *stats, exps, factors = ops._stats_and_exps(*part, *wants, padded_width(w.shape[0]))
-        chunks.append((*stats, input_gradient(exps[:, : w.shape[0]], w, factors, part.count)))
-        del exps
-    return tuple(joined(list(parts)) for parts in zip(*chunks, strict=True)) if chunks else _frozen_stats(x, w)
+    chunks = [_chunk_direction(part, wants) for _, part in head.chunks(_FROZEN_ROWS)]
+    if not chunks:
+        return _frozen_stats(head.x, head.w)
+    return tuple(joined(list(parts)) for parts in zip(*chunks, strict=True))
 
 
 @inner(f"_frozen_stats({HEAD}, {_WANTS}) -> ({_STATS}, Tensor)", everywhere=_stats_and_direction, bundles=HEAD_BUNDLES)
@@ -118,8 +134,7 @@ def _stats_backward(
     if gain is not None:
         pulls = pulls._replace(**{name: grad * gain for name, grad in _gradients_in(pulls).items()})
 
-    slices = [slice(start, start + _SLICE_TOKENS) for start in range(0, tokens, _SLICE_TOKENS)]
-    chunks = [(rows, head.rows(rows), [_part(each, rows) for each in pulls]) for rows in slices]
+    chunks = [(rows, part, [_part(each, rows) for each in pulls]) for rows, part in head.chunks(_SLICE_TOKENS)]
     width = max(256, _SLICE_BYTES // (min(tokens, _SLICE_TOKENS) * x.element_size()) // 256 * 256)
     direct = len(chunks) == 1 and factor is None
     for start in range(0, vocabulary, width):
@@ -130,7 +145,7 @@ def _stats_backward(
             part = part._replace(w=w[classes], bias=_part(head.bias, classes), labels=part.labels - start)
             shifted = Pulls._make(own_pulls)
             shifted = shifted if shifted.top is None else shifted._replace(top=shifted.top - start)
-            grad = ops._stats_grad(*part, _part(class_weight, classes), *shifted)
+            grad = detached("_stats_grad", *part, _part(class_weight, classes), *shifted)
             if want_x:
                 add_input_gradient(dx[rows], grad, part.w, part.count, first=start == 0)
             if total is not None:
@@ -142,7 +157,7 @@ def _stats_backward(
             if want_bias and part.count is None:
                 d_bias[classes] += grad.sum(0, dtype=wide)
             elif want_bias:
-                d_bias[classes] += ops._group_sum(grad, part.count, wide, None, None, 1).squeeze(0)
+                d_bias[classes] += detached("_group_sum", grad, part.count, wide, None, None, 1).squeeze(0)
             del grad
         if total is not None:
             dw[classes] = total if factor is None else total.mul_(factor)
@@ -217,7 +232,7 @@ def _gradient(ctx: Any, wanted: set[str], *upstream: Tensor | None) -> dict[str,
         # A product, so that the NaN that a stray label brings reaches the gradients.
         grads["logprob"] = grads["logprob"] * ((head.labels >= 0) & (head.labels < head.w.shape[0]))
     if direction is not None and wanted == {"x"} and set(grads) == {"logprob"}:
-        return {"x": ops._scale_rows(direction, grads["logprob"], direction.dtype)}
+        return {"x": detached("_scale_rows", direction, grads["logprob"], direction.dtype)}
     pulls = _pulls(head.labels, stats, grads)
-    gradients = ops._token_stats_backward(*head, class_weight, *pulls, ctx.w_dtype, head_flags(wanted))
+    gradients = detached("_token_stats_backward", *head, class_weight, *pulls, ctx.w_dtype, head_flags(wanted))
     return head_gradients(gradients, head.bias)

@@ -12,8 +12,8 @@ from .._runtime import devices
 from .._runtime.dtypes import sum_dtype
 from .checks import INTEGERS, Checks
 from .head import Linear, Rule, with_marks
-from .labels import as_tokens, mark
-from .library import composite, inner, ops
+from .labels import as_tokens, mark, refuse_strays
+from .library import attached, composite, inner, ops
 from .loss import check_labelled_head
 
 
@@ -31,9 +31,9 @@ class _Scored:
         head = with_marks(self.unsorted, self.marks, skip)
         # Unnormalised exponentials need bf16's range.
         if direct and linear.wanted() == [True, False, False] and dtype != torch.float16:
-            *stats, _ = ops._frozen_stats(*head, *wants)
+            *stats, _ = attached("_frozen_stats", *head, *wants)
         else:
-            stats = ops._token_stats(*head, None, *wants, master)
+            stats = attached("_token_stats", *head, None, *wants, master)
         self.stats = Stats(*stats)
 
     def shaped(self, values: Tensor) -> Tensor:
@@ -74,11 +74,7 @@ def token_logprobs(
 
 
 def _refuse_stray_ids(ids: Tensor, vocabulary: int) -> Tensor:
-    marked = marked_labels(ids, vocabulary, IGNORED)
-    stray = ids.flatten().long()[marked == STRAY]
-    if len(stray):
-        raise ValueError(f"moe_ops.token_scores: ids must hold classes in [0, {vocabulary}) or -1, got {int(stray[0])}")
-    return marked
+    return refuse_strays(ids, vocabulary, IGNORED, f"token_scores: ids must hold classes in [0, {vocabulary}) or -1")
 
 
 @inner("_checked_ids(Tensor ids, int vocabulary) -> Tensor", everywhere=_refuse_stray_ids)

@@ -12,7 +12,7 @@ from . import logits, released_loss, summed_loss  # noqa: F401  (define the inne
 from .checks import FLOATS, INTEGERS, Checks
 from .head import Linear, Rule, on_device, with_marks
 from .labels import as_tokens, mark
-from .library import composite, needs_grad, ops
+from .library import attached, composite, needs_grad
 
 
 def check_labelled_head(check: Checks, linear: Linear, target: Tensor, rule: Rule) -> None:
@@ -98,9 +98,9 @@ def linear_cross_entropy(
     factorises = head.x.dtype != torch.float16 and not smooths
     if any(wanted) and factorises and reduction != "none" and not low_memory:
         weighting = Weighting(marks.weights, marks.share, on_device(z_loss, head.x) if z_loss > 0 else None)
-        return ops._reduced_loss(*head, *weighting, wanted, master)[0]
+        return attached("_reduced_loss", *head, *weighting, wanted, master)[0]
 
-    stats = Stats(*ops._token_stats(*head, class_weight if smooths else None, *Wants(total=smooths), master))
+    stats = Stats(*attached("_token_stats", *head, class_weight if smooths else None, *Wants(total=smooths), master))
     losses = Terms(vocabulary, class_weight, label_smoothing, z_loss).losses(
         marks, stats.logprob, stats.lse, stats.total
     )

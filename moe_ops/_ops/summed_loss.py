@@ -118,9 +118,7 @@ def _reduce_loss(head: Head, weighting: Weighting, wanted: list[bool]) -> tuple[
     tokens, width = head.x.shape[0], padded_width(head.w.shape[0])
     gradients, losses = EarlyGradients(head, wanted), []
     step = max(tokens, 1) if gradients.keeps or tokens == 0 else _chunk_rows(head.x)
-    for start in range(0, tokens, step):
-        rows = slice(start, start + step)
-        part = head.rows(rows)
+    for rows, part in head.chunks(step):
         weights = weighting if part is head else weighting._replace(token_weight=weighting.token_weight[rows])
         loss, exps, factors = detached("_loss_exps", *part, *weights, width)
         losses.append(loss)

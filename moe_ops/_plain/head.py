@@ -1,7 +1,9 @@
 """The operands and results of a linear head as values, for ops, programs and the plain path alike."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 # The marks of a label that does not count, and of one outside the vocabulary.
@@ -25,13 +27,20 @@ class Head(NamedTuple):
     cap: Tensor | None
     count: Tensor | None  # type: ignore[assignment]
 
-    def rows(self, part: slice) -> "Head":
-        """Some of the tokens."""
-        if part.start == 0 and part.stop >= self.x.shape[0]:
-            return self
-        x = self.x[part]
-        count = None if self.count is None else (self.count - part.start).clamp_(0, x.shape[0])
-        return self._replace(x=x, labels=None if self.labels is None else self.labels[part], count=count)
+    def chunks(self, step: int) -> list[tuple[slice, "Head"]]:
+        """Each run of `step` tokens, and the head of those alone."""
+        tokens = self.x.shape[0]
+        if tokens <= step:
+            return [(slice(0, step), self)] if tokens else []
+        parts = [slice(start, start + step) for start in range(0, tokens, step)]
+        labels = [None] * len(parts) if self.labels is None else self.labels.split(step)
+        counts: Sequence[Tensor | None] = [None] * len(parts)
+        if self.count is not None:
+            starts = torch.arange(0, tokens, step, dtype=self.count.dtype, device=self.count.device)
+            # Four to a row keeps every count aligned, so that all chunks share their kernels.
+            counts = (self.count.expand(4) - starts.unsqueeze(1)).clamp_(0, step)[:, :1].unbind()
+        pieces = zip(parts, self.x.split(step), labels, counts, strict=True)
+        return [(rows, self._replace(x=x, labels=own, count=count)) for rows, x, own, count in pieces]
 
 
 class Wants(NamedTuple):

@@ -141,6 +141,12 @@ def stats_and_exps(head: Head, wants: Wants, width: int) -> tuple[Tensor, ...]:
     return *stats, exps, factors
 
 
+def counted_direction(head: Head, wants: Wants, width: int) -> tuple[Tensor, ...]:
+    *stats, exps, factors = stats_and_exps(head, wants, width)
+    unscaled = widened(exps[:, : head.w.shape[0]]) @ widened(head.w)
+    return *stats, scale_rows(unscaled, factors, head.x.dtype)
+
+
 def scale_rows(matrix: Tensor, factors: Tensor | None, dtype: torch.dtype, gain: Tensor | None = None) -> Tensor:
     if gain is not None:
         factors = gain.reshape(1) if factors is None else factors * gain

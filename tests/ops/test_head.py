@@ -131,6 +131,16 @@ def test_skipped_tokens_are_never_multiplied(eager, op):
     eager.assert_ran("split_product")
 
 
+@pytest.mark.parametrize("frozen", [False, True])
+def test_no_chunk_goes_through_the_dispatcher(kernels, small_chunks, frozen):
+    """With most tokens ignored, the host's work for the empty chunks is most of a step."""
+    x, w, labels = head(kernels, (100,), ignored=0.9, frozen=frozen)
+    with unchecked_values(), torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        moe_ops.token_logprobs(x, w, labels, skip_ignored=True).logprob.sum().backward()
+    assert [event.name for event in profile.events() if event.name.startswith("moe::")] == ["moe::token_logprobs"]
+    assert kernels.launched.count("split_product") == (3 if frozen else 2)
+
+
 def test_a_stray_label_is_not_skipped(eager):
     x, w, labels = head(eager, (20,))
     labels[3] = 270

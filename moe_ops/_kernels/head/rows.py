@@ -9,6 +9,7 @@ from ..._plain.head import Head, Stats, Wants, Weighting
 from ..._runtime.dtypes import sum_dtype
 from ..._runtime.runner import Config, Runner, block_for
 from ..gemm.loading import Left, Right
+from .dense import add_counted_product, scale_rows
 from .logits import Layout, Partials, partial_results, stored_shift
 from .operands import (
     Settings,
@@ -207,3 +208,11 @@ def stats_and_exps(run: Runner, head: Head, wants: Wants, width: int) -> tuple[T
     partials, layout = partial_results(run, head, _fields(wants), exps=exps)
     stats, unweighted = merge(run, head, partials, layout), Weighting._make([None] * len(Weighting._fields))
     return *stats, exps, _finish(run, head, partials, layout, weighting=unweighted, exps=exps, losses=None)
+
+
+def counted_direction(run: Runner, head: Head, wants: Wants, width: int) -> tuple[Tensor, ...]:
+    assert head.count is not None
+    *stats, exps, factors = stats_and_exps(run, head, wants, width)
+    unscaled = run.empty(head.x.shape, factors.dtype)
+    add_counted_product(run, unscaled, exps, head.w, head.count, first=True)
+    return *stats, scale_rows(run, unscaled, factors, head.x.dtype)
