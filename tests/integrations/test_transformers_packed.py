@@ -1,21 +1,24 @@
 """Quantised checkpoints that stay packed, against transformers on the same weights dequantised."""
 
+import copy
 import json
+import weakref
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import moe_ops
 
 transformers = pytest.importorskip("transformers")
 
 from safetensors.torch import load_file, save_file  # noqa: E402
-from transformers.integrations.finegrained_fp8 import replace_with_fp8_linear  # noqa: E402
 
-from moe_ops.integrations.transformers import load_packed, optimize  # noqa: E402
+from moe_ops.integrations.transformers import load_packed, optimize, save_packed, unoptimize  # noqa: E402
 
+from ..formats.test_quantized import FORMATS  # noqa: E402
 from ..support.compare import assert_near  # noqa: E402
-from ..support.hf_models import batch, experts_of, on_our_experts, stock_model  # noqa: E402
+from ..support.hf_models import batch, experts_of, stock_model  # noqa: E402
 
 PROJECTIONS = ("gate_up_proj", "down_proj")
 MXFP4 = {"quant_method": "mxfp4", "modules_to_not_convert": ["model.layers.*.self_attn", "lm_head"]}
@@ -41,30 +44,53 @@ def dequantised(folder):
     return transformers.AutoModelForCausalLM.from_pretrained(folder, **options).float()
 
 
-def adapted(model):
-    peft = pytest.importorskip("peft")
-    targets = [f"experts.{name}" for name in PROJECTIONS]
-    return peft.get_peft_model(model, peft.LoraConfig(r=4, target_modules=[], target_parameters=targets))
+def factors_of(model):
+    """By the weight that they adapt, as PEFT nests its wrappers the other way around a parametrized module."""
+    wrappers = {getattr(each, "parameter_name", "q_proj"): each for each in model.modules() if hasattr(each, "lora_A")}
+    sides = [getattr(wrappers[name], side) for name in (*PROJECTIONS, "q_proj") for side in ("lora_A", "lora_B")]
+    return [side["default"].weight for side in sides]
 
 
 def assert_same_tuning(model, stock, device):
-    model, stock = adapted(model).to(device), adapted(stock).to(device)
-    ours, theirs = ([each for each in side.parameters() if each.requires_grad] for side in (model, stock))
+    """`model` is on the device already: bitsandbytes' scales would not follow it there."""
+    peft = pytest.importorskip("peft")
+    targets = [f"model.layers.0.mlp.experts.{name}" for name in PROJECTIONS]
+    config = peft.LoraConfig(r=4, target_modules=["q_proj"], target_parameters=targets)
+    model, stock = (peft.get_peft_model(each, config) for each in (model, stock.to(device)))
+    assert all(entry.optimized for entry in optimize(model).entries)
+    ours, theirs = factors_of(model), factors_of(stock)
     with torch.no_grad():
         for mine, other in zip(ours, theirs, strict=True):
             assert (mine.shape, mine.dtype) == (other.shape, other.dtype)
             mine.copy_(other.normal_(0, 0.2))
     inputs = batch(device)
-    losses = model(**inputs).loss, stock(**inputs).loss
-    assert_near(*losses, 1e-5)
-    for pair in zip(torch.autograd.grad(losses[0], ours), torch.autograd.grad(losses[1], theirs), strict=True):
+    output, expected = model(**inputs), stock(**inputs).loss
+    assert output.logits.shape[-1] == 0
+    assert_near(output.loss, expected, 1e-5)
+    for pair in zip(torch.autograd.grad(output.loss, ours), torch.autograd.grad(expected, theirs), strict=True):
         assert_near(*pair, 1e-3)
     with pytest.raises(NotImplementedError, match="cannot merge"):
         model.merge_adapter()
 
 
+def assert_loads_back(model, folder, save):
+    save(model, folder)
+    again, tokens = load_packed(folder, device_map=model.device), batch(model.device)["input_ids"]
+    assert torch.equal(again(tokens).logits, model(tokens).logits)
+    return again
+
+
+def assert_saved_bit_for_bit(model, folder):
+    again = assert_loads_back(model, folder, type(model).save_pretrained)
+    torch.testing.assert_close(again.state_dict(), model.state_dict(), rtol=0, atol=0)
+
+
+def detail_of_experts(model):
+    return next(entry.detail for entry in optimize(model).entries if entry.kind == "experts")
+
+
 def test_gpt_oss_is_tuned_in_mxfp4(path, checkpoint):
-    model = load_packed(checkpoint, dtype=torch.float32)
+    model = load_packed(checkpoint, dtype=torch.float32, device_map=path.device)
     experts = experts_of(model)
     assert sum(each.nbytes for name, each in experts.named_parameters() if "bias" not in name) == 4 * 3 * 64 * 17
     assert_same_tuning(model, dequantised(checkpoint), path.device)
@@ -73,58 +99,312 @@ def test_gpt_oss_is_tuned_in_mxfp4(path, checkpoint):
 
 def test_gpt_oss_is_saved_as_it_came(plain, checkpoint, tmp_path_factory):
     model, folder = load_packed(checkpoint), tmp_path_factory.mktemp("saved")
-    assert [entry.optimized for entry in optimize(model).entries if entry.kind == "experts"] == [True]
+    assert detail_of_experts(model) == "moe_ops.experts, on mxfp4 weights"
     model.load_state_dict(model.state_dict())
-    model.save_pretrained(folder)
+    assert_saved_bit_for_bit(model, folder)
     before, after = (load_file(each / "model.safetensors") for each in (checkpoint, folder))
     torch.testing.assert_close(after, before, rtol=0, atol=0)
     assert json.loads((folder / "config.json").read_text())["quantization_config"] == MXFP4
-    inputs = batch()
-    assert torch.equal(load_packed(folder)(**inputs).loss, load_packed(checkpoint)(**inputs).loss)
 
 
-def test_other_checkpoints_are_refused(checkpoint, tmp_path_factory):
-    state = load_file(checkpoint / "model.safetensors")
-    save_file(
-        {name: each.clone() for name, each in state.items() if "_scales" not in name}, checkpoint / "model.safetensors"
-    )
+def test_what_cannot_be_loaded_is_refused(checkpoint, tmp_path_factory):
+    with pytest.raises(ValueError, match="quantize needs a dense checkpoint, got one with the quant_method 'mxfp4'"):
+        load_packed(checkpoint, quantize="nf4")
+    with pytest.raises(ValueError, match=r"quantize must be one of .*got 'fp4'"):
+        load_packed(checkpoint, quantize="fp4")
+    with pytest.raises(NotImplementedError, match="tp_plan is not supported"):
+        load_packed(checkpoint, tp_plan="auto")
+    rewrite(checkpoint, lambda state: state.pop("model.layers.0.mlp.experts.down_proj_scales"))
     with pytest.raises(ValueError, match=r"lacks .*down_proj_scales"):
         load_packed(checkpoint)
-    stock_model().config.save_pretrained(folder := tmp_path_factory.mktemp("dense"))
+    stock_model(moe_intermediate_size=20).save_pretrained(folder := tmp_path_factory.mktemp("dense"))
     with pytest.raises(NotImplementedError, match="got qwen3_moe with the quant_method None"):
         load_packed(folder)
+    with pytest.raises(NotImplementedError, match="down_proj in 'int4': its rows have 20 weights"):
+        load_packed(folder, quantize="int4")
+    stock_model("llama").save_pretrained(folder)
+    with pytest.raises(NotImplementedError, match="LlamaForCausalLM does not use transformers' experts interface"):
+        load_packed(folder, quantize="int8")
 
 
-def fp8_pair():
-    """A model whose experts transformers has replaced by its fp8 ones, and its dequantised twin."""
-    stock = stock_model(hidden_size=128, moe_intermediate_size=128, initializer_range=0.1)
-    model = on_our_experts(stock)
-    others = [name for name, module in model.named_modules() if isinstance(module, torch.nn.Linear)]
-    replace_with_fp8_linear(model, others, transformers.FineGrainedFP8Config())
-    for name in PROJECTIONS:
-        dense = getattr(experts_of(stock), name)
-        w = moe_ops.quantize_weight(dense, "fp8")
-        dense.data = w.dequantize(torch.float32)
-        setattr(experts_of(model), name, torch.nn.Parameter(w.data))
-        setattr(experts_of(model), f"{name}_scale_inv", torch.nn.Parameter(w.scale))
-    return model, stock
+# Their checkpoints hold each expert apart, stacks under other names, transposed stacks, and no gates.
+LAYOUTS = ("qwen3_moe", "granitemoe", "gpt_oss", "mixtral", "nemotron_h", "deepseek_v3")
 
 
-def test_block_fp8_is_tuned_as_it_is(path):
-    assert_same_tuning(*fp8_pair(), path.device)
+@pytest.mark.every_version
+@pytest.mark.parametrize(("format", "family"), list(zip(FORMATS, LAYOUTS, strict=True)))
+def test_quantising_while_loading(plain, tmp_path, format, family):
+    stock, tokens = stock_model(family).eval(), batch()["input_ids"]
+    stock.save_pretrained(tmp_path / "dense")
+    model, experts = load_packed(tmp_path / "dense", quantize=format), experts_of(stock)
+    for name, dense in experts.named_parameters():
+        if dense.ndim == 3:
+            dense = dense.data.mT if experts.is_transposed else dense.data
+            w = moe_ops.quantize_weight(dense, format)
+            dense.copy_(w.dequantize(torch.float32))
+            assert getattr(experts_of(model), name).numel() == 0
+            assert getattr(experts_of(model), name + "_blocks").nbytes == w.data.nbytes
+    assert_near(model(tokens).logits, stock(tokens).logits, 1e-4)
+    assert_saved_bit_for_bit(model, tmp_path / "packed")
+
+
+class LiveStacks(TorchDispatchMode):
+    """The most bytes that were ever alive in stacks of bf16 matrices."""
+
+    def __init__(self):
+        super().__init__()
+        self.storages, self.peak = weakref.WeakSet(), 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        out = function(*args, **(kwargs or {}))
+        if function in (torch.ops.aten.stack.default, torch.ops.aten.cat.default) and out.dtype == torch.bfloat16:
+            self.storages.add(out.untyped_storage())
+            self.peak = max(self.peak, sum(each.nbytes() for each in self.storages))
+        return out
+
+
+def test_the_dense_experts_are_never_all_held(plain, tmp_path):
+    stock = stock_model(num_hidden_layers=4).bfloat16()
+    stock.save_pretrained(tmp_path / "dense")
+    with LiveStacks() as live:
+        model = load_packed(tmp_path / "dense", quantize="int8", use_cache=True)
+    one = experts_of(stock).gate_up_proj.nbytes
+    assert one <= live.peak <= 2 * one and model.config.use_cache
+    assert_saved_bit_for_bit(model, tmp_path / "packed")
+
+    config = transformers.AutoConfig.from_pretrained(tmp_path / "packed")
+    del config.quantization_config
+    with pytest.raises(RuntimeError, match="mismatch"):
+        type(stock).from_pretrained(tmp_path / "packed", config=config)
+    with pytest.raises(TypeError, match="a cast of the model has changed its quantised gate_up_proj"):
+        model.to(torch.bfloat16)(**batch())
+    model.set_experts_implementation("eager")
+    with pytest.raises(NotImplementedError, match="only with experts_implementation='moe_ops'"):
+        model(**batch())
+
+
+def rewrite(folder, change=lambda state: None, **settings):
+    state = {name: each.clone() for name, each in load_file(folder / "model.safetensors").items()}
+    change(state)
+    (folder / "model.safetensors").unlink()
+    save_file(state, folder / "model.safetensors", {"format": "pt"})
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | settings))
+
+
+FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
+INT4_WEIGHTS = {"num_bits": 4, "type": "int", "symmetric": True, "strategy": "group", "group_size": 32}
+
+
+def int4(**weights):
+    return {
+        "quant_method": "compressed-tensors",
+        "format": "pack-quantized",
+        "quantization_status": "compressed",
+        "config_groups": {"group_0": {"targets": ["Linear"], "weights": INT4_WEIGHTS | weights}},
+        "ignore": ["lm_head"],
+    }
+
+
+def shipped(folder, format, **settings):
+    """Saves a model with each projection quantised by itself, as these checkpoints are. Returns it dequantised."""
+    sizes = dict(hidden_size=128, moe_intermediate_size=128, initializer_range=0.1) | settings
+    stock = stock_model(**sizes)
+    stock.generation_config.max_new_tokens = 3
+    stock.save_pretrained(folder / "dense")
+    stock.save_pretrained(folder)
+    parts = {}
+
+    def rounded(state):
+        for name in [name for name in state if name.endswith("proj.weight")]:
+            w = moe_ops.quantize_weight(state[name][None], format)
+            state[name] = w.dequantize(torch.float32)[0]
+            data, scale, shape = w.data[0], w.scale[0], torch.tensor(w.shape[1:])
+            if format == "fp8":
+                parts[name] = {name: data, name + "_scale_inv": scale}
+            else:
+                parts[name] = {name + "_packed": data, name + "_scale": scale, name + "_shape": shape}
+
+    def packed(state):
+        for name, tensors in parts.items():
+            del state[name]
+            state.update(tensors)
+
+    rewrite(folder / "dense", rounded)
+    rewrite(folder, packed, quantization_config=FP8 if format == "fp8" else int4())
+    return type(stock).from_pretrained(folder / "dense", experts_implementation="eager")
+
+
+@pytest.mark.every_version
+@pytest.mark.parametrize("format", ["fp8", "int4"])
+def test_a_shipped_checkpoint_is_tuned_as_it_is(path, tmp_path, format):
+    # With 11 experts, their names do not sort as their numbers do.
+    stock = shipped(tmp_path, format, num_experts=11 if format == "int4" else 4)
+    model = load_packed(tmp_path, device_map=path.device)
+    assert (model.name_or_path, model.generation_config.max_new_tokens) == (str(tmp_path), 3)
+    assert detail_of_experts(model) == f"moe_ops.experts, on {format} weights"
+    if path.name == "plain":
+        assert_saved_bit_for_bit(model, tmp_path / "saved")
+    assert_same_tuning(model, stock, path.device)
     path.assert_ran("up_projection", "narrow_wgrad")
 
 
-def test_fp8_variants(plain):
-    (model, stock), inputs = fp8_pair(), batch()
+@pytest.mark.parametrize("format", ["fp8", "int4"])
+def test_transformers_reads_those_checkpoints_alike(plain, tmp_path, format):
+    if format == "int4":
+        pytest.importorskip("compressed_tensors")
+    shipped(tmp_path, format)
+    kind = transformers.FineGrainedFP8Config if format == "fp8" else transformers.CompressedTensorsConfig
+    options = dict(quantization_config=kind(dequantize=True), experts_implementation="eager")
+    stock, tokens = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, **options), batch()["input_ids"]
+    assert_near(load_packed(tmp_path)(tokens).logits, stock.cpu()(tokens).logits, 1e-4)
+
+
+def test_variants_of_checkpoints_are_named(tmp_path):
+    shipped(tmp_path, "fp8", moe_intermediate_size=64)
+    for config, words in [
+        (FP8, "an intermediate size of 64"),
+        (FP8 | {"activation_scheme": "static"}, "activation_scheme='static'"),
+        (FP8 | {"weight_block_size": None}, "weight_block_size=None"),
+        (int4() | {"format": "nvfp4-pack-quantized"}, "format='nvfp4-pack-quantized'"),
+        (int4() | {"transform_config": {"config_groups": {}}}, "transform_config="),
+        (int4(num_bits=8), "num_bits=8"),
+        (int4(symmetric=False), "symmetric=False"),
+        (int4(actorder="group"), "actorder='group'"),
+        (int4(group_size=16), "group_size=16"),
+        ({"quant_method": "gptq"}, "the quant_method 'gptq'"),
+    ]:
+        rewrite(tmp_path, quantization_config=config)
+        with pytest.raises(NotImplementedError, match=words):
+            load_packed(tmp_path)
+
+
+def test_tensors_that_do_not_fit_are_named(tmp_path):
+    shipped(tmp_path, "int4", hidden_size=32, moe_intermediate_size=32)
+    whole, w = load_file(tmp_path / "model.safetensors"), "model.layers.0.mlp.experts.1.up_proj.weight"
+    for changes, words in [
+        ({w + "_zero_point": torch.ones(1)}, f"with the tensor {w}_zero_point"),
+        ({w + "_scale": None}, f"lacks {w}_scale"),
+        ({w + "_scale": torch.ones(32, 3)}, f"the tensors of {w} do not fit"),
+        ({w + "_scale": None, w + "_packed": None}, r"gate_up_proj is \[4, 64, 32\], .* make \[3, 64, 32\]"),
+    ]:
+        (tmp_path / "model.safetensors").unlink()
+        state = {name: each.clone() for name, each in (whole | changes).items() if each is not None}
+        save_file(state, tmp_path / "model.safetensors")
+        with pytest.raises((NotImplementedError, ValueError), match=words):
+            load_packed(tmp_path)
+
+
+def by_transformers(experts, name):
+    w = moe_ops.quantize_weight(getattr(experts, name), "fp8")
+    setattr(experts, name, torch.nn.Parameter(w.data))
+    setattr(experts, f"{name}_scale_inv", torch.nn.Parameter(w.scale))
+    return w.dequantize(torch.float32)
+
+
+def by_torchao(kind, granularity, *arguments, **options):
+    def quantize(experts, name):
+        ao = pytest.importorskip("torchao.quantization")
+        dense = getattr(experts, name).data
+        w = getattr(ao, kind).from_hp(dense, granularity=getattr(ao, granularity)(*arguments), **options)
+        setattr(experts, name, torch.nn.Parameter(w, requires_grad=False))
+        return w.dequantize()
+
+    return quantize
+
+
+def by_bitsandbytes(**options):
+    def quantize(experts, name):
+        pytest.importorskip("bitsandbytes.nn.parametrize").replace_parameter_4bit(experts, name, **options)
+        return getattr(experts, name)
+
+    return quantize
+
+
+def owned(quantize, family="qwen3_moe", device="cpu"):
+    """A model whose experts another library has quantised, and its twin as that library dequantises it."""
+    width = 128 if quantize is by_transformers else 64
+    sizes = {"hidden_size": width, "intermediate_size" if family == "gpt_oss" else "moe_intermediate_size": width}
+    stock = stock_model(family, device, initializer_range=0.1, **sizes)
+    model = copy.deepcopy(stock)
+    if quantize is by_transformers:
+        others = [name for name, module in model.named_modules() if isinstance(module, torch.nn.Linear)]
+        replace = transformers.integrations.replace_with_fp8_linear
+        replace(model, others, transformers.FineGrainedFP8Config())
+    for name in PROJECTIONS:
+        setattr(experts_of(model), name, copy.deepcopy(getattr(experts_of(stock), name)))
+    for name in PROJECTIONS:
+        getattr(experts_of(stock), name).data = quantize(experts_of(model), name)
+    return model, stock
+
+
+OWNERS = {
+    "transformers": ("fp8", by_transformers),
+    "torchao fp8": ("fp8", by_torchao("Float8Tensor", "PerRow")),
+    "torchao int8": ("int8", by_torchao("Int8Tensor", "PerRow")),
+    "torchao per tensor": ("int8", by_torchao("Int8Tensor", "PerTensor")),
+    "torchao transposed": ("fp8", by_torchao("Float8Tensor", "PerRow", 1), "gpt_oss"),
+    "bitsandbytes": ("nf4", by_bitsandbytes()),
+    "bitsandbytes nested": ("nf4", by_bitsandbytes(compress_statistics=True)),
+    "bitsandbytes transposed": ("nf4", by_bitsandbytes(), "gpt_oss"),
+}
+
+
+@pytest.mark.parametrize("owner", OWNERS)
+def test_another_librarys_experts_are_tuned_as_they_are(path, tmp_path, owner):
+    format, *how = OWNERS[owner]
+    model, stock = owned(*how, device=path.device)
+    keys = list(model.state_dict())
+    assert detail_of_experts(model) == f"moe_ops.experts, on {format} weights"
+    if path.name == "plain":
+        optimize(again := assert_loads_back(model, tmp_path, save_packed))
+        assert detail_of_experts(again) == detail_of_experts(model)
+    assert unoptimize(model).config._experts_implementation == "eager" and list(model.state_dict()) == keys
+    assert_same_tuning(model, stock, path.device)
+    path.assert_ran("grouped_mm" if owner == "bitsandbytes transposed" else "up_projection", "narrow_wgrad")
+
+
+@pytest.mark.parametrize("owner", ["torchao int8", "bitsandbytes nested", None])
+def test_it_compiles_whole(plain, checkpoint, owner):
+    model, stock = owned(OWNERS[owner][1]) if owner else (load_packed(checkpoint), dequantised(checkpoint))
+    optimize(model)
+    inputs = batch()
+    assert_near(torch.compile(model, backend="eager", fullgraph=True)(**inputs).loss, stock(**inputs).loss, 1e-5)
+
+
+def asymmetric(experts, name):
+    mapping = pytest.importorskip("torchao.quantization").MappingType.ASYMMETRIC
+    return by_torchao("Int8Tensor", "PerRow", mapping_type=mapping)(experts, name)
+
+
+VARIANTS = {
+    "zero points": asymmetric,
+    "block_size=[1, 1, 32]": by_torchao("Int8Tensor", "PerGroup", 32),
+    "data in torch.float8_e5m2": by_torchao("Float8Tensor", "PerRow", float8_dtype=torch.float8_e5m2),
+    "quant_type='fp4'": by_bitsandbytes(quant_type="fp4"),
+    "blocksize=128": by_bitsandbytes(blocksize=128),
+}
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_a_variant_stays_stock_and_is_named(variant):
+    model, _ = owned(VARIANTS[variant])
+    assert detail_of_experts(model).endswith(f"with {variant}") and model.config._experts_implementation == "eager"
+
+
+def test_fp8_variants(plain, tmp_path):
+    (model, stock), tokens = owned(by_transformers), batch()["input_ids"]
+    optimize(model)
     experts = experts_of(model)
     experts.limit = 0.1
-    assert not torch.allclose(model(**inputs).logits, stock(**inputs).logits, atol=1e-2)
+    assert not torch.allclose(model(tokens).logits, stock(tokens).logits, atol=1e-2)
     experts.limit = 1e9
-    assert_near(model(**inputs).logits, stock(**inputs).logits, 1e-4)
+    assert_near(model(tokens).logits, stock(tokens).logits, 1e-4)
+    model.lm_head.to(torch.float8_e4m3fn)
+    with pytest.raises(NotImplementedError, match=r"only the experts may be quantised, but lm_head\.weight"):
+        save_packed(model, tmp_path)
     experts.block_size = (64, 64)
     with pytest.raises(NotImplementedError, match=r"weight_block_size=\(64, 64\)"):
-        model(**inputs)
+        model(tokens)
     experts.activation_scheme = "static"
-    with pytest.raises(NotImplementedError, match="activation_scheme='static'"):
-        model(**inputs)
+    assert detail_of_experts(model).endswith("activation_scheme='static'")

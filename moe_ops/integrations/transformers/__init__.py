@@ -11,5 +11,6 @@ from ._experts import register
 from ._load_packed import load_packed
 from ._loss import fuse_loss, unfuse_loss
 from ._optimize import optimize, unoptimize
+from ._save_packed import save_packed
 
-__all__ = ["fuse_loss", "load_packed", "optimize", "register", "unfuse_loss", "unoptimize"]
+__all__ = ["fuse_loss", "load_packed", "optimize", "register", "save_packed", "unfuse_loss", "unoptimize"]

@@ -1,84 +1,103 @@
-"""Loads gpt-oss's MXFP4 checkpoints without expanding their experts, through transformers' quantizer interface."""
+"""`load_packed`: a checkpoint's experts stay quantised, or become so while they load."""
 
+import json
 import os
+from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from safetensors.torch import load_file
+from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
 from transformers.integrations.moe import ExpertsInterface
-from transformers.models.gpt_oss.modeling_gpt_oss import GptOssExperts
-from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
-from transformers.quantizers.quantizers_utils import should_convert_module
-from transformers.utils.quantization_config import QuantizationConfigMixin
+from transformers.utils import GENERATION_CONFIG_NAME, SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file
 
+from ..._formats.quantized import FORMATS
+from ..._ops.checks import Checks
+from ._checkpoints import SCHEMES, Scheme, repack
 from ._experts import register
-from ._packed import PackedGptOssExperts
+from ._quantizer import METHOD, WHO, PackedConfig, weights_of_experts
 
-_METHOD = "moe_ops_mxfp4"
 _FINDING = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
+_SET_HERE = ("config", "quantization_config", "experts_implementation")
+_UNSUPPORTED = ("distributed_config", "tp_plan", "tp_size", "gguf_file", "key_mapping", "variant")
 
 
-@register_quantization_config(_METHOD)
-class _Config(QuantizationConfigMixin):
-    """It is saved as it was in the checkpoint, so that transformers alone can load the model again."""
-
-    def __init__(self, original: dict[str, Any], **unused: Any) -> None:
-        self.quant_method, self.original = _METHOD, original  # type: ignore[assignment]
-
-    def to_dict(self) -> dict[str, Any]:
-        return dict(self.original)
+def _among(options: dict[str, Any], *names: str) -> dict[str, Any]:
+    return {name: options[name] for name in names if name in options}
 
 
-@register_quantizer(_METHOD)
-class _Quantizer(HfQuantizer):
-    quantization_config: Any
-
-    def _process_model_before_weight_loading(self, model: Any, **unused: Any) -> None:
-        skipped = self.quantization_config.original.get("modules_to_not_convert")
-        for name, module in list(model.named_modules()):
-            if type(module) is GptOssExperts and should_convert_module(name, skipped):
-                with torch.device("meta"):
-                    model.set_submodule(name, PackedGptOssExperts(module.config, module))
-
-    def _process_model_after_weight_loading(self, model: Any, **unused: Any) -> Any:
-        for module in model.modules():
-            if isinstance(module, PackedGptOssExperts):
-                module.add_targets()
-        return model
-
-    def is_serializable(self, *unused: Any, **also_unused: Any) -> bool:
-        return True
-
-    @property
-    def is_trainable(self) -> bool:
-        return True
-
-    @property
-    def is_compileable(self) -> bool:
-        return True
+def _file(source: Any, name: str, options: dict[str, Any], *, required: bool = True) -> Any:
+    return cached_file(source, name, _raise_exceptions_for_missing_entries=required, **_among(options, *_FINDING))
 
 
-def load_packed(name_or_path: str | os.PathLike[str], **options: Any) -> Any:
-    """`AutoModelForCausalLM.from_pretrained` for a gpt-oss checkpoint, whose experts stay in MXFP4 on these ops."""
-    who = "moe_ops.integrations.transformers.load_packed"
-    for name in ("config", "quantization_config", "experts_implementation"):
-        if name in options:
-            raise TypeError(f"{who}: {name} is set by this function, and cannot be passed")
-    config = AutoConfig.from_pretrained(name_or_path, **{name: options[name] for name in _FINDING if name in options})
-    original = getattr(config, "quantization_config", None) or {}
-    if config.model_type != "gpt_oss" or original.get("quant_method") != "mxfp4":
-        got = f"{config.model_type} with the quant_method {original.get('quant_method')!r}"
-        raise NotImplementedError(f"{who}: the checkpoint must be gpt_oss in 'mxfp4', got {got}")
-    config.quantization_config = {"quant_method": _METHOD, "original": original}
-    if "moe_ops" not in ExpertsInterface():
-        register()
-    model, report = AutoModelForCausalLM.from_pretrained(
-        name_or_path, config=config, experts_implementation="moe_ops", **{**options, "output_loading_info": True}
+def _load_repacked(source: Any, config: Any, scheme: Scheme, options: dict[str, Any]) -> tuple[Any, Any]:
+    index = _file(source, SAFE_WEIGHTS_INDEX_NAME, options, required=False)
+    names = json.loads(Path(index).read_text())["weight_map"].values() if index else [SAFE_WEIGHTS_NAME]
+    state: dict[str, Any] = {}
+    for name in sorted(set(names)):
+        state |= load_file(_file(source, name, options))
+    for each in (config, config.get_text_config(decoder=True)):
+        vars(each).pop("quantization_config", None)
+    config.dtype = config.dtype or torch.bfloat16
+    with torch.device("meta"):
+        skeleton = AutoModelForCausalLM.from_config(config, **_among(options, "trust_remote_code"))
+    packed = PackedConfig(repack(state, skeleton, scheme))
+    model, report = type(skeleton).from_pretrained(
+        None, config=skeleton.config, state_dict=state, quantization_config=packed, **options
+    )
+    model.name_or_path = model.config.name_or_path = str(source)
+    if "generation_config" not in options and _file(source, GENERATION_CONFIG_NAME, options, required=False):
+        model.generation_config = GenerationConfig.from_pretrained(source, **_among(options, *_FINDING))
+    return model, report
+
+
+def _load(source: Any, config: Any, quantize: str | None, options: dict[str, Any]) -> tuple[Any, Any]:
+    holders = (config, config.get_text_config(decoder=True))
+    original = next(filter(None, (getattr(each, "quantization_config", None) for each in holders)), {})
+    method = original.get("quant_method")
+    if quantize is not None:
+        if original:
+            raise ValueError(f"{WHO}: quantize needs a dense checkpoint, got one with the quant_method {method!r}")
+        options = {**options, "quantization_config": PackedConfig(quantize=quantize)}
+    elif method in SCHEMES:
+        return _load_repacked(source, config, SCHEMES[method](original), options)
+    elif method == "mxfp4" and config.model_type == "gpt_oss":
+        config.quantization_config = {"quant_method": METHOD, "original": original}
+    elif method != METHOD:
+        raise NotImplementedError(
+            f"{WHO}: the checkpoint must be in 'fp8', 'compressed-tensors' or gpt_oss's 'mxfp4', or dense with "
+            f"quantize set, got {config.model_type} with the quant_method {method!r}"
+        )
+    return AutoModelForCausalLM.from_pretrained(source, config=config, **options)
+
+
+def load_packed(name_or_path: str | os.PathLike[str], *, quantize: str | None = None, **options: Any) -> Any:
+    """`AutoModelForCausalLM.from_pretrained`, with the experts quantised and on these ops.
+
+    The checkpoint is in block fp8, compressed-tensors' int4 or gpt-oss's MXFP4, or was saved from a packed model. Or it
+    is dense, and `quantize` names the format of `quantize_weight` to which each layer's experts are rounded as they
+    are read. All other layers are dense.
+    """
+    if quantize is not None:
+        Checks(WHO.removeprefix("moe_ops.")).option("quantize", quantize, FORMATS)
+    for name in _among(options, *_SET_HERE):
+        raise TypeError(f"{WHO}: {name} is set by this function, and cannot be passed")
+    for name in _among(options, *_UNSUPPORTED):
+        raise NotImplementedError(f"{WHO}: {name} is not supported")
+    config = AutoConfig.from_pretrained(name_or_path, **_among(options, *_FINDING, "trust_remote_code"))
+    # `from_pretrained` applies such settings only to a config that it reads itself.
+    for name in _among(options, *config.to_dict().keys() - {"dtype"}):
+        setattr(config, name, options.pop(name))
+    if METHOD not in ExpertsInterface():
+        register(METHOD)
+    model, report = _load(
+        name_or_path, config, quantize, {**options, "experts_implementation": METHOD, "output_loading_info": True}
     )
     # transformers would leave them uninitialised.
-    missing = sorted(key for key in report["missing_keys"] if ".experts." in key)
+    weights = tuple(weights_of_experts(model))
+    missing = sorted(key for key in report["missing_keys"] if key.startswith(weights))
     if missing:
         raise ValueError(
-            f"{who}: the checkpoint lacks {missing[0]}, and {len(missing) - 1} more of the experts' tensors"
+            f"{WHO}: the checkpoint lacks {missing[0]}, and {len(missing) - 1} more of the experts' tensors"
         )
     return (model, report) if options.get("output_loading_info") else model

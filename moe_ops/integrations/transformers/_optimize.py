@@ -14,8 +14,10 @@ from . import _experts
 from ._blocks import BLOCKS, swap_block
 from ._calls import NotUnderstood, model_inside
 from ._loss import fuse_loss, unfuse_loss
+from ._peft import runs_on_ours
 from ._routers import swap_router
 from ._swap import check_forward, check_unquantised, unswap, unwrapped
+from ._weights import quantized_weights, uses_interface
 
 _Model = TypeVar("_Model", bound=nn.Module)
 _NAME = "moe_ops"
@@ -67,20 +69,19 @@ def _attempt(name: str, kind: str, change: Callable[[Any], None], module: Any, r
     return Entry(name, kind, True, runs_on)
 
 
-def _uses_interface(module: Any) -> bool:
-    return hasattr(module, "has_gate") and hasattr(module, "config")
-
-
-def _runs_on_ours(experts: Any) -> bool:
-    """Under any name that `register` was given."""
-    forward = ExpertsInterface().get(experts.config._experts_implementation)
-    return getattr(getattr(forward, "func", forward), "__module__", None) == _experts.__name__
+def _check_weights(experts: Any) -> None:
+    try:
+        is_understood = uses_interface(experts) and quantized_weights(experts)
+    except NotImplementedError as reason:
+        raise NotUnderstood(str(reason)) from reason
+    if not is_understood:
+        check_unquantised(experts)
 
 
 def _switch_experts(model: Any, changes: _Changes) -> str | None:
     """Says why, if it does not. The implementation is a setting of the config, so all experts switch or none."""
-    experts = [module for module in model.modules() if _uses_interface(module)]
-    if all(map(_runs_on_ours, experts)):
+    experts = [module for module in model.modules() if uses_interface(module)]
+    if all(map(runs_on_ours, experts)):
         return None
     if _NAME not in ExpertsInterface():
         _experts.register(_NAME)
@@ -89,7 +90,7 @@ def _switch_experts(model: Any, changes: _Changes) -> str | None:
     ]
     try:
         for module in experts:
-            check_unquantised(module)
+            _check_weights(module)
         model.set_experts_implementation(_NAME)
     except (NotUnderstood, ValueError, RuntimeError) as reason:
         return str(reason)
@@ -98,16 +99,18 @@ def _switch_experts(model: Any, changes: _Changes) -> str | None:
 
 
 def _experts_entry(name: str, experts: Any, refusal: str | None) -> Entry:
-    if not _uses_interface(experts):
-        try:
-            check_unquantised(experts)
-        except NotUnderstood as reason:
-            return Entry(name, "experts", False, str(reason))
+    try:
+        _check_weights(experts)
+    except NotUnderstood as reason:
+        return Entry(name, "experts", False, str(reason))
+    if not uses_interface(experts):
         return Entry(name, "experts", False, f"{type(experts).__name__} does not use transformers' experts interface")
-    if not _runs_on_ours(experts):
+    if not runs_on_ours(experts):
         return Entry(name, "experts", False, refusal or "the model does not let its experts implementation be changed")
     is_fused = not getattr(experts, "has_post_expert_norm", False) and _experts._named_activation(experts) is not None
     runs_on = "moe_ops.experts" if is_fused else "moe_ops.grouped_mm, around the model's own activation"
+    formats = dict.fromkeys(w.format for w in quantized_weights(experts).values())
+    runs_on += f", on {' and '.join(formats)} weights" if formats else ""
     return _attempt(name, "experts", check_forward, experts, runs_on)
 
 
@@ -122,7 +125,7 @@ def _optimize_blocks(name: str, block: Any, refusal: str | None) -> Iterator[Ent
     is_sparse = isinstance(getattr(block, "experts", None), nn.Module)
     for child_name, child in block.named_children():
         path, inner = f"{name}.{child_name}".lstrip("."), unwrapped(child)
-        if _uses_interface(inner) or (child_name == "experts" and type(inner).__name__ not in BLOCKS):
+        if uses_interface(inner) or (child_name == "experts" and type(inner).__name__ not in BLOCKS):
             yield _experts_entry(path, inner, refusal)
         elif (is_sparse and child_name in ("gate", "router")) or type(inner).__name__.endswith("Router"):
             yield _attempt(path, "router", swap_router, inner, "moe_ops.top_k")

@@ -1,16 +1,21 @@
-"""transformers' experts whose weights stay quantised, and how their tensors map to a `QuantizedWeight`."""
+"""How `load_packed` keeps a quantised weight in a model's own experts module.
 
-from typing import Any
+The weight `w` is the parameters `w_blocks`, `w_scales` and `w_global_scale`, as gpt-oss's checkpoints name them. `w`
+itself stays as an empty parameter: PEFT finds its targets by it, and plain transformers cannot load a saved model
+without noticing.
+"""
+
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from transformers.integrations.finegrained_fp8 import FP8Experts
-from transformers.integrations.moe import use_experts_implementation
-from transformers.models.gpt_oss.modeling_gpt_oss import GptOssExperts
 
-from ..._formats.encoded import QuantizedWeight
+from ..._formats.encoded import QuantizedWeight, quantize_weight
+from ..._formats.fp8 import count_blocks
+from ..._formats.quantized import FORMATS
 
-_PROJECTIONS = ("gate_up_proj", "down_proj")
+SUFFIXES = ("_blocks", "_scales", "_global_scale")
 # The settings that make the gate of `FP8Experts` something other than `act_fn(gate) * up`.
 _CLAMPS = ("swiglu_alpha", "swiglu_limit", "limit", "limit_after_act", "gate_softcap", "up_softcap")
 _ARITHMETIC = ("chunk", "act_fn", "clamp", "torch", "sigmoid", "tanh", "float", "dtype", "to")
@@ -18,48 +23,62 @@ _ARITHMETIC = ("chunk", "act_fn", "clamp", "torch", "sigmoid", "tanh", "float", 
 _KNOWN_GATE = set(FP8Experts._apply_gate.__code__.co_names) <= {*_CLAMPS, *_ARITHMETIC}
 
 
-def _frozen(*shape: int) -> nn.Parameter:
-    return nn.Parameter(torch.empty(shape, dtype=torch.uint8), requires_grad=False)
+class Storage(NamedTuple):
+    """All that a saved config must say of a weight, beside its shape."""
+
+    format: str
+    block: tuple[int, int]
+    scale_dtype: str
+    # Whether the data lies as `[E, in, out]`.
+    transposed: bool = False
 
 
-def _without_targets(module: nn.Module, state: dict[str, Any], prefix: str, metadata: Any) -> None:
-    for name in _PROJECTIONS:
-        del state[prefix + name]
+def storage_of(w: QuantizedWeight) -> Storage:
+    return Storage(w.format, w._block, str(w.scale.dtype).removeprefix("torch."), w.transposed)
 
 
-def _with_targets(module: nn.Module, state: dict[str, Any], prefix: str, *rest: Any) -> None:
-    for name in _PROJECTIONS:
-        state.setdefault(prefix + name, getattr(module, name))
+def usual_storage(format: str, dtype: torch.dtype) -> Storage:
+    """What `quantize_weight` makes of a weight of this dtype."""
+    return storage_of(quantize_weight(torch.zeros(1, 1, 8, dtype=dtype, device="cpu"), format))
 
 
-@use_experts_implementation(is_transposed=True, has_bias=True)
-class PackedGptOssExperts(nn.Module):
-    """gpt-oss's experts, with the tensors of its MXFP4 checkpoints under their own names."""
-
-    _apply_gate = GptOssExperts._apply_gate
-
-    def __init__(self, config: Any, dense: Any) -> None:
-        super().__init__()
-        self.num_experts, self.alpha, self.limit = dense.num_experts, dense.alpha, dense.limit
-        self.gate_up_proj_bias, self.down_proj_bias = dense.gate_up_proj_bias, dense.down_proj_bias
-        for name in _PROJECTIONS:
-            experts, depth, cols = getattr(dense, name).shape
-            self.register_parameter(f"{name}_blocks", _frozen(experts, cols, depth // 32, 16))
-            self.register_parameter(f"{name}_scales", _frozen(experts, cols, depth // 32))
-
-    def add_targets(self) -> None:
-        """Empty parameters under the dense weights' names, for PEFT to find. No state dict holds them."""
-        for name in _PROJECTIONS:
-            self.register_parameter(name, nn.Parameter(self.down_proj_bias.new_empty(0), requires_grad=False))
-        self.register_state_dict_post_hook(_without_targets)
-        self.register_load_state_dict_pre_hook(_with_targets)
-
-    def forward(self, *arguments: Tensor) -> Tensor:
-        raise NotImplementedError("moe_ops: packed experts run only with experts_implementation='moe_ops'")
+def parts_of(name: str, w: QuantizedWeight) -> dict[str, Tensor]:
+    parts = zip(SUFFIXES, (w.data, w.scale, w.global_scale), strict=True)
+    return {name + suffix: part for suffix, part in parts if part is not None}
 
 
-def is_packed(module: Any) -> bool:
-    return isinstance(module, (PackedGptOssExperts, FP8Experts))
+def pack(module: Any, name: str, storage: Storage) -> None:
+    """Replaces a dense weight by uninitialised parts on its device."""
+    dense, coding = getattr(module, name), FORMATS[storage.format]
+    experts, rows, cols = (dense.mT if module.is_transposed != storage.transposed else dense).shape
+    if cols % coding.packing:
+        raise NotImplementedError(
+            f"moe_ops cannot keep {name} in {storage.format!r}: its rows have {cols} weights, "
+            f"which is no multiple of {coding.packing}"
+        )
+    w = QuantizedWeight(
+        storage.format,
+        dense.new_empty(experts, rows, cols // coding.packing, dtype=coding.data_dtype),
+        dense.new_empty(experts, *count_blocks(storage.block, rows, cols), dtype=getattr(torch, storage.scale_dtype)),
+        dense.new_empty(experts, dtype=torch.float32) if coding.has_global_scale else None,
+    )
+    for key, part in {name: dense.new_empty(0), **parts_of(name, w)}.items():
+        module.register_parameter(key, nn.Parameter(part, requires_grad=False))
+    vars(module).setdefault("packed_weights", {})[name] = storage
+
+
+def packed_weight(module: Any, name: str) -> QuantizedWeight:
+    """`[E, out, in]`, if `pack` has been called for it."""
+    storage = module.packed_weights[name]
+    data, scale = getattr(module, name + "_blocks"), getattr(module, name + "_scales")
+    global_scale = getattr(module, name + "_global_scale", None)
+    coding = FORMATS[storage.format]
+    is_exact = scale.dtype in (getattr(torch, storage.scale_dtype), torch.float32)
+    if not is_exact or scale.dtype not in coding.scale_dtypes or data.dtype != coding.data_dtype:
+        raise TypeError(f"moe_ops: a cast of the model has changed its quantised {name}; pass dtype to load_packed")
+    # gpt-oss gives each block a dimension of its own.
+    data = data.flatten(2) if data.ndim == 4 else data
+    return QuantizedWeight(storage.format, data, scale, global_scale, transposed=storage.transposed)
 
 
 def has_plain_fp8_gate(module: Any) -> bool:
@@ -67,33 +86,3 @@ def has_plain_fp8_gate(module: Any) -> bool:
         return False
     settings = [getattr(module, name, None) for name in _CLAMPS]
     return all(each is None or each is False for each in settings)
-
-
-def _unsupported_variant(module: Any, data: Tensor, scale: Tensor) -> str | None:
-    if module.activation_scheme != "dynamic":
-        return f"activation_scheme={module.activation_scheme!r}"
-    if data.dtype != torch.float8_e4m3fn:
-        return f"weights in {data.dtype}"
-    if scale.dtype not in (torch.float32, torch.bfloat16, torch.float16):
-        return f"scales in {scale.dtype}"
-    if module.block_size is None or tuple(module.block_size) != (128, 128):
-        return f"weight_block_size={module.block_size}"
-    # Gate and up have their own blocks, which are the stack's only if the first ends on a boundary.
-    if module.has_gate and module.intermediate_dim % 128:
-        return f"an intermediate size of {module.intermediate_dim}, which 128 does not divide"
-    return None
-
-
-def weight_of(module: Any, name: str) -> Tensor | QuantizedWeight:
-    """One of the experts' weights, as `[E, out, in]`."""
-    if isinstance(module, PackedGptOssExperts):
-        return QuantizedWeight("mxfp4", getattr(module, name + "_blocks").flatten(2), getattr(module, name + "_scales"))
-    w = getattr(module, name)
-    if not isinstance(module, FP8Experts):
-        return w.mT if module.is_transposed else w
-    scale = getattr(module, name + "_scale_inv")
-    variant = _unsupported_variant(module, w, scale)
-    if variant is not None:
-        raise NotImplementedError(f"moe_ops does not support fp8 experts with {variant}; load the model dequantised")
-    # transformers marks every floating-point parameter as trained, though it trains none of these.
-    return QuantizedWeight("fp8", w.detach(), scale.detach())

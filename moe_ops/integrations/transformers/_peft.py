@@ -18,7 +18,7 @@ from ..._ops.adapters import FlatLoRA, Folding
 from ..._ops.dtensor import is_dtensor
 from ..._ops.encodings import stand_in
 from ...nn import Experts, GroupedLinear
-from ._packed import is_packed, weight_of
+from ._weights import is_packed, weight_of
 
 _OF_MODULES = {Experts: {"w_up": "up_lora", "w_down": "down_lora"}, GroupedLinear: {"weight": "lora"}}
 _OF_TRANSFORMERS = {"gate_up_proj": "up_lora", "up_proj": "up_lora", "down_proj": "down_lora"}
@@ -37,9 +37,14 @@ def _say_once(reason: str) -> None:
         )
 
 
+def runs_on_ours(module: Any) -> bool:
+    """Under any name that `register` was given."""
+    return getattr(getattr(module, "config", None), "_experts_implementation", None) in _implementations
+
+
 def _keywords_of(module: Any) -> dict[str, str] | None:
     """The keyword that takes each weight's adapter, if the module runs on these ops."""
-    if getattr(getattr(module, "config", None), "_experts_implementation", None) in _implementations:
+    if runs_on_ours(module):
         return _OF_TRANSFORMERS if hasattr(module, "has_gate") else None
     return next((keywords for kind, keywords in _OF_MODULES.items() if isinstance(module, kind)), None)
 
@@ -94,8 +99,8 @@ def _obstacle(wrapper: Any, active: list[_Active], keywords: dict[str, str], sto
 
 
 def _adapts_packed(wrapper: Any) -> bool:
-    module = wrapper.get_base_layer()
-    return is_packed(module) and wrapper.parameter_name in (_keywords_of(module) or ())
+    module, name = wrapper.get_base_layer(), wrapper.parameter_name
+    return name in (_keywords_of(module) or ()) and is_packed(module, name)
 
 
 def _showing_shapes(get_param: Callable[[Any], Tensor]) -> Callable[[Any], Tensor]:

@@ -34,14 +34,14 @@ def check_stock(module: Any) -> None:
         raise NotUnderstood(f"{type(module).__name__} does not have one of transformers' own forwards")
 
 
-def _is_dense(weight: Tensor) -> bool:
+def is_dense(weight: Tensor) -> bool:
     ordinary = type(weight).__name__ in ("Parameter", "Tensor", "DTensor", "FakeTensor")
     return ordinary and weight.is_floating_point() and weight.element_size() > 1
 
 
 def check_unquantised(module: Any) -> None:
-    if not all(map(_is_dense, module.parameters())):
-        raise NotUnderstood("its weights are quantised, which is not supported")
+    if not all(map(is_dense, module.parameters())):
+        raise NotUnderstood("its weights are quantised in a way that is not supported")
 
 
 def swap(module: Any, forward: Callable[..., Any]) -> None:
