@@ -1,6 +1,7 @@
 """Quantised experts against the same layer in frozen bf16, and gpt-oss-120b under LoRA on one card."""
 
 import functools
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -76,59 +77,41 @@ def step(formats: Sequence[str], tokens: int) -> Iterator[Row]:
         }
 
 
-class _PackedBlock(torch.nn.Module):
-    """gpt-oss's expert block, with random MXFP4 weights and an adapter on each."""
-
-    def __init__(self, config: Any) -> None:
-        super().__init__()
-        experts, width, inner = config.num_local_experts, config.hidden_size, config.intermediate_size
-        self.top_k, self.router = config.num_experts_per_tok, torch.randn(experts, width).bfloat16() * width**-0.5
-        self.weights, self.biases, self.factors = [], [], torch.nn.ParameterList()
-        for cols, depth in ((2 * inner, width), (width, inner)):
-            data = torch.randint(256, (experts, cols, depth // 2), dtype=torch.uint8)
-            scale = torch.randint(118, 121, (experts, cols, depth // 32), dtype=torch.uint8)
-            self.weights.append(moe_ops.QuantizedWeight("mxfp4", data, scale))
-            self.biases.append(torch.randn(experts, cols).bfloat16() * 0.02)
-            self.factors.extend([torch.randn(experts, RANK, depth) * depth**-0.5, torch.zeros(experts, cols, RANK)])
-
-    def forward(self, hidden: Tensor) -> tuple[Tensor, None]:
-        x, (up_a, up_b, down_a, down_b) = hidden.flatten(0, 1), self.factors
-        ids, probs = moe_ops.top_k(x @ self.router.T, self.top_k, renormalize=True)
-        y = moe_ops.experts(
-            x,
-            ids,
-            probs,
-            *self.weights,
-            activation="swiglu_oss",
-            up_bias=self.biases[0],
-            down_bias=self.biases[1],
-            up_lora=moe_ops.LoRA(up_a, up_b, 2.0),
-            down_lora=moe_ops.LoRA(down_a, down_b, 2.0),
-        )
-        return y.view_as(hidden), None
-
-
 def _gpt_oss(device: str, **settings: Any) -> Any:
-    """The configuration's defaults are gpt-oss-120b's. The model is built with one dense expert, which it loses."""
+    """As `load_packed` leaves it, but with random weights. The configuration's defaults are gpt-oss-120b's."""
+    from peft import LoraConfig, get_peft_model
     from transformers import AutoModelForCausalLM, GptOssConfig
 
-    with torch.device(device):
-        small = GptOssConfig(**dict(settings, num_local_experts=1, num_experts_per_tok=1, use_cache=False))
-        model = AutoModelForCausalLM.from_config(small, dtype=torch.bfloat16, attn_implementation="eager")
-        model.requires_grad_(False)
-        for layer in model.model.layers:
-            layer.mlp = _PackedBlock(GptOssConfig(**settings))
+    from moe_ops.integrations.transformers import optimize
+    from moe_ops.integrations.transformers._packed import pack, usual_storage
+
+    names = ("gate_up_proj", "down_proj")
+    with torch.device("meta"):
+        config = GptOssConfig(use_cache=False, **settings)
+        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16, attn_implementation="eager")
+    for layer, name in itertools.product(model.model.layers, names):
+        pack(layer.mlp.experts, name, usual_storage("mxfp4", torch.bfloat16))
+    model.to_empty(device=device)
+    for module in model.modules():
+        model._init_weights(module)
+    for name, parameter in model.named_parameters():
+        if parameter.dtype == torch.uint8:
+            parameter.random_(*((256,) if name.endswith("_blocks") else (118, 121)))
+    report = optimize(model)
+    if not all(entry.optimized for entry in report.entries):
+        raise AssertionError(str(report))
     model.gradient_checkpointing_enable({"use_reentrant": False})
-    return model.train()
+    targets = [f"experts.{name}" for name in names]
+    with torch.device(device):
+        return get_peft_model(model, LoraConfig(r=RANK, target_modules=[], target_parameters=targets)).train()
 
 
 def _trainer(model: Any, tokens: int) -> Callable[[], Tensor]:
     optimizer = torch.optim.AdamW([each for each in model.parameters() if each.requires_grad], 1e-4, fused=True)
-    ids = torch.randint(model.config.vocab_size, (1, tokens + 1), device=model.device)
+    ids = torch.randint(model.config.vocab_size, (1, tokens), device=model.device)
 
     def train() -> Tensor:
-        hidden = model.model(ids[:, :-1]).last_hidden_state[0]
-        loss = moe_ops.linear_cross_entropy(hidden, model.lm_head.weight, ids[0, 1:])
+        loss = model(input_ids=ids, labels=ids).loss
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
@@ -138,7 +121,7 @@ def _trainer(model: Any, tokens: int) -> Callable[[], Tensor]:
 
 
 def fine_tuning(tokens: int = 2048) -> Iterator[Row]:
-    """Whole steps: checkpointed layers, eager attention, the fused loss, and AdamW on fp32 adapters."""
+    """Whole steps after `optimize`: checkpointed layers, eager attention, and AdamW on PEFT's fp32 adapters."""
     model = _gpt_oss("cuda")
     train = _trainer(model, tokens)
     torch.cuda.reset_peak_memory_stats()
@@ -150,7 +133,7 @@ def fine_tuning(tokens: int = 2048) -> Iterator[Row]:
         "table": "gpt-oss-120b in MXFP4, with LoRA on every expert",
         "tokens": tokens,
         "rank": RANK,
-        "experts GiB": sum(w.nbytes for layer in model.model.layers for w in layer.mlp.weights) / 2**30,
+        "experts GiB": sum(each.nbytes for each in model.parameters() if each.dtype == torch.uint8) / 2**30,
         "peak GiB": torch.cuda.max_memory_allocated() / 2**30,
         "ms": ms,
         "tokens/s": 1e3 * tokens / ms,

@@ -5,6 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from .._formats.encoded import QuantizedWeight
 from .._formats.operands import LoRA, Maps
 from .._ops.adapters import adapters_of
 from .._ops.arguments import refuse_tensors
@@ -56,6 +57,8 @@ def experts(
     `rows_per_pair` it never waits: each rank sends each rank that many rows, one for each slot, and later slots that
     do not fit are dropped.
     """
+    if isinstance(w_up, QuantizedWeight) or isinstance(w_down, QuantizedWeight):
+        raise TypeError(f"moe_ops.{OP}: the weights must be dense, got a QuantizedWeight; pass its dequantize(dtype)")
     peers = peers_of(OP, group)
     refuse_tensors(OP, alpha=alpha, limit=limit)
     name = None if callable(activation) else activation

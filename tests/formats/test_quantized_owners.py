@@ -40,6 +40,13 @@ def assert_same(ours, theirs):
     torch.testing.assert_close(ours, theirs, rtol=0, atol=0, equal_nan=True)
 
 
+def assert_decodes_to(w, theirs):
+    """Also with a last block that is partial. The owners pad such a row, or refuse it, so theirs is cut short."""
+    assert_same(w.dequantize(theirs.dtype)[0], theirs)
+    short = QuantizedWeight(w.format, w.data[..., :-1], w.scale, w.global_scale)
+    assert_same(short.dequantize(theirs.dtype)[0], theirs[:, : short.shape[2]])
+
+
 def test_block_fp8_as_transformers():
     fp8 = pytest.importorskip("transformers.integrations.finegrained_fp8")
     if not hasattr(fp8.Fp8Dequantize, "_dequantize_one"):
@@ -55,10 +62,12 @@ def test_block_fp8_as_transformers():
 def test_row_fp8_and_int8_as_torchao():
     ao = pytest.importorskip("torchao.quantization")
     w = every_code("fp8")
-    theirs = ao.Float8Tensor(w.data, w.scale, block_size=[1, 1, 256], dtype=FP32)
-    assert_same(w.dequantize(FP32), theirs.dequantize())
+    assert_decodes_to(w, ao.Float8Tensor(w.data, w.scale, block_size=[1, 1, 256], dtype=FP32).dequantize()[0])
+    data, scale = w.data.view(8, 4, 256), torch.tensor(FLOAT_SCALES).view(8, 1, 1)
+    theirs = ao.Float8Tensor(data, scale, block_size=[1, 4, 256], dtype=FP32).dequantize()
+    assert_same(QuantizedWeight("fp8", data, scale).dequantize(FP32), theirs)
     w = every_code("int8")
-    assert_same(w.dequantize(FP32), ao.Int8Tensor(w.data, w.scale, [1, 1, 256], FP32).dequantize())
+    assert_decodes_to(w, ao.Int8Tensor(w.data, w.scale, [1, 1, 256], FP32).dequantize()[0])
 
 
 def test_mxfp4_as_transformers():
@@ -67,32 +76,36 @@ def test_mxfp4_as_transformers():
     w = every_code("mxfp4")
     w = QuantizedWeight("mxfp4", w.data, w.scale.clamp(max=254))
     theirs = mxfp4.convert_moe_packed_tensors(w.data.unflatten(2, (16, 16)), w.scale, dtype=FP32)
-    assert_same(w.mT.dequantize(FP32), theirs.cpu())
+    assert_decodes_to(w, theirs[0].T.cpu())
 
 
 def test_mxfp4_as_torchao():
     mx = pytest.importorskip("torchao.prototype.mx_formats.mx_tensor")
     w = every_code("mxfp4")
     theirs = mx.to_dtype(w.data[0], w.scale[0].view(torch.float8_e8m0fnu), torch.float4_e2m1fn_x2, 32, FP32)
-    assert_same(w.dequantize(FP32)[0], theirs)
+    assert_decodes_to(w, theirs)
 
 
 def test_nvfp4_as_torchao():
     nv = pytest.importorskip("torchao.prototype.mx_formats.nvfp4_tensor")
     w = every_code("nvfp4")
-    assert_same(
-        w.dequantize(FP32)[0], nv.NVFP4Tensor(w.data[0], w.scale[0], 16, FP32, w.global_scale[0]).dequantize(FP32)
-    )
+    by_scale = []
+    for scale in torch.tensor(FLOAT_SCALES):
+        by_scale.append(nv.NVFP4Tensor(w.data[0], w.scale[0], 16, FP32, scale).dequantize(FP32))
+        assert_decodes_to(QuantizedWeight("nvfp4", w.data, w.scale, scale[None]), by_scale[-1])
+    by_rows = QuantizedWeight("nvfp4", w.data, w.scale, torch.tensor(FLOAT_SCALES).repeat(4)[None])
+    assert_decodes_to(by_rows, torch.stack([by_scale[row % 8][row] for row in range(32)]))
 
 
-def test_int4_as_compressed_tensors():
+@pytest.mark.parametrize("group", [32, 64, 128, 512])
+def test_int4_as_compressed_tensors(group):
     packing = pytest.importorskip("compressed_tensors.compressors.pack_quantized.helpers")
     forward = pytest.importorskip("compressed_tensors.quantization.lifecycle.forward")
     w = every_code("int4")
-    args = pytest.importorskip("compressed_tensors.quantization").QuantizationArgs(num_bits=4, group_size=32)
-    theirs = forward.dequantize(packing.unpack_from_int32(w.data[0], 4, w.shape[1:]), w.scale[0], args=args)
-    assert_same(w.dequantize(BF16)[0], theirs)
-    assert_same(QuantizedWeight("int4", w.data[..., :-1], w.scale).dequantize(BF16)[0], theirs[:, :-8])
+    w = QuantizedWeight("int4", w.data, w.scale.flatten()[: 32 * 512 // group].view(1, 32, -1))
+    args = pytest.importorskip("compressed_tensors.quantization").QuantizationArgs(num_bits=4, group_size=group)
+    codes = packing.unpack_from_int32(w.data[0], 4, w.shape[1:])
+    assert_decodes_to(w, forward.dequantize(codes, w.scale[0], args=args))
 
 
 def test_nf4_as_bitsandbytes():
@@ -104,7 +117,7 @@ def test_nf4_as_bitsandbytes():
     assert torch.equal(ours.scale, theirs.scale) and (ours.data != theirs.data).float().mean() < 0.01
     w = every_code("nf4")
     state.absmax = w.scale.flatten()
-    assert_same(w.dequantize(FP32)[0], bnb.dequantize_4bit(w.data.view(-1, 1), state).view(32, 512))
+    assert_decodes_to(w, bnb.dequantize_4bit(w.data.view(-1, 1), state).view(32, 512))
 
 
 @pytest.mark.parametrize("format", FORMATS)

@@ -361,7 +361,8 @@ def test_another_librarys_experts_are_tuned_as_they_are(path, tmp_path, owner):
         assert detail_of_experts(again) == detail_of_experts(model)
     assert unoptimize(model).config._experts_implementation == "eager" and list(model.state_dict()) == keys
     assert_same_tuning(model, stock, path.device)
-    path.assert_ran("grouped_mm" if owner == "bitsandbytes transposed" else "up_projection", "narrow_wgrad")
+    # Blocks that run along the outputs leave the layer as separate ops.
+    path.assert_ran(*(["grouped_mm"] if owner == "bitsandbytes transposed" else ["up_projection", "narrow_wgrad"]))
 
 
 @pytest.mark.parametrize("owner", ["torchao int8", "bitsandbytes nested", None])

@@ -53,7 +53,7 @@ def _load_repacked(source: Any, config: Any, scheme: Scheme, options: dict[str, 
 
 def _load(source: Any, config: Any, quantize: str | None, options: dict[str, Any]) -> tuple[Any, Any]:
     holders = (config, config.get_text_config(decoder=True))
-    original = next(filter(None, (getattr(each, "quantization_config", None) for each in holders)), {})
+    original: dict[str, Any] = next(filter(None, (getattr(each, "quantization_config", None) for each in holders)), {})
     method = original.get("quant_method")
     if quantize is not None:
         if original:

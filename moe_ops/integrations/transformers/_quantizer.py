@@ -61,7 +61,7 @@ class _Quantize(ConversionOps):
     """The loader calls it with one layer's dense weight at a time, and then drops that."""
 
     def convert(self, input_dict: dict[str, Any], *unused: Any, **context: Any) -> dict[str, Tensor]:
-        loaded = {}
+        loaded: dict[str, Tensor] = {}
         for key, value in input_dict.items():
             dense, (path, _, name) = value[0] if isinstance(value, list) else value, key.rpartition(".")
             module = context["model"].get_submodule(path)
