@@ -76,6 +76,8 @@ def assert_same_tuning(model, stock, device):
 def assert_loads_back(model, folder, save):
     save(model, folder)
     again, tokens = load_packed(folder, device_map=model.device), batch(model.device)["input_ids"]
+    for each in (again, model):
+        optimize(each)
     assert torch.equal(again(tokens).logits, model(tokens).logits)
     return again
 
@@ -120,6 +122,10 @@ def test_what_cannot_be_loaded_is_refused(checkpoint, tmp_path_factory):
     stock_model(moe_intermediate_size=20).save_pretrained(folder := tmp_path_factory.mktemp("dense"))
     with pytest.raises(NotImplementedError, match="got qwen3_moe with the quant_method None"):
         load_packed(folder)
+    rewrite(folder, quantization_config=FP8)
+    with pytest.raises(ValueError, match="none of the checkpoint's experts are quantised"):
+        load_packed(folder)
+    rewrite(folder, quantization_config=None)
     with pytest.raises(NotImplementedError, match="down_proj in 'int4': its rows have 20 weights"):
         load_packed(folder, quantize="int4")
     stock_model("llama").save_pretrained(folder)
@@ -216,7 +222,7 @@ def shipped(folder, format, **settings):
     parts = {}
 
     def rounded(state):
-        for name in [name for name in state if name.endswith("proj.weight")]:
+        for name in [name for name in state if name.endswith(("proj.weight", "w1.weight", "w2.weight", "w3.weight"))]:
             w = moe_ops.quantize_weight(state[name][None], format)
             state[name] = w.dequantize(torch.float32)[0]
             data, scale, shape = w.data[0], w.scale[0], torch.tensor(w.shape[1:])
@@ -238,13 +244,14 @@ def shipped(folder, format, **settings):
 @pytest.mark.every_version
 @pytest.mark.parametrize("format", ["fp8", "int4"])
 def test_a_shipped_checkpoint_is_tuned_as_it_is(path, tmp_path, format):
-    # With 11 experts, their names do not sort as their numbers do.
-    stock = shipped(tmp_path, format, num_experts=11 if format == "int4" else 4)
+    # Mixtral's tensors are renamed, and the names of 11 experts do not sort as their numbers do.
+    settings = dict(family="mixtral", num_local_experts=11, intermediate_size=32, output_router_logits=False)
+    stock = shipped(tmp_path, format, **(settings | dict(hidden_size=64) if format == "int4" else {}))
     model = load_packed(tmp_path, device_map=path.device)
     assert (model.name_or_path, model.generation_config.max_new_tokens) == (str(tmp_path), 3)
-    assert detail_of_experts(model) == f"moe_ops.experts, on {format} weights"
     if path.name == "plain":
         assert_saved_bit_for_bit(model, tmp_path / "saved")
+    assert detail_of_experts(model) == f"moe_ops.experts, on {format} weights"
     assert_same_tuning(model, stock, path.device)
     path.assert_ran("up_projection", "narrow_wgrad")
 
@@ -357,7 +364,7 @@ def test_another_librarys_experts_are_tuned_as_they_are(path, tmp_path, owner):
     keys = list(model.state_dict())
     assert detail_of_experts(model) == f"moe_ops.experts, on {format} weights"
     if path.name == "plain":
-        optimize(again := assert_loads_back(model, tmp_path, save_packed))
+        again = assert_loads_back(model, tmp_path, save_packed)
         assert detail_of_experts(again) == detail_of_experts(model)
     assert unoptimize(model).config._experts_implementation == "eager" and list(model.state_dict()) == keys
     assert_same_tuning(model, stock, path.device)

@@ -16,7 +16,6 @@ from torch import Tensor
 from ..._formats.operands import LoRA
 from ..._ops.adapters import FlatLoRA, Folding
 from ..._ops.dtensor import is_dtensor
-from ..._ops.encodings import stand_in
 from ...nn import Experts, GroupedLinear
 from ._weights import is_packed, weight_of
 
@@ -111,7 +110,10 @@ def _showing_shapes(get_param: Callable[[Any], Tensor]) -> Callable[[Any], Tenso
         if not _adapts_packed(self):
             return get_param(self)
         module = self.get_base_layer()
-        like = stand_in(weight_of(module, self.parameter_name))
+        w = weight_of(module, self.parameter_name)
+        # `save_pretrained` leaves the dtype's name in the config.
+        dtype = getattr(torch, str(module.config.dtype or torch.float32).removeprefix("torch."))
+        like = torch.empty((), dtype=dtype, device=w.device).expand(w.shape)
         return like.mT if module.is_transposed else like
 
     return shown

@@ -90,6 +90,8 @@ class _Quantizer(HfQuantizer):
         if not weights:
             raise NotImplementedError(f"{WHO}: {type(model).__name__} does not use transformers' experts interface")
         storages, self.shapes = self._storages(weights), {}
+        if not storages:
+            raise ValueError(f"{WHO}: none of the checkpoint's experts are quantised; use from_pretrained")
         config.weights = {key: storage._asdict() for key, storage in storages.items()}
         for key, storage in storages.items():
             if key not in weights:
