@@ -109,6 +109,16 @@ def test_gpt_oss_is_saved_as_it_came(plain, checkpoint, tmp_path_factory):
     assert json.loads((folder / "config.json").read_text())["quantization_config"] == MXFP4
 
 
+def test_the_benchmarks_gpt_oss_learns(plain):
+    pytest.importorskip("peft")
+    from benchmarks import quantized
+
+    sizes = dict(num_hidden_layers=1, hidden_size=64, intermediate_size=64, num_local_experts=4, vocab_size=64)
+    model = quantized._gpt_oss("cpu", num_attention_heads=2, num_key_value_heads=2, **sizes)
+    train = quantized._trainer(model, 16)
+    assert train() > train() and detail_of_experts(model) == "moe_ops.experts, on mxfp4 weights"
+
+
 def test_what_cannot_be_loaded_is_refused(checkpoint, tmp_path_factory):
     with pytest.raises(ValueError, match="quantize needs a dense checkpoint, got one with the quant_method 'mxfp4'"):
         load_packed(checkpoint, quantize="nf4")
