@@ -39,9 +39,20 @@ _NAMES = {
 }
 
 
-def _swiglu_oss(alpha: float, limit: float) -> _Product:
-    gate = _of("clamp", "even", None, limit)
-    return _product(gate, ("sigmoid", _product(gate, alpha)), _of("add", _of("clamp", "odd", -limit, limit), 1))
+def _swiglu_oss(alpha: float, limit: float, gate_columns: str, up_columns: str) -> _Product:
+    gate = _of("clamp", gate_columns, None, limit)
+    return _product(gate, ("sigmoid", _product(gate, alpha)), _of("add", _of("clamp", up_columns, -limit, limit), 1))
+
+
+def _clamped(alpha: float, limit: float) -> dict[_Product, str]:
+    gate, up = _of("clamp", "first", None, limit), _of("clamp", "second", -limit, limit)
+    silu = _product("first", _of("sigmoid", "first"))
+    return {
+        _product(gate, _of("sigmoid", gate), up): "swiglu_clamp_before",
+        _product(("clamp", silu, None, limit), up): "swiglu_clamp_after",
+        _swiglu_oss(alpha, limit, "even", "odd"): "swiglu_oss",
+        _swiglu_oss(alpha, limit, "first", "second"): "swiglu_oss_halves",
+    }
 
 
 class Activation(NamedTuple):
@@ -163,6 +174,7 @@ def match_activation(result: Node, is_extra: Callable[[Node], bool] = lambda nod
         return Activation(hidden, _NAMES[product], _ALPHA, _LIMIT, reader.nodes, extras)
     for alpha in reader.numbers:
         for limit in reader.numbers:
-            if limit > 0 and product == _swiglu_oss(alpha, limit):
-                return Activation(hidden, "swiglu_oss", float(alpha), float(limit), reader.nodes, extras)
+            if limit > 0 and (name := _clamped(alpha, limit).get(product)):
+                used_alpha = float(alpha) if "oss" in name else _ALPHA
+                return Activation(hidden, name, used_alpha, float(limit), reader.nodes, extras)
     return None

@@ -1,7 +1,7 @@
 """The operands of the products as values, for ops, programs and the plain path alike."""
 
 import math
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -70,6 +70,12 @@ class Weight(NamedTuple):
     format: Format = DENSE
     # Adds `(rows @ a.mT) @ b.mT` to a product, which takes it packed.
     adapter: LoRA | None = None
+    # The first half of the columns, if it is a tensor of its own. `data` is then the second half.
+    gate: Tensor | None = None
+
+    @property
+    def cols(self) -> int:
+        return self.data.shape[-1] * (1 if self.gate is None else 2)
 
     def transposed(self) -> "Weight":
         """What a gradient goes back through."""
@@ -118,14 +124,24 @@ class Adapted(NamedTuple):
 
 
 class Maps(NamedTuple):
-    """Where each slot's row lies, and where each group ends."""
+    """Where each slot's row lies, and where each group ends. Tokens that are the rows already have `None` for maps."""
 
-    row_of_slot: Tensor
-    slot_of_row: Tensor
+    row_of_slot: Any
+    slot_of_row: Any
     offsets: Tensor
 
+    @property
+    def are_sorted(self) -> bool:
+        return self.slot_of_row is None
+
+    def num_rows(self, tokens: Tensor) -> int:
+        return (tokens if self.are_sorted else self.slot_of_row).shape[0]
+
+    def num_slots(self, tokens: Tensor) -> int:
+        return tokens.shape[0] * (1 if self.are_sorted else self.row_of_slot.shape[1])
+
     def tokens(self, data: Tensor) -> Rows:
-        return Rows(data, self.slot_of_row, max(int(self.row_of_slot.shape[1]), 1))
+        return Rows(data) if self.are_sorted else Rows(data, self.slot_of_row, max(int(self.row_of_slot.shape[1]), 1))
 
 
 class Mlps(NamedTuple):
@@ -144,3 +160,4 @@ class LayerTargets(NamedTuple):
     up: Target | None
     down: Target | None
     up_bias: torch.dtype | None
+    gate: Target | None

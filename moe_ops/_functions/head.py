@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .._ops import divergence, logprobs  # noqa: F401  (define their ops)
-from .._ops.arguments import refuse_tensors
+from .._ops.arguments import any_symbolic, refuse_tensors
 from .._ops.head import Linear, Rule
 from .._ops.small_loss import loss_at_once
 
@@ -32,15 +32,6 @@ class TokenScores(NamedTuple):
     id_logprobs: Tensor | None  # shaped like `ids`; 0 where an id is -1
     mean_logit: Tensor | None
     sum_sq_probs: Tensor | None  # has no gradient
-
-
-def _any_symbolic(*options: float | None) -> bool:
-    """Whether a graph holds a float option as a variable. A released schema's `float` would fix its value."""
-    if not torch.compiler.is_dynamo_compiling():
-        return False
-    from torch.fx.experimental.symbolic_shapes import has_static_value
-
-    return any(isinstance(option, float) and not has_static_value(option) for option in options)
 
 
 def linear_cross_entropy(
@@ -74,7 +65,7 @@ def linear_cross_entropy(
     refuse_tensors(
         "linear_cross_entropy", label_smoothing=label_smoothing, softcap=softcap, logit_scale=logit_scale, z_loss=z_loss
     )
-    may_vary = _any_symbolic(label_smoothing, softcap, logit_scale, z_loss)
+    may_vary = any_symbolic(label_smoothing, softcap, logit_scale, z_loss)
     op = torch.ops.moe._linear_cross_entropy if may_vary else torch.ops.moe.linear_cross_entropy
     return op(
         input,
@@ -111,7 +102,7 @@ def token_logprobs(
     all of its statistics are 0.
     """
     refuse_tensors("token_logprobs", softcap=softcap, logit_scale=logit_scale, temperature=temperature)
-    may_vary = _any_symbolic(softcap, logit_scale, temperature)
+    may_vary = any_symbolic(softcap, logit_scale, temperature)
     op = torch.ops.moe._token_logprobs if may_vary else torch.ops.moe.token_logprobs
     return TokenStats(
         *op(input, linear_weight, target, linear_bias, ignore_index, softcap, logit_scale, temperature, skip_ignored)

@@ -1,15 +1,15 @@
 """The grouped products and the expert layer."""
 
 from collections.abc import Callable, Sequence
-from typing import TypeGuard
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor
 
 from .._formats.encoded import QuantizedWeight, quantize_weight
 from .._formats.operands import LoRA, Maps
-from .._ops.adapters import adapters_of, spelled
-from .._ops.arguments import refuse_tensors
+from .._ops.adapters import Adapters, adapters_of, spelled
+from .._ops.arguments import clamp_of
 from .._ops.encodings import encodings_of, stand_in
 from .._ops.layer import Options, Parameters, stepwise
 from .._ops.quantized_mm import multiply_encoded
@@ -19,6 +19,7 @@ __all__ = [
     "LoRA",
     "QuantizedWeight",
     "experts",
+    "grouped_mlp",
     "grouped_mm",
     "grouped_mm_wgrad_",
     "quantize",
@@ -60,6 +61,22 @@ def _as_stored(w: Tensor | QuantizedWeight) -> TypeGuard[QuantizedWeight]:
     return isinstance(w, QuantizedWeight) and not w.transposed
 
 
+def _are_dense(*weights: Any) -> bool:
+    return not any(isinstance(w, QuantizedWeight) for w in weights)
+
+
+def _last_arguments(adapters: Adapters | None, clamp: Tensor | None, w_gate: Any = None) -> tuple[Any, ...]:
+    """Those that end an op's schema, without the ones that are not needed."""
+    last = (clamp, w_gate) if w_gate is not None else () if clamp is None else (clamp,)
+    return () if adapters is None and not last else (*(Adapters() if adapters is None else adapters), *last)
+
+
+def _stand_ins(op: str, x: Tensor, w_gate: Any, w_up: Any, w_down: Any, name: str | None) -> tuple[Tensor, Tensor]:
+    """What the checks take for the two projections' weights."""
+    up, down = stand_in(w_up), stand_in(w_down)
+    return up if w_gate is None else torch.ops.moe._stacked(x, stand_in(w_gate), up, down, name, op), down
+
+
 def experts(
     x: Tensor,
     expert_ids: Tensor,
@@ -67,6 +84,7 @@ def experts(
     w_up: Tensor | QuantizedWeight,
     w_down: Tensor | QuantizedWeight,
     *,
+    w_gate: Tensor | QuantizedWeight | None = None,
     activation: str | Callable[[Tensor], Tensor] = "swiglu",
     up_bias: Tensor | None = None,
     down_bias: Tensor | None = None,
@@ -80,34 +98,70 @@ def experts(
     """The expert layer: each token `[T, H]` goes through the MLPs in `expert_ids` `[T, k]`, summed by `probs`.
 
     `w_up` is `[E, 2I, H]` with the gate half first, or `[E, I, H]` for an ungated activation; `w_down` is `[E, H, I]`.
-    `activation` is `"swiglu"`, `"geglu"`, `"geglu_tanh"`, `"reglu"`, `"swiglu_oss"` (interleaved, with `alpha` and
-    `limit`), the ungated `"relu2"`, `"gelu"`, `"silu"`, `"relu"`, or a function from the up projection to `[R, I]`.
-    `up_lora` and `down_lora` adapt the two weights, which are never merged with them. Each weight may be a
-    `QuantizedWeight`.
+    With `w_gate` `[E, I, H]`, `w_up` is only the second half, while `up_bias` and `up_lora` stay those of the whole.
+    `activation` is `"swiglu"`, `"geglu"`, `"geglu_tanh"`, `"reglu"`; `"swiglu_clamp_before"` or `"swiglu_clamp_after"`
+    with `limit`; `"swiglu_oss"` (interleaved) or `"swiglu_oss_halves"` with `alpha` and `limit`; the ungated `"relu2"`,
+    `"gelu"`, `"silu"`, `"relu"`; or a function from the up projection to `[R, I]`. `up_lora` and `down_lora` adapt the
+    two projections, whose weights are never merged with them. Each weight may be a `QuantizedWeight`.
     """
     parameters = Parameters(w_up, w_down, up_bias, down_bias)
     if fp8 is None and capacity is None:
-        out = experts_at_once(x, expert_ids, probs, parameters, (activation, alpha, limit), (up_lora, down_lora))
-        if out is not None:
+        curve, loras = (activation, alpha, limit), (up_lora, down_lora)
+        if (out := experts_at_once(x, expert_ids, probs, parameters, curve, loras, w_gate)) is not None:
             return out
-    refuse_tensors("experts", alpha=alpha, limit=limit)
-    adapters = adapters_of("experts", up_lora, down_lora)
-    dense = not (isinstance(w_up, QuantizedWeight) or isinstance(w_down, QuantizedWeight))
-    if not callable(activation):
-        settings = activation, up_bias, down_bias, fp8, capacity, alpha, limit, *(() if adapters is None else adapters)
-        if dense:
+    alpha, limit, clamp = clamp_of("experts", x, activation, alpha, limit)
+    adapters, name = adapters_of("experts", up_lora, down_lora), None if callable(activation) else activation
+    if name is not None:
+        settings = name, up_bias, down_bias, fp8, capacity, alpha, limit, *_last_arguments(adapters, clamp, w_gate)
+        if _are_dense(w_gate, w_up, w_down):
             return torch.ops.moe.experts(x, expert_ids, probs, w_up, w_down, *settings)
-        if _as_stored(w_up) and _as_stored(w_down):
+        if w_gate is None and _as_stored(w_up) and _as_stored(w_down):
             encodings = encodings_of(w_up, w_down)
             return torch.ops.moe.quantized_experts(x, expert_ids, probs, w_up.data, w_down.data, *encodings, *settings)
-    like = stand_in(w_up), stand_in(w_down)
-    if not callable(activation):
-        torch.ops.moe._check_layer(x, expert_ids, probs, *like, activation, alpha, limit)
+    like = _stand_ins("experts", x, w_gate, w_up, w_down, name)
+    if name is not None:
+        torch.ops.moe._check_layer(x, expert_ids, probs, *like, name, alpha, limit)
     *maps, _ = torch.ops.moe._route_layer(x, expert_ids, probs, *like, up_bias, down_bias, fp8, capacity)
     if adapters is not None:
         torch.ops.moe._check_adapters(*like, *adapters, "experts")
-    options = Options(activation, alpha, limit, fp8, adapters=adapters)
-    return stepwise("experts", x, Maps(*maps), probs, parameters, options)
+    options = Options(activation, alpha, limit, fp8, adapters=adapters, clamp=clamp)
+    return stepwise("experts", x, Maps(*maps), probs, parameters, options, w_gate)
+
+
+def grouped_mlp(
+    x: Tensor,
+    w_up: Tensor | QuantizedWeight,
+    w_down: Tensor | QuantizedWeight,
+    offsets: Tensor,
+    *,
+    w_gate: Tensor | QuantizedWeight | None = None,
+    activation: str | Callable[[Tensor], Tensor] = "swiglu",
+    up_bias: Tensor | None = None,
+    down_bias: Tensor | None = None,
+    fp8: str | None = None,
+    alpha: float = 1.702,
+    limit: float = 7.0,
+    up_lora: LoRA | None = None,
+    down_lora: LoRA | None = None,
+) -> Tensor:
+    """Each group of the rows `x` `[R, H]` goes through its expert's MLP: `experts` for rows that are sorted already.
+
+    `offsets` `[E]` holds each group's end, and rows past the last come out as zeros. The rest is as in `experts`.
+    """
+    op = "grouped_mlp"
+    alpha, limit, clamp = clamp_of(op, x, activation, alpha, limit)
+    adapters, name = adapters_of(op, up_lora, down_lora), None if callable(activation) else activation
+    if name is not None and _are_dense(w_gate, w_up, w_down):
+        settings = name, up_bias, down_bias, fp8, alpha, limit, *_last_arguments(adapters, clamp, w_gate)
+        return torch.ops.moe.grouped_mlp(x, w_up, w_down, offsets, *settings)
+    like = _stand_ins(op, x, w_gate, w_up, w_down, name)
+    torch.ops.moe._check_sorted(x, offsets, *like, up_bias, down_bias, fp8, name, alpha, limit)
+    if adapters is not None:
+        torch.ops.moe._check_adapters(*like, *adapters, op)
+    options = Options(activation, alpha, limit, fp8, adapters=adapters, clamp=clamp)
+    return stepwise(
+        op, x, Maps(None, None, offsets), None, Parameters(w_up, w_down, up_bias, down_bias), options, w_gate
+    )
 
 
 def quantize(x: Tensor, block: Sequence[int], *, dtype: torch.dtype = torch.float8_e4m3fn) -> tuple[Tensor, Tensor]:

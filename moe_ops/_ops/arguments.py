@@ -1,8 +1,14 @@
 """Checks that no op can make, because its schema would convert or refuse the argument first."""
 
+import math
 from collections.abc import Callable
+from typing import Any
 
+import torch
 from torch import Tensor
+
+from .._plain.activations import CLAMPED
+from .._runtime.dtypes import sum_dtype
 
 
 def refuse_tensors(op: str, **numbers: float | None) -> None:
@@ -11,6 +17,27 @@ def refuse_tensors(op: str, **numbers: float | None) -> None:
         if isinstance(number, Tensor):
             cure = "multiply input and linear_bias by it instead" if name == "logit_scale" else f"pass float({name})"
             raise TypeError(f"moe_ops.{op}: {name} must be a Python number, got a tensor; {cure}")
+
+
+def any_symbolic(*options: float | None) -> bool:
+    """Whether a graph holds a float option as a variable. A released schema's `float` would fix its value."""
+    if not torch.compiler.is_dynamo_compiling():
+        return False
+    from torch.fx.experimental.symbolic_shapes import has_static_value
+
+    return any(isinstance(option, float) and not has_static_value(option) for option in options)
+
+
+def clamp_of(op: str, x: Tensor, activation: Any, alpha: float, limit: float) -> tuple[float, float, Tensor | None]:
+    """`alpha`, `limit` and `clamp` for the layer's ops. Numbers that a graph holds as variables go in the tensor."""
+    refuse_tensors(op, alpha=alpha, limit=limit)
+    if callable(activation) or activation not in CLAMPED:
+        return alpha, limit, None
+    # Plain comparisons leave a traced float symbolic. The op refuses what fails them.
+    if not (any_symbolic(alpha, limit) and -math.inf < alpha < math.inf and limit >= 0):
+        return alpha, limit, None
+    one = x.new_ones(1, dtype=sum_dtype(x.dtype))
+    return 0.0, 0.0, torch.cat([one * alpha, one * limit])
 
 
 def activated(op: str, activation: Callable[[Tensor], Tensor], hidden: Tensor, width: int) -> Tensor:

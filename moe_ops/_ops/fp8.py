@@ -66,11 +66,12 @@ class Source(NamedTuple):
     activation: str | None = None
     alpha: float = 0.0
     limit: float = 0.0
+    clamp: Tensor | None = None
 
     def quantized(self, offsets: Tensor, format: Fp8) -> tuple[Tensor, Tensor]:
         block, maps = format.rows_block, (self.row_of_slot, self.slot_of_row)
         if self.slot_of_row is None:
-            return quantize_rows(self.data, block, E4M3, offsets, self.activation, self.alpha, self.limit)
+            return quantize_rows(self.data, block, E4M3, offsets, self.activation, self.alpha, self.limit, self.clamp)
         q, scale = quantize_rows(self.data, block, E4M3)
         return ops._permute(q, *maps), scale if block[0] == WHOLE else ops._permute(scale, *maps)
 
@@ -82,15 +83,19 @@ class Source(NamedTuple):
 
 
 # `w` and `data` are the high-precision tensors. They receive the gradients, and backward may quantise them afresh.
-inner(
-    f"_fp8_mm({SCALED_PRODUCT}, str recipe, Tensor w, Tensor data, Tensor? row_of_slot, Tensor? slot_of_row,"
-    " str? activation, float alpha, float limit) -> Tensor",
-    plain=product,
-    program=lambda: _kernels.gemm.grouped_mm.product,
-    varying=("xq", "x_scale", "data", "row_of_slot", "slot_of_row"),
-    bundles=dict(SCALED_BUNDLES, source=Source, format=lambda recipe: RECIPES[recipe]),
-    check_values=lambda xq, offsets: check_offsets("grouped_mm", offsets, xq.shape[0]),
-)(scaled_product)
+_FP8_PRODUCT = (
+    f"{SCALED_PRODUCT}, str recipe, Tensor w, Tensor data, Tensor? row_of_slot, Tensor? slot_of_row, str? activation,"
+    " float alpha, float limit"
+)
+for _schema in (f"_fp8_mm({_FP8_PRODUCT}) -> Tensor", f"_clamped_fp8_mm({_FP8_PRODUCT}, Tensor clamp) -> Tensor"):
+    inner(
+        _schema,
+        plain=product,
+        program=lambda: _kernels.gemm.grouped_mm.product,
+        varying=("xq", "x_scale", "data", "row_of_slot", "slot_of_row", "alpha", "limit"),
+        bundles=dict(SCALED_BUNDLES, source=Source, format=lambda recipe: RECIPES[recipe]),
+        check_values=lambda xq, offsets: check_offsets("grouped_mm", offsets, xq.shape[0]),
+    )(scaled_product)
 
 
 def _save(
@@ -109,15 +114,16 @@ def _save(
     weight = (wq, w_scale) if format.transposes else (w, None)
     quantized = (rows.data, rows.scales) if reuses_rows and w.requires_grad else (None, None)
     data = source.data if source.activation is not None or (not reuses_rows and w.requires_grad) else None
-    ctx.save_for_backward(*weight, *quantized, data, offsets, source.row_of_slot, source.slot_of_row)
+    ctx.save_for_backward(*weight, *quantized, data, offsets, source.row_of_slot, source.slot_of_row, source.clamp)
     ctx.format, ctx.dtype, ctx.target = format, source.data.dtype, target_of(w, None)
     ctx.activation = None if source.activation is None else (source.activation, source.alpha, source.limit)
     ctx.bias_dtype = None if bias is None else bias.dtype
 
 
+@backward_of("_clamped_fp8_mm", setup=_save)
 @backward_of("_fp8_mm", setup=_save)
 def _gradient(ctx: Any, wanted: set[str], grad: Tensor) -> dict[str, Tensor]:
-    w, w_scale, xq, x_scale, data, offsets, row_of_slot, slot_of_row = ctx.saved_tensors
+    w, w_scale, xq, x_scale, data, offsets, row_of_slot, slot_of_row, clamp = ctx.saved_tensors
     format, want_data, want_w = ctx.format, "data" in wanted, "w" in wanted
     reuses_rows = format.gradient_rows is None
     found = {}
@@ -136,9 +142,9 @@ def _gradient(ctx: Any, wanted: set[str], grad: Tensor) -> dict[str, Tensor]:
         found["data"] = d_rows if slot_of_row is None else ops._unpermute(d_rows, row_of_slot, slot_of_row, None)
     wants_activation = want_w and not reuses_rows
     if ctx.activation is not None and (want_data or wants_activation):
-        found["data"], data, _ = ops._activation_backward(
-            data, found.get("data"), None, None, 0, *ctx.activation, wanted=[want_data, wants_activation, False]
-        )
+        arguments = data, found.get("data"), None, None, 0, *ctx.activation, *(() if clamp is None else (clamp,))
+        op = ops._activation_backward if clamp is None else ops._clamped_activation_backward
+        found["data"], data, _ = op(*arguments, wanted=[want_data, wants_activation, False])
 
     if want_w:
         if reuses_rows:
@@ -172,4 +178,5 @@ def fp8_linear(
     """Quantisation stays outside the differentiable op, as nodes that a compiler can share between uses."""
     xq, x_scale = source.quantized(offsets, format)
     wq, w_scale = quantize_stack(w, format.weight_block, E4M3, transposed=True)
-    return ops._fp8_mm(xq, wq, x_scale, w_scale, offsets, bias, format.summing, out_dtype, format.name, w, *source)
+    *arguments, clamp = xq, wq, x_scale, w_scale, offsets, bias, format.summing, out_dtype, format.name, w, *source
+    return ops._fp8_mm(*arguments) if clamp is None else ops._clamped_fp8_mm(*arguments, clamp)

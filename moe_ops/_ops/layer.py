@@ -4,12 +4,13 @@ import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from .._formats import RECIPES
 from .._formats.encoded import Encoded
 from .._formats.operands import LoRA, Maps
-from .._plain.activations import activate, activation_of
+from .._plain.activations import Activation, activate, activation_of
 from . import layer_gradient, lora_grouped_mm  # noqa: F401  (these define ops)
 from .adapters import ADAPTERS, Adapters
 from .arguments import activated
@@ -40,44 +41,67 @@ class Options(NamedTuple):
     # What becomes of the down projection's rows before they are summed, given them and the groups' ends.
     finish: Callable[[Tensor, Tensor], Tensor] | None = None
     adapters: Adapters | None = None
+    clamp: Tensor | None = None
 
 
-def _activate_plainly(hidden: Tensor, *, activation: str, alpha: float, limit: float) -> Tensor:
-    return activate(hidden, activation_of(activation, alpha, limit))[0]
+def _activate_plainly(hidden: Tensor, *, activation: Activation) -> Tensor:
+    return activate(hidden, activation)[0]
 
 
-def stepwise(op: str, x: Tensor, maps: Maps, probs: Tensor | None, parameters: Parameters, options: Options) -> Tensor:
-    """The layer as separate ops: for a Python activation, for fp8, and if only one weight is quantised."""
+def _halves(w_gate: Any, w_up: Any, bias: Tensor | None, lora: LoRA | None) -> list[tuple[Any, ...]]:
+    """The gate's projection and up's, whose bias and adapter are those of the two together."""
+    parts = slice(None, w_up.shape[1]), slice(w_up.shape[1], None)
+    return [
+        (
+            w,
+            None if bias is None else bias[:, part],
+            None if lora is None else LoRA(lora.a, lora.b[:, part], lora.scale),
+        )
+        for w, part in zip((w_gate, w_up), parts, strict=True)
+    ]
+
+
+def stepwise(
+    op: str, x: Tensor, maps: Maps, probs: Tensor | None, parameters: Parameters, options: Options, w_gate: Any = None
+) -> Tensor:
+    """The layer as separate ops: for a Python activation, for fp8, and for whatever else the fused ops do not take."""
     w_up, w_down, up_bias, down_bias = parameters
     row_of_slot, slot_of_row, offsets = maps
     activation, fp8 = options.activation, options.fp8
+    numbers = options.alpha, options.limit, options.clamp
     up_lora, down_lora = (None, None) if options.adapters is None else options.adapters.pair()
-    encoded = isinstance(w_up, Encoded) or isinstance(w_down, Encoded)
-    if (encoded or options.adapters is not None) and isinstance(activation, str):
-        # Adapters and the products by quantised weights take the activation's result as it is.
-        activation = functools.partial(
-            _activate_plainly, activation=activation, alpha=options.alpha, limit=options.limit
-        )
+    encoded = any(isinstance(w, Encoded) for w in (w_gate, w_up, w_down))
+    if (fp8 is None or encoded or options.adapters is not None) and isinstance(activation, str):
+        # Only the fp8 product of a dense weight computes an activation on its way.
+        activation = functools.partial(_activate_plainly, activation=activation_of(activation, *numbers))
 
     def project(source: Source, w: Tensor | Encoded, bias: Tensor | None, lora: LoRA | None) -> Tensor:
         if fp8 is not None and not callable(activation):
             return fp8_linear(source, w.mT, offsets, bias, source.data.dtype, RECIPES[fp8])
         # Public ops, in which the graph passes can still find a named activation.
-        rows = source.data if source.slot_of_row is None else ops.permute(source.data, row_of_slot, slot_of_row)
+        rows = source.data
         if isinstance(w, Encoded):
             return multiply_encoded(rows, w.mT, offsets, bias, fp8=fp8, lora=lora)
         if lora is not None:
             return ops.lora_grouped_mm(rows, w.mT, offsets, lora.a, lora.b, lora.scale, bias, None, fp8)
         return ops.grouped_mm(rows, w.mT, offsets, bias, None, fp8)
 
-    hidden = project(Source(x, row_of_slot, slot_of_row), w_up, up_bias, up_lora)
+    tokens = Source(x, row_of_slot, slot_of_row)
+    if callable(activation) and not maps.are_sorted:
+        tokens = Source(ops.permute(x, row_of_slot, slot_of_row))
+    if w_gate is None:
+        hidden = project(tokens, w_up, up_bias, up_lora)
+    else:
+        hidden = torch.cat([project(tokens, *half) for half in _halves(w_gate, w_up, up_bias, up_lora)], 1)
     if callable(activation):
         source = Source(activated(op, activation, hidden, w_down.shape[2]))
     else:
-        source = Source(hidden, activation=activation, alpha=options.alpha, limit=options.limit)
+        source = Source(hidden, None, None, activation, *numbers)
     rows = project(source, w_down, None if options.probs_first else down_bias, down_lora)
     if options.finish is not None:
         rows = options.finish(rows, offsets)
+    if maps.are_sorted:
+        return rows
     out = ops.unpermute(rows, row_of_slot, slot_of_row, probs)
     if down_bias is None or not options.probs_first:
         return out
@@ -87,15 +111,22 @@ def stepwise(op: str, x: Tensor, maps: Maps, probs: Tensor | None, parameters: P
     return out + ops._unpermute(bias_rows, row_of_slot, slot_of_row, None)
 
 
-_ROUTED = f"Tensor x, {MAPS}, Tensor? probs, {WEIGHTS}, {ACTIVATION}, bool probs_first, str? fp8"
+def fuses_gate(w_gate: Tensor, w_up: Tensor, up_bias: Tensor | None, adapters: Adapters | None) -> bool:
+    """Backward takes `w_up` where an adapter's factor would go, which is dense and has a rank that 16 divides."""
+    if up_bias is not None or adapters is not None:
+        return False
+    return w_gate.is_contiguous() and w_up.is_contiguous() and int(w_up.shape[1]) % 16 == 0
 
 
-@composite(f"_routed_experts({_ROUTED}) -> Tensor")
-@composite(f"_routed_adapted_experts({_ROUTED}, {ADAPTERS}) -> Tensor")
+_OPERANDS = f"Tensor? probs, {WEIGHTS}, {ACTIVATION}, bool probs_first, str? fp8"
+
+
+@composite(f"_routed_experts(Tensor x, {MAPS}, {_OPERANDS}) -> Tensor")
+@composite(f"_routed_adapted_experts(Tensor x, {MAPS}, {_OPERANDS}, {ADAPTERS}, Tensor? clamp=None) -> Tensor")
 def routed_experts(
     x: Tensor,
-    row_of_slot: Tensor,
-    slot_of_row: Tensor,
+    row_of_slot: Tensor | None,
+    slot_of_row: Tensor | None,
     offsets: Tensor,
     probs: Tensor | None,
     w_up: Tensor,
@@ -113,18 +144,24 @@ def routed_experts(
     down_a: Tensor | None = None,
     down_b: Tensor | None = None,
     down_scale: float = 1.0,
+    clamp: Tensor | None = None,
+    w_gate: Tensor | None = None,
 ) -> Tensor:
     """The layer with a named activation, on checked arguments."""
     dtype, maps = operand_dtype(x), Maps(row_of_slot, slot_of_row, offsets)
     x = x if x.dtype == dtype else x.to(dtype)
     adapters = None if up_a is None and down_a is None else Adapters(up_a, up_b, up_scale, down_a, down_b, down_scale)
-    if fp8 is not None or (adapters and any(surely(size == 0) for size in (*w_up.shape, *w_down.shape))):
-        options = Options(activation, alpha, limit, fp8, probs_first, adapters=adapters)
-        return stepwise("experts", x, maps, probs, Parameters(w_up, w_down, up_bias, down_bias), options)
-    save = needs_grad(x, probs, w_up, w_down, up_bias, down_bias) or bool(adapters and needs_grad(*adapters.factors()))
+    is_usual = adapters is None and w_gate is None and not maps.are_sorted
+    if (
+        fp8 is not None
+        or not (w_gate is None or fuses_gate(w_gate, w_up, up_bias, adapters))
+        or (not is_usual and any(surely(size == 0) for size in (*w_up.shape, *w_down.shape)))
+    ):
+        options = Options(activation, alpha, limit, fp8, probs_first, adapters=adapters, clamp=clamp)
+        return stepwise("experts", x, maps, probs, Parameters(w_up, w_down, up_bias, down_bias), options, w_gate)
+    save = needs_grad(x, probs, w_gate, w_up, w_down, up_bias, down_bias, up_a, up_b, down_a, down_b)
     (up, up_master), (down, down_master) = cast_weight(w_up, dtype), cast_weight(w_down, dtype)
-    op = ops._experts if adapters is None else ops._adapted_experts
-    return op.default(
+    layer: tuple[Any, ...] = (
         x,
         *maps,
         probs,
@@ -137,16 +174,21 @@ def routed_experts(
         activation,
         alpha,
         limit,
-        probs_first,
-        save,
-        *(() if adapters is None else (*adapters, is_transposed(w_up))),
-    )[0]
+    )
+    if is_usual and clamp is None:
+        return ops._experts.default(*layer, probs_first, save)[0]
+    layer += clamp, probs_first, save, *((None, None) if w_gate is None else cast_weight(w_gate, dtype))
+    if adapters is None:
+        return ops._dense_experts.default(*layer)[0]
+    return ops._adapted_experts.default(*layer, *adapters, is_transposed(w_up))[0]
 
 
 def run_layer(op: str, x: Tensor, maps: Maps, probs: Tensor, parameters: Parameters, options: Options) -> Tensor:
     """For Python code, which Dynamo may trace. `op` is the name under which errors are raised."""
-    activation, alpha, limit, fp8, probs_first, _, adapters = options
+    activation, alpha, limit, fp8, probs_first, _, adapters, clamp = options
     if callable(activation):
         return stepwise(op, x, maps, probs, parameters, options)
     layer = (x, *maps, probs, *parameters, activation, alpha, limit, probs_first, fp8)
-    return ops._routed_experts(*layer) if adapters is None else ops._routed_adapted_experts(*layer, *adapters)
+    if adapters is None and clamp is None:
+        return ops._routed_experts(*layer)
+    return ops._routed_adapted_experts(*layer, *(Adapters() if adapters is None else adapters), clamp)

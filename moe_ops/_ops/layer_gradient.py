@@ -19,20 +19,19 @@ from .library import INNER_OPS, backward_of, ops
 from .permute import as_single_choice
 
 # The names of the saved tensors, in their order.
-_ALWAYS = ("x", "probs", "w_up", "w_down", "up_bias", "down_bias", "expert_ids", *Maps._fields)
+_ALWAYS = ("probs", "down_bias", *Maps._fields, "x", "expert_ids", "w_gate", "w_up", "w_down", "up_bias", "clamp")
 _SCALES = ("w_up_scale", "w_up_global_scale", "w_down_scale", "w_down_global_scale")
 _OF_ADAPTERS = tuple(f"{side}_{part}" for side in ("up", "down") for part in ("packed_a", "packed_b", "projected"))
 
 
 class _Settings(NamedTuple):
-    """All that backward knows of a call, beside its tensors."""
+    """All that backward knows of a call, beside its tensors and its two numbers."""
 
     activation: str
-    alpha: float
-    limit: float
     probs_first: bool
     up: Target
     down: Target
+    gate_dtype: torch.dtype | None
     formats: tuple[str, str] | None
     scales: tuple[float, float] | None
     transposed: bool
@@ -41,9 +40,10 @@ class _Settings(NamedTuple):
     def op(self, job: str) -> str:
         return variant(job, quantized=bool(self.formats), adapted=bool(self.scales))
 
-    def named(self, saved: Sequence[Any]) -> dict[str, Any]:
+    def named(self, alpha: float, limit: float, saved: Sequence[Any]) -> dict[str, Any]:
         """The ops' arguments. What forward made is missing if it was not kept."""
         named = dict(zip(_saved_names(bool(self.formats), bool(self.scales)), saved, strict=False), **self._asdict())
+        named["alpha"], named["limit"] = alpha, limit
         named["up_format"], named["down_format"] = self.formats or (None, None)
         named["up_scale"], named["down_scale"] = self.scales or (None, None)
         return unfolded(named, self.foldings)
@@ -71,6 +71,9 @@ def keep(
     expert_ids: Tensor | None = None,
     up_master: Tensor | None = None,
     down_master: Tensor | None = None,
+    clamp: Tensor | None = None,
+    w_gate: Tensor | None = None,
+    gate_master: Tensor | None = None,
     probs_first: bool = False,
     save: bool = False,
     adapters: Adapters | None = None,
@@ -83,19 +86,18 @@ def keep(
     if expert_ids is None and not unobserved:
         ctx.mark_non_differentiable(*output[1:])
     ctx.save_for_backward(
-        *(x, probs, w_up, w_down, up_bias, down_bias, expert_ids, row_of_slot, slot_of_row, offsets),
+        *(probs, down_bias, row_of_slot, slot_of_row, offsets, x, expert_ids, w_gate, w_up, w_down, up_bias, clamp),
         *(encodings.scales() if encodings else ()),
         *(adapters.factors() if adapters else ()),
         *(output[1:] if save else ()),
     )
-    ctx.unobserved, ctx.is_complete = unobserved, save
+    ctx.unobserved, ctx.is_complete, ctx.numbers = unobserved, save, (alpha, limit)
     ctx.settings = _Settings(
         activation,
-        alpha,
-        limit,
         probs_first,
         target_of(w_up, up_master),
         target_of(w_down, down_master),
+        None if w_gate is None else target_of(w_gate, gate_master).dtype,
         encodings and (encodings.up_format, encodings.down_format),
         adapters and (adapters.up_scale, adapters.down_scale),
         transposed,
@@ -107,9 +109,10 @@ def _dispatched(name: str, named: dict[str, Any]) -> Any:
     return getattr(ops, name).default(*[named[each] for each in INNER_OPS[name].names])
 
 
-def _completed(saved: Sequence[Any], settings: _Settings) -> list[Any]:
+def _completed(ctx: Any) -> list[Any]:
     """A program that was exported without gradients has kept less."""
-    named: dict[str, Any] = dict(settings.named(saved), up_master=None, down_master=None, save=True)
+    settings, saved = ctx.settings, ctx.saved_tensors
+    named = settings.named(*ctx.numbers, saved) | dict(up_master=None, down_master=None, gate_master=None, save=True)
     if (ids := named["expert_ids"]) is not None:
         maps = ops._route(ids, named["w_up"].shape[0], ids.numel(), 1, ids.numel())
         named.update(zip(Maps._fields, maps, strict=False), expert_ids=None)
@@ -123,8 +126,8 @@ def _weights_bias(settings: _Settings, probs: Tensor | None, down_bias: Tensor |
 
 def _through_products(call: Callable[[str, dict[str, Any]], Any], arguments: Sequence[Any]) -> dict[str, Tensor]:
     """All that does not pass the down projection's bias. It reads only what a program may, so it can be planned."""
-    grad, settings, wanted, *saved = arguments
-    named, up, down = settings.named(saved), settings.up, settings.down
+    grad, settings, wanted, alpha, limit, *saved = arguments
+    named, up, down = settings.named(alpha, limit, saved), settings.up, settings.down
     x, probs = named["x"], named["probs"]
     orders = {name: gradient_order(named.get(name), name, wanted) for name in FACTORS}
     adds_to_probs = _weights_bias(settings, probs, named["down_bias"])
@@ -138,14 +141,17 @@ def _through_products(call: Callable[[str, dict[str, Any]], Any], arguments: Seq
         down_dtype=down.dtype if wanted & {"w_down", "down_master"} else None,
         down_transposed=down.transposed,
         up_bias_dtype=named["up_bias"].dtype if "up_bias" in wanted else None,
+        gate_dtype=settings.gate_dtype if wanted & {"w_gate", "gate_master"} else None,
     )
-    dx, d_probs, d_up, d_down, d_up_bias, *d_factors = call(settings.op("experts_backward"), named)
+    dx, d_probs, d_up, d_down, d_up_bias, d_gate, *d_factors = call(settings.op("experts_backward"), named)
     found = dict(x=dx, probs=d_probs, up_bias=d_up_bias)
     for (name, order), stored in zip(orders.items(), d_factors, strict=False):
         if order:
             found[name] = folded(as_factor(stored, name, order), name, settings.foldings)
     if named["up_dtype"]:
         found["w_up"] = found["up_master"] = up.viewed(d_up)
+    if named["gate_dtype"]:
+        found["w_gate"] = found["gate_master"] = up.viewed(d_gate)
     if named["down_dtype"]:
         found["w_down"] = found["down_master"] = down.viewed(d_down)
     return {name: each for name, each in found.items() if name in wanted}
@@ -158,7 +164,7 @@ def _executor(quantized: bool, adapted: bool) -> Callable[..., dict[str, Tensor]
     def program(run: Any, arguments: Sequence[Any]) -> dict[str, Tensor]:
         return _through_products(functools.partial(run_program, run), arguments)
 
-    names = ("grad", "settings", "wanted", *_saved_names(quantized, adapted))
+    names = ("grad", "settings", "wanted", "alpha", "limit", *_saved_names(quantized, adapted))
     return Executor(program, {place: 0 for place, name in enumerate(names) if name in VARYING})
 
 
@@ -181,18 +187,19 @@ def _can_be_planned(ctx: Any, grad: Tensor, saved: Sequence[Tensor | None]) -> b
 @backward_of("_adapted_few_tokens", setup=keep)
 @backward_of("_adapted_experts", setup=keep)
 @backward_of("_few_tokens", setup=keep)
+@backward_of("_dense_experts", setup=keep)
 @backward_of("_experts", setup=keep)
 def gradient(ctx: Any, wanted: set[str], grad: Tensor, *of_kept: None) -> dict[str, Tensor]:
     settings, grad = ctx.settings, grad.contiguous()
-    saved = ctx.saved_tensors if ctx.is_complete else _completed(ctx.saved_tensors, settings)
-    arguments = grad, settings, frozenset(wanted), *saved
+    saved = ctx.saved_tensors if ctx.is_complete else _completed(ctx)
+    arguments = grad, settings, frozenset(wanted), *ctx.numbers, *saved
     if wanted == {"down_bias"}:
         found = {}
     elif _can_be_planned(ctx, grad, saved):
         found = _executor(bool(settings.formats), bool(settings.scales))(grad.device, arguments)
     else:
         found = _through_products(_dispatched, arguments)
-    _, probs, _, _, _, bias, _, *routing = saved[: len(_ALWAYS)]
+    probs, bias, *routing = saved[: _ALWAYS.index("x")]
     if bias is None:
         return found
     maps, weighted = Maps(*routing), _weights_bias(settings, probs, bias)

@@ -1,5 +1,6 @@
 """`quantize`."""
 
+import functools
 import math
 from collections.abc import Sequence
 
@@ -16,18 +17,25 @@ from .dtypes import is_transposed
 from .library import composite, inner, ops, pin
 
 
-def _curve(activation: str | None, alpha: float, limit: float) -> Activation | None:
-    return None if activation is None else activation_of(activation, alpha, limit)
+def _curve(activation: str | None, alpha: float, limit: float, clamp: Tensor | None = None) -> Activation | None:
+    return None if activation is None else activation_of(activation, alpha, limit, clamp)
 
 
-@inner(
-    "_quantize(Tensor x, int[] block, ScalarType dtype, bool transposed, Tensor? offsets, str? activation, float alpha,"
-    " float limit) -> (Tensor, Tensor)",
+_QUANTIZED = (
+    "Tensor x, int[] block, ScalarType dtype, bool transposed, Tensor? offsets, str? activation, float alpha,"
+    " float limit"
+)
+_quantize_op = functools.partial(
+    inner,
     plain=plain.quantize,
     program=lambda: _kernels.quant.quantize.quantize,
-    varying={"x": 1},
+    varying=dict(x=1, alpha=0, limit=0),
     bundles={"curve": _curve},
 )
+
+
+@_quantize_op(f"_quantize({_QUANTIZED}) -> (Tensor, Tensor)")
+@_quantize_op(f"_clamped_quantize({_QUANTIZED}, Tensor clamp) -> (Tensor, Tensor)")
 def _quantize(
     x: Tensor, block: list[int], dtype: torch.dtype, transposed: bool, offsets: Tensor | None, curve: Activation | None
 ) -> tuple[Tensor, Tensor]:
@@ -61,10 +69,12 @@ def quantize_rows(
     activation: str | None = None,
     alpha: float = 0.0,
     limit: float = 0.0,
+    clamp: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     # Batched gradients cannot be detached, and need not be.
     stack = (x.detach() if x.requires_grad else x).unsqueeze(0)
-    q, scale = ops._quantize(stack, list(block), dtype, False, offsets, activation, alpha, limit)
+    arguments = stack, list(block), dtype, False, offsets, activation, alpha, limit
+    q, scale = ops._quantize(*arguments) if clamp is None else ops._clamped_quantize(*arguments, clamp)
     return q.squeeze(0), scale.squeeze(0)
 
 

@@ -1,10 +1,11 @@
 """The way of an ordinary eager call of `experts` past the dispatcher, which a small step would mostly wait for.
 
 It runs the inner ops' own programs and their gradient, with routing and forward as one plan. A plan's key holds all
-that the checks read but the token count, so they run only when a plan is made.
+that the checks read but the token count, `alpha` and `limit`, so they run only when a plan is made.
 """
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -20,12 +21,15 @@ from .adapters import Adapters, FlatLoRA, unfolded
 from .checks import FLOATS, MAX_ROWS, Checks
 from .dtypes import cast_weight, is_transposed, operand_dtype
 from .encodings import Encodings, encodings_of
-from .experts import check_named_layer, has_few_tokens
+from .experts import check_named_layer, has_few_tokens, stacked
 from .fused_layer import variant
-from .layer import Parameters
+from .layer import Parameters, fuses_gate
 from .layer_gradient import run_program
 from .library import INNER_OPS, backward_by_name
 from .quantized_experts import checked_stand_ins
+
+_MASTERS = "up_master", "down_master", "gate_master"
+_NUMBERS = float, int
 
 
 class _Plans:
@@ -37,11 +41,11 @@ class _Plans:
         self._quantized, self._adapted = quantized, adapted
         self._op = functools.partial(variant, quantized=quantized, adapted=adapted)
         self._names = [*INNER_OPS[self._op("few_tokens")].names, *["foldings"] * adapted]
-        varying = {self._names.index(name): 0 for name in ("x", "expert_ids", "probs")}
+        varying = {self._names.index(name): 0 for name in ("x", "expert_ids", "probs", "alpha", "limit")}
         self.few_tokens = Executor(self._few_tokens, varying, self._check)
         self.inference = Executor(functools.partial(self._route_and_run, save=False), varying, self._check)
         self._training = Executor(functools.partial(self._route_and_run, save=True), varying, self._check)
-        backward = backward_by_name(["up_master", "down_master", *self._names], layer_gradient.gradient)
+        backward = backward_by_name([*_MASTERS, *self._names], layer_gradient.gradient)
         methods = dict(forward=staticmethod(self._forward), backward=staticmethod(backward))
         function: Any = type("_Experts", (torch.autograd.Function,), methods)
         self.training: Callable[..., Tensor] = function.apply
@@ -56,8 +60,10 @@ class _Plans:
         if self._quantized:
             encodings = Encodings._make(named[name] for name in Encodings._fields)
             parameters = checked_stand_ins(check, named["x"], parameters, encodings)
+        whole = stacked(named["x"], named["w_gate"], parameters.w_up, parameters.w_down, named["activation"], check.op)
+        parameters = parameters._replace(w_up=whole)
         layer = named["x"], named["expert_ids"], named["probs"], parameters
-        curve = named["activation"], named["alpha"], named["limit"]
+        curve = named["activation"], named["alpha"], named["limit"], None
         adapters = Adapters(**{name: named[name] for name in Adapters._fields if name in named})
         check_named_layer(check, *layer, curve=curve, adapters=adapters, fp8=None)
 
@@ -74,12 +80,12 @@ class _Plans:
         slots = ids.shape[0] * ids.shape[1]
         maps = INNER_OPS["_route"].program(run, (ids, w_up.shape[0], slots, 1, slots))[:3]
         named.update(zip(Maps._fields, maps, strict=True), transposed=self._is_transposed(w_up))
-        named.update(up_master=None, down_master=None, probs_first=False, save=save)
+        named.update(dict.fromkeys(_MASTERS), probs_first=False, save=save)
         results = run_program(run, self._op("experts"), named)
         return (*results, *maps) if save else results[0]
 
-    def _forward(self, ctx: Any, up_master: Tensor | None, down_master: Tensor | None, *arguments: Any) -> Tensor:
-        x, _, probs, w_up, w_down, up_bias, down_bias, activation, alpha, limit, *extras = arguments
+    def _forward(self, ctx: Any, up_master: Any, down_master: Any, gate_master: Any, *arguments: Any) -> Tensor:
+        x, _, probs, w_up, w_down, up_bias, down_bias, activation, alpha, limit, _, w_gate, *extras = arguments
         *output, row_of_slot, slot_of_row, offsets = self._training(x.device, arguments)
         foldings = extras.pop() if self._adapted else None
         layer_gradient.keep(
@@ -89,6 +95,8 @@ class _Plans:
             offsets=offsets,
             up_master=up_master,
             down_master=down_master,
+            w_gate=w_gate,
+            gate_master=gate_master,
             save=True,
             adapters=Adapters._make(extras[-len(Adapters._fields) :]) if self._adapted else None,
             transposed=self._is_transposed(w_up),
@@ -106,7 +114,7 @@ def _adapter_arguments(lora: Any, tensors: list[Any]) -> tuple[Any, ...] | None:
     """Two factors, which join `tensors`, a scale and a folding."""
     if lora is None:
         return None, None, 1.0, None
-    if type(lora) not in (LoRA, FlatLoRA) or type(lora.scale) not in (float, int):
+    if type(lora) not in (LoRA, FlatLoRA) or type(lora.scale) not in _NUMBERS:
         return None
     tensors += lora[:2]
     return (*lora, None) if type(lora) is LoRA else lora
@@ -119,13 +127,14 @@ def experts_at_once(
     parameters: Parameters,
     curve: tuple[Any, float, float],
     loras: tuple[Any, Any],
+    w_gate: Any,
 ) -> Tensor | None:
     """The layer's output, or `None` for a call that is in any way unusual, which the op then runs or refuses."""
     if torch.compiler.is_compiling():  # asked in this frame, which Dynamo may enter even if it skips the caller's
         return None
     w_up, w_down, up_bias, down_bias = parameters
     activation, alpha, limit = curve
-    tensors = [x, expert_ids, probs, *[each for each in (up_bias, down_bias) if each is not None]]
+    tensors = [x, expert_ids, probs, *[each for each in (up_bias, down_bias, w_gate) if each is not None]]
     extras: tuple[Any, ...] = ()
     frozen = []
     if quantized := type(w_up) is type(w_down) is QuantizedWeight:
@@ -141,27 +150,38 @@ def experts_at_once(
             return None
         extras = *extras, *up[:3], *down[:3], (up[3], down[3])
 
-    if not (are_unobserved(tensors) and type(activation) is str and type(alpha) is type(limit) is float):
+    if not (
+        are_unobserved(tensors) and type(activation) is str and type(alpha) in _NUMBERS and type(limit) in _NUMBERS
+    ):
+        return None
+    if not (math.isfinite(alpha) and limit >= 0):
         return None
     device, slots = x.device, expert_ids.shape
     if not (x.ndim == len(slots) == 2 and w_up.ndim == w_down.ndim == 3 and devices.path_for(device).triton):
         return None
     if not (probs.shape == slots and slots[0] == x.shape[0] and slots[0] * slots[1] <= MAX_ROWS):
         return None
-    if extras and (any([each.requires_grad for each in frozen]) or not (w_up.numel() and w_down.numel())):
+    if extras and any([each.requires_grad for each in frozen]):
+        return None
+    if (extras or w_gate is not None) and not (w_up.numel() and w_down.numel()):
+        return None
+    if w_gate is not None and (extras or w_gate.dtype is not w_up.dtype or not fuses_gate(w_gate, w_up, up_bias, None)):
         return None
 
     trains = torch.is_grad_enabled() and any([each.requires_grad for each in tensors])
-    dtype, up_master, down_master = operand_dtype(x), None, None
+    dtype, up_master, down_master, gate_master = operand_dtype(x), None, None, None
     if not (x.dtype is dtype and (quantized or w_up.dtype is w_down.dtype is dtype)):
         if not all(each.dtype in FLOATS for each in ((x,) if quantized else (x, w_up, w_down))):
             return None
         x = x.to(dtype)
         if not quantized:
             (w_up, up_master), (w_down, down_master) = cast_weight(w_up, dtype), cast_weight(w_down, dtype)
+        if w_gate is not None:
+            w_gate, gate_master = cast_weight(w_gate, dtype)
     plans = _plans(quantized, adapted)
-    arguments = x, expert_ids, probs, w_up, w_down, up_bias, down_bias, *curve, *extras
+    numbers = float(alpha), float(limit), None
+    arguments = x, expert_ids, probs, w_up, w_down, up_bias, down_bias, activation, *numbers, w_gate, *extras
     if trains:
-        return plans.training(up_master, down_master, *arguments)
+        return plans.training(up_master, down_master, gate_master, *arguments)
     few = has_few_tokens(expert_ids, w_up, w_down, decodes_to=dtype if quantized else None)
     return (plans.few_tokens if few else plans.inference)(device, arguments)

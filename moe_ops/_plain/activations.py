@@ -1,7 +1,7 @@
 """The named activations: each is a curve, and a layout of gate and up columns in the up projection."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,6 +14,13 @@ class Activation(NamedTuple):
     layout: str  # "halves" (gate first), "interleaved" (gate at even columns) or "ungated"
     alpha: float = 0.0
     limit: float = 0.0
+    # Takes the place of the two numbers, where a graph computes them.
+    clamp: Tensor | None = None
+
+    @property
+    def is_clamped(self) -> bool:
+        """Whether it reads `alpha` or `limit`."""
+        return self.curve in ("clamp_then_silu", "silu_then_clamp", "oss")
 
     @property
     def inputs(self) -> int:
@@ -26,26 +33,27 @@ ACTIVATIONS = {
     "geglu": Activation("gelu", "halves"),
     "geglu_tanh": Activation("gelu_tanh", "halves"),
     "reglu": Activation("relu", "halves"),
-    "swiglu_oss": Activation("clamped_silu", "interleaved"),
+    "swiglu_clamp_before": Activation("clamp_then_silu", "halves"),
+    "swiglu_clamp_after": Activation("silu_then_clamp", "halves"),
+    "swiglu_oss": Activation("oss", "interleaved"),
+    "swiglu_oss_halves": Activation("oss", "halves"),
     "relu2": Activation("relu2", "ungated"),
     "gelu": Activation("gelu", "ungated"),
     "silu": Activation("silu", "ungated"),
     "relu": Activation("relu", "ungated"),
 }
+CLAMPED = tuple(name for name, activation in ACTIVATIONS.items() if activation.is_clamped)
 
 
-def activation_of(activation: str, alpha: float, limit: float) -> Activation:
-    """Only the curve that reads `alpha` and `limit` keeps them, so they compile no second kernel for the others."""
-    named = ACTIVATIONS[activation]
-    return named._replace(alpha=alpha, limit=limit) if named.curve == "clamped_silu" else named
+def activation_of(activation: str, alpha: float, limit: float, clamp: Tensor | None = None) -> Activation:
+    return ACTIVATIONS[activation]._replace(alpha=alpha, limit=limit, clamp=clamp)
 
 
 _TANH_GAIN = 2 * math.sqrt(2 / math.pi)
 
 
-def _curve(value: Tensor, activation: Activation) -> tuple[Tensor, Tensor]:
+def _curve(value: Tensor, curve: str, alpha: Any, limit: Any) -> tuple[Tensor, Tensor]:
     """A curve and its slope. Autograd is not available inside an op."""
-    curve, _, alpha, limit = activation
     if curve in ("relu", "relu2"):
         positive = value.relu()
         return (positive, (value > 0).to(value.dtype)) if curve == "relu" else (positive.square(), 2 * positive)
@@ -55,23 +63,26 @@ def _curve(value: Tensor, activation: Activation) -> tuple[Tensor, Tensor]:
     if curve == "gelu_tanh":
         gate = torch.sigmoid(_TANH_GAIN * value * (1 + 0.044715 * value.square()))
         return value * gate, gate + value * gate * (1 - gate) * _TANH_GAIN * (1 + 0.134145 * value.square())
-    if curve == "silu":
-        alpha, limit = 1.0, math.inf
-    capped = value.clamp(max=limit)
-    gate = torch.sigmoid(alpha * capped)
-    return capped * gate, (gate + alpha * capped * gate * (1 - gate)).masked_fill(value > limit, 0)
+    capped = value.clamp(max=limit) if curve in ("clamp_then_silu", "oss") else value
+    scaled = alpha * capped if curve == "oss" else capped
+    gate = torch.sigmoid(scaled)
+    result, slope = capped * gate, gate + scaled * gate * (1 - gate)
+    if curve == "silu_then_clamp":
+        return result.clamp(max=limit), slope.masked_fill(result > limit, 0)
+    return result, slope if curve == "silu" else slope.masked_fill(value > limit, 0)
 
 
 def activate(hidden: Tensor, activation: Activation) -> tuple[Tensor, list[Tensor]]:
     """The activation, and its derivatives by the gate and, if there is one, by up."""
-    curve, layout, _, limit = activation
-    hidden = widened(hidden)
+    curve, layout, hidden = activation.curve, activation.layout, widened(hidden)
+    numbers: Any = (activation.alpha, activation.limit) if activation.clamp is None else activation.clamp.unbind()
+    alpha, limit = numbers
     if layout == "ungated":
-        value, slope = _curve(hidden, activation)
+        value, slope = _curve(hidden, curve, alpha, limit)
         return value, [slope]
     gate, up = hidden.tensor_split(2, 1) if layout == "halves" else (hidden[:, 0::2], hidden[:, 1::2])
-    value, slope = _curve(gate, activation)
-    if curve != "clamped_silu":
+    value, slope = _curve(gate, curve, alpha, limit)
+    if not activation.is_clamped:
         return value * up, [slope * up, value]
-    factor = up.clamp(-limit, limit) + 1
+    factor = up.clamp(-limit, limit) + 1 if curve == "oss" else up.clamp(-limit, limit)
     return value * factor, [slope * factor, value.masked_fill(up.abs() > limit, 0)]

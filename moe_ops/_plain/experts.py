@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from .._formats.operands import Adapted, LayerTargets, Maps, Mlps, Rows
+from .._formats.operands import Adapted, LayerTargets, Maps, Mlps, Rows, Weight
+from .._runtime.dtypes import sum_dtype
 from .activations import Activation, activate
 from .adapters import factor_gradient, kept, pack, project
 from .grouped_mm import group_sum, product, wgrad
@@ -33,6 +34,10 @@ def activation_backward(
     )
 
 
+def _combined(rows: Tensor, maps: Maps, probs: Tensor | None) -> Tensor:
+    return rows if maps.are_sorted else unpermute(rows, maps.row_of_slot, maps.slot_of_row, probs)
+
+
 def experts(
     x: Tensor, maps: Maps, probs: Tensor | None, mlps: Mlps, probs_first: bool, save: bool, transposed: bool = False
 ) -> tuple[Tensor, ...]:
@@ -44,7 +49,7 @@ def experts(
         activated = activated * row_probs(probs, maps.slot_of_row)
     inputs = project(Rows(activated.to(x.dtype)), down, maps.offsets)
     rows = product(inputs, down, maps.offsets, x.dtype)
-    out = unpermute(rows, maps.row_of_slot, maps.slot_of_row, None if probs_first else probs)
+    out = _combined(rows, maps, None if probs_first else probs)
     weighted = inputs.projected
     if weighted is not None and probs is not None and not probs_first:
         weighted = (weighted * row_probs(probs, maps.slot_of_row)).to(x.dtype)
@@ -77,20 +82,26 @@ def experts_backward(
     d_inputs = project(maps.tokens(grad), mlps.down.transposed(), offsets)
     upstream = product(d_inputs, mlps.down.transposed(), offsets, hidden.dtype)
     d_hidden, weighted, dots = activation_backward(hidden, upstream, slot_of_row, probs, mlps.activation, [True] * 3)
-    dx, d_probs, d_up, d_down, d_up_bias = (grad.new_empty(0) for _ in targets)
+    dx, d_probs, d_up, d_down, d_up_bias, d_gate = (grad.new_empty(0) for _ in targets)
     d_outputs = project(Rows(d_hidden), mlps.up.transposed(), offsets)
-    if targets.x:
-        d_rows = product(d_outputs, mlps.up.transposed(), offsets, targets.x)
-        dx = unpermute(d_rows, row_of_slot, slot_of_row, None)
+    of_gate, of_up_rows = (d_hidden, d_hidden) if mlps.up.gate is None else d_hidden.tensor_split(2, 1)
+    if targets.x and mlps.up.gate is not None:
+        parts = (of_gate, mlps.up.gate), (of_up_rows, mlps.up.data)
+        first, second = (product(Rows(part), Weight(w.mT), offsets, sum_dtype(targets.x)) for part, w in parts)
+        dx = _combined((first + second).to(targets.x), maps, None)
+    elif targets.x:
+        dx = _combined(product(d_outputs, mlps.up.transposed(), offsets, targets.x), maps, None)
+    if targets.gate:
+        d_gate = wgrad(targets.gate.ordered(Rows(of_gate), maps.tokens(x)), offsets, targets.gate.dtype)
     if targets.probs:
         d_probs = take(dots, row_of_slot.flatten()).view(row_of_slot.shape).to(targets.probs)
     if targets.up:
-        d_up = wgrad(targets.up.ordered(Rows(d_hidden), maps.tokens(x)), offsets, targets.up.dtype)
+        d_up = wgrad(targets.up.ordered(Rows(of_up_rows), maps.tokens(x)), offsets, targets.up.dtype)
     if targets.down:
         d_down = wgrad(targets.down.ordered(maps.tokens(grad), Rows(weighted)), offsets, targets.down.dtype)
     if targets.up_bias:
         d_up_bias = group_sum(Rows(d_hidden), offsets, targets.up_bias, None)
-    found = dx, d_probs, d_up, d_down, d_up_bias
+    found = dx, d_probs, d_up, d_down, d_up_bias, d_gate
     if adapted is None:
         return found
     of_up, of_down = adapted

@@ -25,12 +25,14 @@ def in_order(rows: Rows) -> Tensor:
 
 def product(rows: Rows, weight: Weight, offsets: Tensor, out_dtype: torch.dtype) -> Tensor:
     x = in_order(rows)
-    out = x.new_zeros(x.shape[0], weight.data.shape[2], dtype=out_dtype)
+    out = x.new_zeros(x.shape[0], weight.cols, dtype=out_dtype)
     x_scales = None if rows.scales is None else rows.scales.expand(len(x), -1)
     for expert, group in groups(offsets):
         left = weight.format.decode_rows(x[group], None if x_scales is None else x_scales[group])
         matrix = weight.data._matrix(expert, x.dtype) if isinstance(weight.data, Encoded) else weight.data[expert]
         total = left @ weight.format.decode(matrix, None if weight.scales is None else weight.scales[expert])
+        if weight.gate is not None:
+            total = torch.cat([left @ weight.format.decode(weight.gate[expert], None), total], 1)
         if weight.adapter is not None:
             assert rows.projected is not None
             total = total + widened(rows.projected[group]) @ widened(weight.adapter.b[expert]).T

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from . import devices, notes
 from .launch import current_stream
-from .plan import Described, Plan, Planner
+from .plan import Described, Number, Plan, Planner
 
 # The most plans that share a key. Each serves a class of sizes, of which few exist.
 _PLANS_PER_KEY = 128
@@ -25,7 +25,7 @@ def plans_for(*key: Any) -> list[Plan]:
 class Executor:
     """Runs `program(run, arguments)`.
 
-    `varying` maps an argument's position to its dimension that changes from call to call. For an integer it is 0.
+    `varying` maps an argument's position to its dimension that changes from call to call. For a number it is 0.
     `check` sees the arguments of each call that needs a new plan.
     """
 
@@ -36,6 +36,8 @@ class Executor:
         self._dims = [varying.get(position) for position in range(_MOST_ARGUMENTS)]
 
     def __call__(self, device: torch.device, arguments: Sequence[Any]) -> Any:
+        if torch.compiler.is_dynamo_compiling():  # it enters the frames below one that it has given up on
+            return torch.compiler.disable(Executor.__call__)(self, device, arguments)
         key: list[Any] = []
         sizes: list[int] = []
         for each, dim in zip(arguments, self._dims, strict=False):
@@ -44,17 +46,14 @@ class Executor:
             elif not isinstance(each, Tensor):
                 if dim is None:
                     key.append(tuple(each) if type(each) is list else each)
-                else:
+                elif type(each) is not float:
                     sizes.append(each)
             elif dim is None:
                 key.append((each.shape, each.stride(), each.dtype, each.data_ptr() % 16 == 0))
             else:
-                shape, strides = [*each.shape], each.stride()
-                sizes.append(shape.pop(dim))
-                if dim:
-                    sizes += strides[:dim]
-                    strides = strides[dim:]
-                key.append((strides, each.dtype, each.data_ptr() % 16 == 0, *shape))
+                shape, strides = tuple(each.shape), each.stride()
+                sizes += (shape[dim], *strides[:dim])
+                key.append((shape[:dim] + shape[dim + 1 :], strides[dim:], each.dtype, each.data_ptr() % 16 == 0))
         has_fp32 = arguments[0].dtype is torch.float32 or (
             len(arguments) > 1 and getattr(arguments[1], "dtype", None) is torch.float32
         )
@@ -92,6 +91,8 @@ class Executor:
                 if dim is not None:
                     shape[dim], *strides[:dim] = map(planner.varying, (shape[dim], *strides[:dim]))
                 described.append(Described(variables[position], shape, strides, each.dtype, each.data_ptr() % 16 == 0))
+            elif dim is not None and type(each) is float:
+                described.append(Number(variables[position], each))
             else:
                 described.append(each if dim is None or each is None else planner.varying(each))
         return planner.finish(variables, self.program(planner, described))

@@ -58,6 +58,13 @@ class Described:
         return self.permute((*range(rank - 2), rank - 1, rank - 2))
 
 
+class Number:
+    """A float that a plan passes on, and that no program may read."""
+
+    def __init__(self, variable: str, value: float) -> None:
+        self.variable, self.value = variable, value
+
+
 def _dense_strides(shape: Sequence[int]) -> tuple[int, ...]:
     return tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
 
@@ -123,7 +130,8 @@ class Planner(Runner):
         return cast(Tensor, Described("", shape, _dense_strides(shape), dtype, True))
 
     def full(self, shape: Sequence[int], value: float, dtype: torch.dtype) -> Tensor:
-        return self._make(shape, dtype, lambda like: f"{self._allocation(like)}.fill_({self._named(value)})")
+        source = value.variable if isinstance(value, Number) else self._named(value)
+        return self._make(shape, dtype, lambda like: f"{self._allocation(like)}.fill_({source})")
 
     def contiguous(self, tensor: Tensor) -> Tensor:
         if tensor.is_contiguous():
@@ -163,6 +171,8 @@ class Planner(Runner):
                 return f"{argument.variable}.data_ptr()"
             dtype = self._passed_dtype(argument)
             return argument.variable + ("" if dtype == argument.dtype else f".view({self._named(dtype)})")
+        if isinstance(argument, Number):
+            return argument.variable
         if not isinstance(argument, tuple):
             return repr(argument) if isinstance(argument, (int, Size)) else self._named(argument)
         parts = "".join(f"{self._source(part, launch)}, " for part in argument)
@@ -182,6 +192,9 @@ class Planner(Runner):
                     varying.add(parameter)
                     variables.add(part.variable)
                     return Pointer(self._passed_dtype(part), part.aligned)
+                if isinstance(part, Number):
+                    varying.add(parameter)
+                    return part.value
                 if isinstance(part, Size):
                     varying.add(parameter)
                     _note_specialisation(part, by_value=name not in unspecialised)

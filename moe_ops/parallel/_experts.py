@@ -8,7 +8,7 @@ from torch import Tensor
 from .._formats.encoded import QuantizedWeight
 from .._formats.operands import LoRA, Maps
 from .._ops.adapters import adapters_of
-from .._ops.arguments import refuse_tensors
+from .._ops.arguments import clamp_of
 from .._ops.collectives import Peers, all_to_all
 from .._ops.dispatch import OP
 from .._ops.layer import Options, Parameters, run_layer
@@ -60,7 +60,7 @@ def experts(
     if isinstance(w_up, QuantizedWeight) or isinstance(w_down, QuantizedWeight):
         raise TypeError(f"moe_ops.{OP}: the weights must be dense, got a QuantizedWeight; pass its dequantize(dtype)")
     peers = peers_of(OP, group)
-    refuse_tensors(OP, alpha=alpha, limit=limit)
+    alpha, limit, clamp = clamp_of(OP, x, activation, alpha, limit)
     name = None if callable(activation) else activation
     choices, row_of_slot, slot_of_row, sizes = ops._plan_dispatch(
         x, expert_ids, probs, w_up, w_down, up_bias, down_bias, fp8, name, alpha, limit, capacity, num_experts,
@@ -87,6 +87,6 @@ def experts(
     ids, weights = choices[:, 0::2].int() - (1 + peers.rank * share), choices[:, 1::2]
     *maps, _ = ops._route(ids, share, num_slots, 1, num_slots)
     parameters = Parameters(w_up, w_down, up_bias, down_bias)
-    options = Options(activation, alpha, limit, fp8, adapters=adapters)
+    options = Options(activation, alpha, limit, fp8, adapters=adapters, clamp=clamp)
     results = run_layer(OP, tokens, Maps(*maps), weights, parameters, options)
     return ops.unpermute(all_to_all(results, received, sent, peers), row_of_slot, slot_of_row)

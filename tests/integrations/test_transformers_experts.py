@@ -7,7 +7,7 @@ import torch
 
 transformers = pytest.importorskip("transformers")
 
-from moe_ops.integrations.transformers import fuse_loss, register  # noqa: E402
+from moe_ops.integrations.transformers import _gates, fuse_loss, register  # noqa: E402
 
 from ..support.compare import assert_near  # noqa: E402
 from ..support.hf_models import (  # noqa: E402
@@ -85,6 +85,61 @@ def test_activations(plain, family, activation, path):
     with recorded_calls() as calls:
         assert_same_step(on_our_experts(stock), stock, batch())
     assert calls == [path]
+
+
+def experts_with_the_gate_of(owner, **settings):
+    """Ours and stock. `owner` names a class of transformers, within `models` or else within `integrations`."""
+    family, name = owner.split(".")
+    path = f"integrations.{family}" if family == "finegrained_fp8" else f"models.{family}.modeling_{family}"
+    gate = getattr(pytest.importorskip(f"transformers.{path}"), name)._apply_gate
+    stock = stock_model()
+    stock.set_experts_implementation("batched_mm")
+    experts = experts_of(stock)
+    experts.__class__ = type(name, (type(experts),), {"_apply_gate": gate})
+    vars(experts).update(settings)
+    return experts_of(on_our_experts(stock)), experts
+
+
+FP8_GATE = dict(swiglu_alpha=None, gate_softcap=None, limit_after_act=False, limit=0.6, swiglu_limit=0.6)
+
+
+@pytest.mark.parametrize(
+    ("owner", "settings", "path"),
+    [
+        ("deepseek_v4.DeepseekV4Experts", dict(limit=0.6), "swiglu_clamp_before"),
+        ("deepseek_v4.DeepseekV4Experts", dict(limit=0.6, act_fn=torch.nn.GELU()), "general"),
+        ("deepseek_v4.DeepseekV4Experts", dict(limit=torch.tensor(0.6)), "general"),
+        ("glm5_next.Glm5NextTextExperts", dict(swiglu_limit=1, limit=0.3), "swiglu_clamp_before"),
+        ("hy_v4.HYV4Experts", dict(swiglu_limit=0.6), "swiglu_clamp_before"),
+        ("step3p7.Step3p7Experts", dict(limit=0.6), "swiglu_clamp_after"),
+        ("bailing_hybrid.BailingHybridExperts", dict(limit=0.6, limit_after_act=True), "swiglu_clamp_after"),
+        ("bailing_hybrid.BailingHybridExperts", dict(limit=None), "swiglu"),
+        ("minimax_m3_vl.MiniMaxM3VLExperts", dict(swiglu_limit=0.6, swiglu_alpha=1.2), "swiglu_oss_halves"),
+        ("openai_privacy_filter.OpenAIPrivacyFilterExperts", dict(limit=0.6, alpha=1.2), "swiglu_oss_halves"),
+        ("finegrained_fp8.FP8Experts", FP8_GATE, "swiglu_clamp_before"),
+        ("finegrained_fp8.FP8Experts", FP8_GATE | dict(swiglu_alpha=1.2), "swiglu_oss_halves"),
+        ("finegrained_fp8.FP8Experts", FP8_GATE | dict(gate_softcap=2.0, up_softcap=3.0), "general"),
+    ],
+)
+@pytest.mark.every_version
+def test_the_clamped_gates(plain, owner, settings, path):
+    ours, stock = experts_with_the_gate_of(owner, **settings)
+    x, ids, probs = torch.randn(9, 32, requires_grad=True), torch.randint(4, (9, 2)), torch.rand(9, 2)
+    with recorded_calls() as calls:
+        y, expected = ours(x, ids, probs), stock(x, ids, probs)
+    assert calls == [path]
+    assert_near(y, expected, 1e-5)
+    assert_near(*(torch.autograd.grad(out.square().sum(), x)[0] for out in (y, expected)), 1e-4)
+
+
+def test_a_clamped_gate_is_found_while_compiling(plain):
+    ours, stock = experts_with_the_gate_of("hy_v4.HYV4Experts", swiglu_limit=0.6)
+    _gates._tried.cache_clear()
+    arguments, (compiled, ops) = (torch.randn(9, 32), torch.randint(4, (9, 2)), torch.rand(9, 2)), compiled_whole(ours)
+    for limit in (0.6, 0.9, 0.4, 1.1):
+        ours.swiglu_limit = stock.swiglu_limit = limit
+        assert_near(compiled(*arguments), stock(*arguments), 1e-5)
+    assert ops == ["moe.experts"] * 2
 
 
 @pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss"])

@@ -44,6 +44,14 @@ def layer(tokens=T, inner=256, dtype=BF16, master=None, trained=True, gated=True
     backward(moe_ops.experts(x, ints(tokens, 2), probs, *weights, **options))
 
 
+def split_layer(tokens=T, trained=True, are_sorted=False, **options):
+    gate, up, down = (meta(E, *shape, trained=trained) for shape in ((768, H), (768, H), (H, 768)))
+    x, choices = meta(tokens, H, trained=trained), (ints(tokens, 2), meta(tokens, 2, dtype=FP32, trained=trained))
+    if are_sorted:
+        return backward(moe_ops.grouped_mlp(x, up, down, ints(E), w_gate=gate, **options))
+    return backward(moe_ops.experts(x, *choices, up, down, w_gate=gate, **options))
+
+
 def product(out_dtype=None, **options):
     x, w, bias = meta(T, H, trained=True), meta(E, H, H, dtype=FP32, trained=True), meta(E, H, trained=True)
     backward(moe_ops.grouped_mm(x, w, ints(E), bias, out_dtype=out_dtype, **options))
@@ -86,6 +94,10 @@ QUICK = {
 OTHERS = {
     "gathered layer": layer,
     "interleaved layer": lambda: layer(activation="swiglu_oss", inner=2048, up_bias=meta(E, 4096)),
+    "separate gate": lambda: split_layer(activation="swiglu_clamp_after"),
+    "separate gate, a small step": lambda: split_layer(tokens=100),
+    "separate gate, one token": lambda: split_layer(tokens=1, trained=False, activation="swiglu_oss_halves"),
+    "sorted rows": lambda: split_layer(are_sorted=True),
     "ungated layer": lambda: layer(inner=1000, gated=False, activation="gelu"),
     "odd layer": lambda: layer(inner=1100),
     "one token in fp32": lambda: layer(tokens=1, dtype=FP32, trained=False),

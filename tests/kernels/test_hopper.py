@@ -8,9 +8,9 @@ import torch
 
 import moe_ops
 from moe_ops.__main__ import main
-from moe_ops._plain.activations import ACTIVATIONS
+from moe_ops._plain.activations import ACTIVATIONS, CLAMPED
 
-from ..ops import test_lora
+from ..ops import test_layer_forms, test_lora
 from ..support import reference
 from ..support.compare import TOLERANCE, assert_matches, assert_near, trained
 from ..support.kernel_names import HAND_SCHEDULED
@@ -60,6 +60,42 @@ def test_biases_dtypes_and_layouts(hopper, dtype, activation, options):
     keywords = dict(activation=activation, **biases)
     assert_matches(moe_ops.experts, reference.experts, arguments, keywords, tolerance=TOLERANCE[dtype])
     hopper.assert_ran(*LAYER)
+
+
+@pytest.mark.parametrize("activation", CLAMPED)
+def test_limits_that_bite(hopper, activation):
+    """bf16 holds these pre-activations exactly, so no rounding takes one across a limit."""
+    x, ids, probs, w_up, w_down = layer_arguments(hopper.maker(), activation)
+    arguments = x.detach().sign().requires_grad_(), ids, probs, (w_up.detach().sign() / 16).requires_grad_(), w_down
+    stored = torch.tensor([0.8, 1.2], device="cuda")
+    for function, alpha, limit in (
+        (functools.partial(moe_ops.experts, alpha=1.3, limit=0.7), 1.3, 0.7),
+        (functools.partial(moe_ops.experts, alpha=0.4, limit=1.9), 0.4, 1.9),
+        (functools.partial(torch.ops.moe.experts, clamp=stored), 0.8, 1.2),
+    ):
+        definition = functools.partial(reference.experts, alpha=alpha, limit=limit)
+        assert_matches(function, definition, arguments, dict(activation=activation), tolerance=BF16)
+    hopper.assert_ran(*LAYER)
+
+
+def test_compiled_code_gives_them_changing_limits(hopper):
+    x, ids, probs, w_up, w_down = layer_arguments(hopper.maker())
+    arguments = x.detach().sign().requires_grad_(), ids, probs, (w_up.detach().sign() / 16).requires_grad_(), w_down
+    compiled = torch.compile(moe_ops.experts, fullgraph=True)
+    for alpha, limit in ((1.3, 0.7), (0.4, 1.9), (0.8, 1.2)):
+        options = dict(activation="swiglu_oss_halves", alpha=alpha, limit=limit)
+        assert_matches(compiled, reference.experts, arguments, options, tolerance=BF16)
+    hopper.assert_ran(*LAYER)
+
+
+@pytest.mark.parametrize(
+    ("form", "compiles"), [*((form, False) for form in test_layer_forms.FORMS), ("sorted and split", True)]
+)
+def test_a_separate_gate_and_sorted_rows(hopper, form, compiles):
+    call = test_layer_forms.call(hopper.maker(), form, tokens=900, width=504, inner=496, weights=torch.float32)
+    test_layer_forms.check(*call, wrap=functools.partial(torch.compile, fullgraph=True, disable=not compiles))
+    hopper.assert_ran(*LAYER)
+    assert hopper.launched.count("hopper_product") == 2
 
 
 @pytest.mark.parametrize("wanted", [(), (0,), (2,), (3,), (4,)], ids=str)

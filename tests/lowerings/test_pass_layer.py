@@ -43,8 +43,8 @@ return v4""",
     )
 
 
-def oss(hidden):
-    gate, up = hidden[..., ::2].clamp(min=None, max=1.5), torch.clamp(hidden[:, 1::2], -1.5, 1.5)
+def oss_of(gate, up):
+    gate, up = gate.clamp(min=None, max=1.5), torch.clamp(up, -1.5, 1.5)
     return (up + 1) * (gate * torch.sigmoid(gate * 1.2))
 
 
@@ -65,7 +65,10 @@ SPELLINGS = {
     "geglu": ("geglu", lambda h: F.gelu(h.split(24, -1)[0]) * h.split(24, -1)[1]),
     "geglu_tanh": ("geglu_tanh", lambda h: F.gelu(h[:, :24], approximate="tanh") * h[:, 24:]),
     "reglu": ("reglu", lambda h: h[:, 24:].mul(torch.relu(h[:, :24]))),
-    "oss": ("swiglu_oss", oss),
+    "oss": ("swiglu_oss", lambda h: oss_of(h[..., ::2], h[:, 1::2])),
+    "oss in halves": ("swiglu_oss_halves", lambda h: oss_of(*h.chunk(2, -1))),
+    "clamp before": ("swiglu_clamp_before", lambda h: F.silu(h[:, :24].clamp(max=0.7)) * h[:, 24:].clamp(-0.7, 0.7)),
+    "clamp after": ("swiglu_clamp_after", lambda h: h[:, 24:].clamp(-1, 1) * F.silu(h[:, :24]).clamp(max=1)),
     "square": ("relu2", lambda h: F.relu(h).square()),
     "power": ("relu2", lambda h: h.relu() ** 2),
     "gelu": ("gelu", F.gelu),
@@ -81,6 +84,16 @@ def test_activations(plain, spelling):
     inputs = layer_inputs("cpu", torch.float32, gated="glu" in name)
     assert_matches(layer, functools.partial(reference.experts, activation=activation), inputs, tolerance=2e-5)
     assert layer.rewrites == [f"expert layer ({name}) -> one fused op"]
+
+
+@pytest.mark.parametrize("bounds", [(-0.9, 0.9), (-0.9, 0.7), (None, 0.7)], ids=str)
+def test_a_clamp_of_up_that_differs_from_the_gates_stays(plain, bounds):
+    def activation(hidden):
+        return F.silu(hidden[:, :24].clamp(max=0.7)) * hidden[:, 24:].clamp(*bounds)
+
+    layer, inputs = Rewritten(functools.partial(handwritten, activation=activation)), layer_inputs("cpu", torch.float32)
+    assert_matches(layer, functools.partial(reference.experts, activation=activation), inputs, tolerance=2e-5)
+    assert layer.rewrites == []
 
 
 def weighted(x, ids, probs, w_up, w_down, up_bias, down_bias, *, where, fp8=None):

@@ -14,6 +14,8 @@ SMALL += " linear_cross_entropy-options linear_cross_entropy-per_token token_log
 small_cases = pytest.mark.parametrize("sample", [case(name) for name in SMALL.split()], ids=str)
 # The loss's chunk loops stay ops. So does the check that lets a bad label raise on the CPU.
 CALLED_OPS = {"_reduced_loss", "_reduced_loss_backward", "_token_stats_backward", "_checked_labels"}
+# Each of these activations shares its layout with another sample that is compiled, and uses no other operation.
+ALIKE = ["geglu", "reglu", "relu2", "silu", "relu", "swiglu_oss", "swiglu_oss_halves", "swiglu_clamp_before"]
 
 
 def check(sample, dtype, path, function=None):
@@ -57,7 +59,7 @@ def marked_if_first(sample):
     return pytest.param(sample, marks=[pytest.mark.every_version] if sample is first else [])
 
 
-@pytest.mark.parametrize("sample", [marked_if_first(sample) for sample in CASES], ids=str)
+@pytest.mark.parametrize("sample", [marked_if_first(sample) for sample in CASES if sample.name not in ALIKE], ids=str)
 def test_compiled(kernels, sample):
     function = torch.compile(lambda *args, **kwargs: sample.function(*args, **kwargs), fullgraph=True)
     with generated_code() as codes:

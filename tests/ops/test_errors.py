@@ -39,6 +39,7 @@ def valid(op):
         "grouped_mm": dict(x=floats(R, H), w=floats(E, H, I), offsets=offsets, bias=floats(E, I)),
         "grouped_mm_wgrad_": dict(out=floats(E, H, I), x=floats(R, H), dy=floats(R, I), offsets=offsets),
         "experts": dict(x=floats(T, H), expert_ids=ints(T, k), probs=probs, **weights),
+        "grouped_mlp": dict(x=floats(R, H), offsets=offsets, **weights),
         "quantize": dict(x=floats(R, H), block=(1, -1)),
         "scaled_grouped_mm": dict(**scaled, offsets=offsets, bias=floats(E, I)),
         "linear_cross_entropy": dict(**head, weight=floats(V)),

@@ -55,12 +55,17 @@ def grouped_mm(x, w, offsets, bias=None, out_dtype=None, fp8=None):
 def activate(hidden, activation, alpha=1.702, limit=7.0):
     if callable(activation):
         return activation(hidden)
-    if activation == "swiglu_oss":
-        gate, up = hidden[:, 0::2].clamp(max=limit), hidden[:, 1::2].clamp(-limit, limit)
+    if activation in ("swiglu_oss", "swiglu_oss_halves"):
+        gate, up = (hidden[:, 0::2], hidden[:, 1::2]) if activation == "swiglu_oss" else hidden.tensor_split(2, 1)
+        gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
         return gate * torch.sigmoid(alpha * gate) * (up + 1)
     if activation in ("relu2", "gelu", "silu", "relu"):
         return F.relu(hidden) ** 2 if activation == "relu2" else getattr(F, activation)(hidden)
     gate, up = hidden.tensor_split(2, 1)
+    if activation == "swiglu_clamp_before":
+        return F.silu(gate.clamp(max=limit)) * up.clamp(-limit, limit)
+    if activation == "swiglu_clamp_after":
+        return F.silu(gate).clamp(max=limit) * up.clamp(-limit, limit)
     if activation == "geglu_tanh":
         return F.gelu(gate, approximate="tanh") * up
     return {"swiglu": F.silu, "geglu": F.gelu, "reglu": F.relu}[activation](gate) * up
@@ -79,7 +84,9 @@ def experts(
     capacity=None,
     alpha=1.702,
     limit=7.0,
+    w_gate=None,
 ):
+    w_up = w_up if w_gate is None else torch.cat([w_gate, w_up], 1)
     out = x.new_zeros(len(x), w_down.shape[1])
     for expert in range(len(w_up)):
         tokens, choices = (ids == expert).nonzero()[:capacity].unbind(1)
@@ -88,6 +95,11 @@ def experts(
         rows = F.linear(activated, w_down[expert], None if down_bias is None else down_bias[expert])
         out = out.index_add(0, tokens, rows * probs[tokens, choices].unsqueeze(1))
     return out
+
+
+def grouped_mlp(x, w_up, w_down, offsets, **options):
+    ids = torch.searchsorted(offsets.long(), torch.arange(len(x), device=x.device), right=True).unsqueeze(1)
+    return experts(x, ids, x.new_ones(len(x), 1), w_up, w_down, **options)
 
 
 def logits(input, linear_weight, linear_bias=None, softcap=None, logit_scale=1.0):

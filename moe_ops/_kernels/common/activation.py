@@ -1,11 +1,28 @@
-"""The activations as device functions. `A` is an `Activation`."""
+"""The activations as device functions. `A` is a `Formula`."""
 
 from typing import Any, NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 
+from ..._plain.activations import Activation
+from ..._runtime.runner import Runner
 from .tiles import alternate_columns
+
+
+class Formula(NamedTuple):
+    """What is constant about an activation."""
+
+    curve: str
+    layout: str
+
+
+class Clamp(NamedTuple):
+    """What is not. Each is an fp32 number, or points to a pair whose first is `alpha` and whose second is `limit`."""
+
+    alpha: Any
+    limit: Any
 
 
 class Patch(NamedTuple):
@@ -22,6 +39,19 @@ class Gradients(NamedTuple):
     d_hidden: Any  # the pre-activation's gradient
     weighted: Any  # the activation times its row's probability
     terms: Any  # [R, n]: each row sums to its probability's gradient
+    d_up: Any = None  # the second half of the pre-activation's gradient, if `d_hidden` is to hold only the first
+
+
+def activation_arguments(run: Runner, activation: Activation, dtype: torch.dtype) -> dict[str, Any]:
+    """For a kernel whose operands have `dtype`."""
+    numbers = activation.alpha, activation.limit
+    if not activation.is_clamped:
+        clamp = None
+    elif activation.clamp is not None:
+        clamp = Clamp._make([run.contiguous(activation.clamp)] * 2)
+    else:
+        clamp = Clamp._make(run.full((2,), each, dtype) if dtype == torch.float64 else each for each in numbers)
+    return dict(A=Formula(activation.curve, activation.layout), clamp=clamp)
 
 
 @triton.jit
@@ -32,9 +62,16 @@ def sigmoid(value: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _limit(DTYPE: tl.constexpr, A: tl.constexpr) -> tl.tensor:
-    """A comparison would round the bare number to fp32, and Gluon has no `full` without a layout."""
-    return tl.cast(0, DTYPE) + A.limit
+def _clamp_number(value: tl.tensor, PLACE: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
+    if isinstance(value, tl.tensor):
+        if value.dtype.is_ptr():
+            value = tl.load(value + PLACE)
+    return tl.cast(value, DTYPE)
+
+
+@triton.jit
+def read_clamp(clamp: Clamp, DTYPE: tl.constexpr) -> Clamp:
+    return Clamp(_clamp_number(clamp.alpha, 0, DTYPE), _clamp_number(clamp.limit, 1, DTYPE))
 
 
 @triton.jit
@@ -56,32 +93,42 @@ def _curve(value: tl.tensor, A: tl.constexpr) -> tl.tuple:
     elif A.curve == "relu":
         result = tl.where(value < 0, 0.0, value)
         slope = (value > 0).to(value.dtype)
-    elif A.curve == "relu2":
+    else:
+        tl.static_assert(A.curve == "relu2")
         positive = tl.where(value < 0, 0.0, value)
         result = positive * positive
         slope = 2 * positive
-    else:
-        tl.static_assert(A.curve == "clamped_silu")
-        limit = _limit(value.dtype, A)
-        capped = tl.where(value > limit, limit, value)
-        gate = sigmoid(capped * A.alpha)
-        result = capped * gate
-        slope = tl.where(value > limit, 0.0, gate + result * A.alpha * (1 - gate))
     return result, slope
 
 
 @triton.jit
-def activate(gate: tl.tensor, up: tl.tensor, A: tl.constexpr) -> tl.tuple:
+def _clamped(gate: tl.tensor, up: tl.tensor, clamp: Clamp, A: tl.constexpr) -> tl.tuple:
+    alpha, limit = read_clamp(clamp, gate.dtype)
+    capped = gate if A.curve == "silu_then_clamp" else tl.where(gate > limit, limit, gate)
+    scaled = capped * alpha if A.curve == "oss" else capped
+    share = sigmoid(scaled)
+    curve = capped * share
+    is_flat = (curve if A.curve == "silu_then_clamp" else gate) > limit
+    slope = tl.where(is_flat, 0.0, share + scaled * share * (1 - share))
+    if A.curve == "silu_then_clamp":
+        curve = tl.where(is_flat, limit, curve)
+    factor = tl.where(up > limit, limit, tl.where(up < -limit, -limit, up))
+    if A.curve == "oss":
+        factor += 1
+    return curve * factor, slope * factor, tl.where(tl.abs(up) > limit, 0.0, curve)
+
+
+@triton.jit
+def activate(gate: tl.tensor, up: tl.tensor, clamp: Clamp, A: tl.constexpr) -> tl.tuple:
     """The activation and its derivatives by `gate` and by `up`. Ungated layouts ignore `up`."""
-    curve, slope = _curve(gate, A)
-    if A.layout == "ungated":
-        return curve, slope, slope
-    elif A.curve == "clamped_silu":
-        limit = _limit(up.dtype, A)
-        factor = tl.where(up > limit, limit, tl.where(up < -limit, -limit, up)) + 1
-        return curve * factor, slope * factor, tl.where(tl.abs(up) > limit, 0.0, curve)
+    if clamp is not None:
+        return _clamped(gate, up, clamp, A)
     else:
-        return curve * up, slope * up, curve
+        curve, slope = _curve(gate, A)
+        if A.layout == "ungated":
+            return curve, slope, slope
+        else:
+            return curve * up, slope * up, curve
 
 
 @triton.jit
@@ -108,6 +155,7 @@ def differentiate(
     weight: tl.tensor,
     out: Gradients,
     patch: Patch,
+    clamp: Clamp,
     I: tl.constexpr,
     A: tl.constexpr,
 ) -> tl.tensor:
@@ -119,7 +167,7 @@ def differentiate(
     BN: tl.constexpr = upstream.shape[1]
     cols = (col + tl.arange(0, BN))[None, :]
     mask = live & (cols < I)
-    value, by_gate, by_up = activate(inputs[0].to(upstream.dtype), inputs[1].to(upstream.dtype), A)
+    value, by_gate, by_up = activate(inputs[0].to(upstream.dtype), inputs[1].to(upstream.dtype), clamp, A)
     if out.weighted is not None:
         tl.store(out.weighted + rows * I + cols, value * weight, mask)
     scaled = upstream * weight
@@ -128,6 +176,9 @@ def differentiate(
             both = (2 * col + tl.arange(0, 2 * BN))[None, :]
             pairs = tl.interleave(scaled * by_gate, scaled * by_up)
             tl.store(out.d_hidden + rows * (2 * I) + both, pairs, live & (both < 2 * I))
+        elif out.d_up is not None:
+            tl.store(out.d_hidden + rows * I + cols, scaled * by_gate, mask)
+            tl.store(out.d_up + rows * I + cols, scaled * by_up, mask)
         elif A.layout == "halves":
             tl.store(out.d_hidden + rows * (2 * I) + cols, scaled * by_gate, mask)
             tl.store(out.d_hidden + rows * (2 * I) + I + cols, scaled * by_up, mask)

@@ -33,6 +33,7 @@ class Right(NamedTuple):
     adapter: Any = None  # [E, RANK, N], dense, in the product's `ADAPTER_ORDER`
     # Of a quantised weight, whose tensors all lie as `[E, out, in]`: a factor for each `[E, out]`.
     row_scales: Any = None
+    gate: Any = None  # the first half of the columns, with the strides of `data`, which then holds the second
 
 
 class Product(NamedTuple):
@@ -213,6 +214,9 @@ def load_weights(operands: Operands, tile: Tile, depth: tl.tensor, P: tl.constex
         strides = operands.w.strides
         ks = (depth + tl.arange(0, P.BK))[:, None]
         cols, inside = tile_columns(tile, P)
+        if operands.w.gate is not None:
+            is_gate = tl.arange(0, P.BN)[None, :] < P.BN // 2
+            w, cols = tl.where(is_gate, operands.w.gate, w), tl.where(is_gate, cols, cols - P.N // 2)
         base = w + tl.cast(tile.expert, tl.int64) * strides[0]
         pointers = base + ks.to(tl.int64) * strides[1] + cols.to(tl.int64) * strides[2]
         return tl.load(pointers, below(ks, P.K, P.BK) & inside, other=0.0)

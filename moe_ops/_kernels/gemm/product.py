@@ -100,7 +100,7 @@ class Multiplication:
         may_expand: bool = True,
     ) -> None:
         self.run, self.rows, self.weight, self.layout, self.paired = run, rows, weight, layout, paired
-        *stack, self.depth, self.cols = weight.data.shape
+        (*stack, self.depth, _), self.cols = weight.data.shape, weight.cols
         self.experts = stack[0] if stack else 1
         self.summing = summing or weight.format.summing
         self.rank = padded_rank(weight.adapter) if weight.adapter else 0
@@ -116,6 +116,8 @@ class Multiplication:
             if not (self.expands and self.run.card.tma and width == 2 and self.encoded._stored_shape[2] % 8 == 0):
                 return None
             return "nk" if self.encoded.transposed else "kn"
+        if self.weight.gate is not None and not self.run.tma_reads(self.weight.gate.mT):
+            return None
         if self.run.tma_reads(self.weight.data.mT):
             return "nk"
         return "kn" if self.run.tma_reads(self.weight.data) else None
@@ -156,13 +158,13 @@ class Multiplication:
         )
 
     def arguments(self) -> dict[str, Any]:
-        data, bias, scales, _, adapter = self.weight
+        data, bias, scales, _, adapter, gate = self.weight
         if self.encoded is not None:
             right = encoded_operand(self.run, self.encoded)._replace(bias=self.run.dense(bias))
         else:
             # A lone matrix gets any stride that a descriptor accepts.
             strides = data.stride() if len(data.shape) == 3 else (16, *data.stride())
-            right = Right(data, strides, self.run.dense(bias), scales, _broadcast_strides(self.run, scales))
+            right = Right(data, strides, self.run.dense(bias), scales, _broadcast_strides(self.run, scales), gate=gate)
         if adapter is not None:
             assert self.rows.projected is not None
             right = right._replace(adapter=adapter.b)
@@ -176,6 +178,7 @@ class Multiplication:
         )
         tma_loads = tma_loads and not coding
         reads_weights = tma_loads and (order == "nk" or (order == "kn" and not self.paired))
+        reads_weights &= self.weight.gate is None  # a tile is one load, which no descriptor spreads over two tensors
         joined = reads_weights and self._joins(order)
         return Product(
             E=self.experts,

@@ -12,11 +12,12 @@ from .loader import Sources
 from .pipeline import Schedule
 from .stores import hopper_product_kernel, hopper_wgrad_kernel
 
+_ACTIVATING = "num_slots", "clamp", "A"
 # Each kernel, and the arguments that it takes as they are.
 _PRODUCTS = {
     "hopper_product": (hopper_product_kernel, ("out", "num_rows")),
-    "hopper_up_projection": (hopper_up_projection_kernel, ("weights", "hidden", "out", "num_rows", "num_slots", "A")),
-    "hopper_down_backward": (hopper_down_backward_kernel, ("hidden", "weights", "out", "num_slots", "A")),
+    "hopper_up_projection": (hopper_up_projection_kernel, ("weights", "hidden", "out", "num_rows", *_ACTIVATING)),
+    "hopper_down_backward": (hopper_down_backward_kernel, ("hidden", "weights", "out", *_ACTIVATING)),
 }
 
 
@@ -43,10 +44,11 @@ def launch_product(run: Runner, choice: Choice, arguments: dict[str, Any], produ
         TRANSPOSED=False,
         STAGES=choice.tiles.stages,
         RANK=product.RANK,
+        SPLIT=w.gate is not None,
     )
     right_stride = w.strides[2 if dense_depth else 1]
     sources = Sources(x.data, x.strides[0], x.slot_of_row, w.data, w.strides[0], right_stride, arguments["table"])
-    sources = sources._replace(projected=x.adapter, factor=w.adapter)
+    sources = sources._replace(projected=x.adapter, factor=w.adapter, gate=w.gate)
     given = {name: arguments[name] for name in names}
     given.update(sources=sources, left_rows=arguments["x_rows"], bias=w.bias)
     run.launch(kernel, given, [Config(run.card.sms, dict(S=schedule))])

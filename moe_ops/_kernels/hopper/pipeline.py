@@ -40,6 +40,8 @@ class Schedule(NamedTuple):
     STAGES: int
     # An adapter's padded rank. Its product is further steps of the same loop.
     RANK: int = 0
+    # Whether the two halves of a paired weight are two tensors.
+    SPLIT: bool = False
 
 
 class Place(NamedTuple):

@@ -7,7 +7,7 @@ from torch import Tensor
 from ..._plain.activations import Activation
 from ..._runtime.dtypes import sum_dtype
 from ..._runtime.runner import Config, Runner, block_for, cdiv
-from ..common.activation import Gradients, Patch, differentiate, load_gate_and_up
+from ..common.activation import Clamp, Gradients, Patch, activation_arguments, differentiate, load_gate_and_up
 from ..common.tiles import Slots, row_probs, sum_type
 
 
@@ -19,6 +19,7 @@ def activation_backward_kernel(
     out: Gradients,
     num_rows: tl.tensor,
     num_slots: tl.tensor,
+    clamp: Clamp,
     I: tl.constexpr,
     A: tl.constexpr,
     SUM: tl.constexpr,
@@ -36,7 +37,7 @@ def activation_backward_kernel(
             upstream = tl.zeros((BM, BN), SUM)
         else:
             upstream = tl.load(grad + rows * I + cols, live & (cols < I), other=0.0).to(SUM)
-        dots += differentiate(upstream, load_gate_and_up(hidden, patch, I, BN, A), weight, out, patch, I, A)
+        dots += differentiate(upstream, load_gate_and_up(hidden, patch, I, BN, A), weight, out, patch, clamp, I, A)
     if out.terms is not None:
         tl.store(out.terms + index, tl.sum(dots, 1), index < num_rows)
 
@@ -45,9 +46,10 @@ def new_gradients(run: Runner, hidden: Tensor, curve: Activation, wanted: Gradie
     """The tensors whose flag in `wanted` is set."""
     make, (num_rows, cols) = run.zeros if run.is_empty(hidden) else run.empty, hidden.shape
     return Gradients(
-        d_hidden=make((num_rows, cols), hidden.dtype) if wanted.d_hidden else None,
+        d_hidden=make((num_rows, cols // 2 if wanted.d_up else cols), hidden.dtype) if wanted.d_hidden else None,
         weighted=make((num_rows, cols // curve.inputs), hidden.dtype) if wanted.weighted else None,
         terms=make((num_rows, terms), sum_dtype(hidden.dtype)) if wanted.terms else None,
+        d_up=make((num_rows, cols // 2), hidden.dtype) if wanted.d_up else None,
     )
 
 
@@ -64,6 +66,7 @@ def differentiate_rows(
     out = new_gradients(run, hidden, curve, wanted)
     if not run.is_empty(hidden):
         arguments = dict(
+            activation_arguments(run, curve, hidden.dtype),
             grad=run.dense(grad),
             hidden=run.contiguous(hidden),
             weights=weights,
@@ -71,7 +74,6 @@ def differentiate_rows(
             num_rows=num_rows,
             num_slots=num_slots,
             I=width,
-            A=curve,
             SUM=sum_type(hidden.dtype),
         )
         cols = block_for(width, 256 if width % 1024 else 1024)
@@ -99,5 +101,5 @@ def activation_backward(
         (1, sum_dtype(hidden.dtype)),
     )
     return tuple(
-        run.empty((0, cols), dtype) if each is None else each for each, (cols, dtype) in zip(made, kinds, strict=True)
+        run.empty((0, cols), dtype) if each is None else each for each, (cols, dtype) in zip(made, kinds, strict=False)
     )

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ..._formats.operands import Adapted, LayerTargets, Maps, Mlps, Rows, Target, Weight
+from ..._formats.operands import Adapted, LayerTargets, LoRA, Maps, Mlps, Rows, Target, Weight
 from ..._runtime.runner import Runner
 from ..common.activation import Gradients
 from ..gemm.group_sum import group_sum
@@ -36,7 +36,16 @@ def _of_no_rows(run: Runner, x: Tensor, maps: Maps, mlps: Mlps, targets: LayerTa
         up=targets.up and run.zeros(_gradient_shape(mlps.up, targets.up), targets.up.dtype),
         down=targets.down and run.zeros(_gradient_shape(mlps.down, targets.down), targets.down.dtype),
         up_bias=targets.up_bias and run.zeros((experts, cols), targets.up_bias),
+        gate=targets.gate and run.zeros(_gradient_shape(mlps.up, targets.gate), targets.gate.dtype),
     )
+
+
+def _through_both(run: Runner, d_gate: Tensor, d_up: Tensor, weight: Weight) -> Multiplication:
+    """`d_gate @ w_gate + d_up @ w_up` in one reduction, as the second term has the form of an adapter's."""
+    assert weight.gate is not None
+    run.note("gate and up are separate weights, so up's part of the tokens' gradient is added as an adapter's is")
+    w_up = run.contiguous(weight.data.mT)
+    return Multiplication(run, Rows(d_gate, projected=d_up), Weight(weight.gate.mT, adapter=LoRA(w_up, w_up.mT)))
 
 
 def experts_backward(
@@ -60,11 +69,11 @@ def experts_backward(
         results = [*map(found.get, targets._fields), *(factors if adapted else ())]
         return tuple(run.empty((0,), grad.dtype) if each is None else each for each in results)
 
-    if run.is_empty(maps.row_of_slot, hidden):
+    if run.is_empty(hidden) or run.known(maps.num_slots(x) == 0):
         zeros = [each and run.zeros(each.stored_shape, each.dtype) for each in (of_up.a, of_up.b, of_down.a, of_down.b)]
         return in_order(_of_no_rows(run, x, maps, mlps, targets), zeros)
-    up, down, found = targets.up, targets.down, dict[str, Tensor | None]()
-    groups = Groups(run, maps.offsets, hidden.shape[0], with_queue=bool(up or down))
+    up, down, gate, found = targets.up, targets.down, targets.gate, dict[str, Tensor | None]()
+    groups = Groups(run, maps.offsets, hidden.shape[0], with_queue=bool(up or down or gate))
 
     def through_down(d_rows: Rows) -> Multiplication:
         return Multiplication(run, d_rows, mlps.down.transposed(), layout=mlps.activation.layout)
@@ -74,20 +83,22 @@ def experts_backward(
     if down:
         like_weighted = Rows(run.like((hidden.shape[0], mlps.down.data.shape[1]), hidden.dtype))
         readers.append(wgrad_problem(groups, down.ordered(d_rows, like_weighted), down.dtype))
-    if permutes_first(readers, run.card):
+    if not maps.are_sorted and permutes_first(readers, run.card):
         d_rows = permuted(run, grad, maps)
     d_inputs, _ = project(groups, d_rows, mlps.down.transposed())
+    goes_up = targets.x or up or gate or targets.up_bias or of_up.a or of_up.b
     wanted = Gradients(
-        d_hidden=targets.x or up or targets.up_bias or of_up.a or of_up.b,
+        d_hidden=goes_up,
         weighted=down or of_down.a,
         terms=targets.probs,
+        d_up=goes_up and mlps.up.gate is not None,
     )
-    d_hidden, weighted, terms = down_backward(
+    d_hidden, weighted, terms, d_up = down_backward(
         through_down(d_inputs),
         groups,
         hidden=hidden,
         weights=weights_of(run, probs, maps),
-        num_slots=x.shape[0] * maps.row_of_slot.shape[1],
+        num_slots=maps.num_slots(x),
         curve=mlps.activation,
         wanted=wanted,
     )
@@ -110,19 +121,26 @@ def experts_backward(
     rows, job = None, None
     if targets.x and run.is_empty(x):
         found["x"] = run.zeros(x.shape, targets.x)
+    elif targets.x and d_up is not None:
+        rows = multiply_groups(_through_both(run, d_hidden, d_up, mlps.up), groups, targets.x)
     elif targets.x:
         rows = multiply_groups(Multiplication(run, d_outputs, mlps.up.transposed()), groups, targets.x)
     if targets.probs:
         found["probs"] = run.empty(maps.row_of_slot.shape, targets.probs)
         job = SlotSums(terms, groups.offsets, found["probs"])
-    if rows is not None or job:
+    if maps.are_sorted:
+        found.setdefault("x", rows)
+    elif rows is not None or job:
         found.setdefault("x", combine(run, rows, maps.row_of_slot, job=job))
 
     if targets.up_bias:
         found["up_bias"] = group_sum(run, Rows(d_hidden), maps.offsets, targets.up_bias, None)
-    if up:
-        x_rows = maps.tokens(x)
-        if permutes_first([wgrad_problem(groups, up.ordered(Rows(d_hidden), x_rows), up.dtype)], run.card):
-            x_rows = permuted(run, x, maps)
-        found["up"] = sum_groups(groups, up.ordered(Rows(d_hidden), x_rows), up.dtype)
+    x_rows = maps.tokens(x)
+    parts = dict(up=(up, d_hidden if d_up is None else d_up), gate=(gate, d_hidden))
+    sides = {name: (target, Rows(d_part)) for name, (target, d_part) in parts.items() if target}
+    readers = [wgrad_problem(groups, target.ordered(left, x_rows), target.dtype) for target, left in sides.values()]
+    if not maps.are_sorted and permutes_first(readers, run.card):
+        x_rows = permuted(run, x, maps)
+    for name, (target, left) in sides.items():
+        found[name] = sum_groups(groups, target.ordered(left, x_rows), target.dtype)
     return in_order(found, factors)

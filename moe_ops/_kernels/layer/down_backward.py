@@ -6,7 +6,7 @@ from torch import Tensor
 
 from ..._plain.activations import Activation
 from ..._runtime.runner import cdiv
-from ..common.activation import Gradients, Patch, differentiate, load_gate_and_up
+from ..common.activation import Clamp, Gradients, Patch, activation_arguments, differentiate, load_gate_and_up
 from ..common.tiles import Slots, quarters, row_probs
 from ..gemm.grouped_mm import multiply_groups
 from ..gemm.loading import Left, Operands, Right, open_rows, open_weights
@@ -26,6 +26,7 @@ def down_backward_kernel(
     out: Gradients,
     x_rows: tl.tensor,
     num_slots: tl.tensor,
+    clamp: Clamp,
     P: tl.constexpr,
     A: tl.constexpr,
 ) -> None:
@@ -49,7 +50,8 @@ def down_backward_kernel(
             inputs = ahead
             if part < 3:
                 ahead = load_gate_and_up(hidden, Patch(rows, live, col + PART), P.N, PART, A)
-            dots += tl.sum(differentiate(parts[part].to(P.SUM), inputs, weight, out, Patch(rows, live, col), P.N, A), 1)
+            upstream = parts[part].to(P.SUM)
+            dots += tl.sum(differentiate(upstream, inputs, weight, out, Patch(rows, live, col), clamp, P.N, A), 1)
         if out.terms is not None:
             tl.store(out.terms + index.to(tl.int64) * COL_TILES + tile.col, dots, index < tile.end)
 
@@ -81,7 +83,7 @@ def down_backward(
         weights=weights,
         out=out,
         num_slots=num_slots,
-        A=curve,
+        **activation_arguments(run, curve, hidden.dtype),
     )
     product.launch(down_backward_kernel, choice, arguments)
     return out

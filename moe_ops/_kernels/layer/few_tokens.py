@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ..._formats.operands import LoRA, Mlps, Rows, padded_rank
 from ..._runtime.runner import Config, Runner, block_for, cdiv
-from ..common.activation import activate
+from ..common.activation import Clamp, activate, activation_arguments
 from ..common.tiles import alternate_columns, below, halves
 from ..gemm.loading import Left, Operands, Right, Tile, load_rows, tile_columns
 from ..gemm.product import Multiplication, multiply
@@ -108,6 +108,7 @@ def few_up_kernel(
     arrivals: tl.tensor,
     x_rows: tl.tensor,
     factors: Factors,
+    clamp: Clamp,
     P: tl.constexpr,
     A: tl.constexpr,
     F: tl.constexpr,
@@ -129,9 +130,8 @@ def few_up_kernel(
             gate, up = halves(total) if P.PAIRED else alternate_columns(total)
         I: tl.constexpr = P.N if A.layout == "ungated" else P.N // 2
         cols = (tile.col * gate.shape[1] + tl.arange(0, gate.shape[1]))[None, :]
-        tl.store(
-            out + slots.to(tl.int64)[:, None] * I + cols, activate(gate, up, A)[0], tile.live[:, None] & (cols < I)
-        )
+        pointers = out + slots.to(tl.int64)[:, None] * I + cols
+        tl.store(pointers, activate(gate, up, clamp, A)[0], tile.live[:, None] & (cols < I))
     for piece in range(tl.program_id(0), F.SLICES, tl.num_programs(0)):
         tl.store(arrivals + piece, 0)
 
@@ -215,7 +215,8 @@ def few_tokens(run: Runner, x: Tensor, expert_ids: Tensor, probs: Tensor, mlps: 
     few = Few(top_k, FEW_TOKENS, block_for(FEW_TOKENS * top_k, FEW_SLOTS), cdiv(width, down_choice.tiles.cols))
 
     arrivals = run.empty((few.SLICES,), torch.int32)
-    arguments = dict(up.arguments(), ids=ids, out=activated, arrivals=arrivals, A=mlps.activation, F=few, **of_up)
+    arguments = dict(up.arguments(), ids=ids, out=activated, arrivals=arrivals, F=few, **of_up)
+    arguments.update(activation_arguments(run, mlps.activation, x.dtype))
     run.launch(few_up_kernel, arguments, _configs(up, up_choice, num_slots))
     out = run.empty((tokens, width), x.dtype)
     combined = Combined(run.empty((num_slots, width), x.dtype), arrivals, run.contiguous(probs), out)

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from ..._formats.operands import Maps, Mlps, Rows
 from ..._runtime.runner import Runner
-from ..common.activation import activate
+from ..common.activation import Clamp, activate, activation_arguments
 from ..common.tiles import Output, Slots, alternate_columns, halves, open_output, row_probs, store_rows
 from ..gemm.adapted import kept
 from ..gemm.grouped_mm import multiply_groups
@@ -31,6 +31,7 @@ def up_projection_kernel(
     x_rows: tl.tensor,
     num_rows: tl.tensor,
     num_slots: tl.tensor,
+    clamp: Clamp,
     P: tl.constexpr,
     A: tl.constexpr,
 ) -> None:
@@ -55,12 +56,12 @@ def up_projection_kernel(
 
         weight = row_probs(weights, first + tl.arange(0, P.BM), end, num_slots, P.SUM)
         if A.layout == "ungated":
-            store_rows(output, activate(low, low, A)[0] * weight, first, end, tile.col * P.BN)
-            store_rows(output, activate(high, high, A)[0] * weight, first, end, tile.col * P.BN + HALF)
+            store_rows(output, activate(low, low, clamp, A)[0] * weight, first, end, tile.col * P.BN)
+            store_rows(output, activate(high, high, clamp, A)[0] * weight, first, end, tile.col * P.BN + HALF)
         else:
             if not P.PAIRED:
                 low, high = alternate_columns(total)
-            store_rows(output, activate(low, high, A)[0] * weight, first, end, tile.col * HALF)
+            store_rows(output, activate(low, high, clamp, A)[0] * weight, first, end, tile.col * HALF)
 
     if hidden is not None:
         for spare in range(tl.load(table + 1) + 16 * tl.program_id(0), num_rows, 16 * tl.num_programs(0)):
@@ -69,8 +70,10 @@ def up_projection_kernel(
 
 
 def up_product(run: Runner, rows: Rows, mlps: Mlps, *, may_expand: bool = True) -> Multiplication:
-    layout = mlps.activation.layout
-    return Multiplication(run, rows, mlps.up, layout=layout, paired=layout == "halves", may_expand=may_expand)
+    layout, up = mlps.activation.layout, mlps.up
+    if up.gate is not None:  # the two share their strides
+        up = up._replace(data=run.contiguous(up.data.mT).mT, gate=run.contiguous(up.gate.mT).mT)
+    return Multiplication(run, rows, up, layout=layout, paired=layout == "halves", may_expand=may_expand)
 
 
 def permuted(run: Runner, tokens: Tensor, maps: Maps) -> Rows:
@@ -92,21 +95,21 @@ def experts(
     transposed: bool = False,
 ) -> tuple[Tensor | None, ...]:
     """The layer's output, the pre-activation if `save` asks for it, and what is kept of adapters if there are any."""
-    num_rows, (_, inner, width) = maps.slot_of_row.shape[0], mlps.down.data.shape
-    hidden_shape = (num_rows if save else 0, mlps.up.data.shape[2])
+    num_rows, (_, inner, width) = maps.num_rows(x), mlps.down.data.shape
+    hidden_shape = (num_rows if save else 0, mlps.up.cols)
     packed, (up_weight, down_weight) = pack(run, (mlps.up, mlps.down), x.dtype, transposed)
     mlps = Mlps(up_weight, mlps.activation, down_weight)
 
     def of_adapters(*projected: Tensor | None) -> tuple[Tensor, ...]:
         return kept(run, packed, projected, like=run.like(hidden_shape, x.dtype), transposed=transposed)
 
-    if run.is_empty(maps.row_of_slot, maps.slot_of_row):
+    if run.known(num_rows == 0) or run.known(maps.num_slots(x) == 0):
         return run.zeros((x.shape[0], width), x.dtype), run.zeros(hidden_shape, x.dtype), *of_adapters(None, None)
 
     tokens = maps.tokens(x)
-    if permutes_first([up_product(run, tokens, mlps).problem("up_projection")], run.card):
+    if not maps.are_sorted and permutes_first([up_product(run, tokens, mlps).problem("up_projection")], run.card):
         tokens = permuted(run, x, maps)
-    groups, num_slots = Groups(run, maps.offsets, num_rows), x.shape[0] * maps.row_of_slot.shape[1]
+    groups, num_slots = Groups(run, maps.offsets, num_rows), maps.num_slots(x)
     up = up_product(run, project(groups, tokens, mlps.up)[0], mlps)
     choice = choose(run, up.problem("up_projection"))
     table = groups.table(choice.tiles.rows)
@@ -119,7 +122,7 @@ def experts(
         out=activated,
         num_rows=num_rows,
         num_slots=num_slots,
-        A=mlps.activation,
+        **activation_arguments(run, mlps.activation, x.dtype),
     )
     samples = groups.samples(choice.tiles.rows)
     up.launch(up_projection_kernel, choice, arguments, tma_store=run.tma_reads(activated), samples=samples)
@@ -129,5 +132,5 @@ def experts(
     weights = weights_of(run, late_probs if save and mlps.down.adapter else None, maps)
     inputs, weighted = project(groups, Rows(activated), mlps.down, weights=weights, num_slots=num_slots)
     rows = multiply_groups(Multiplication(run, inputs, mlps.down), groups, x.dtype)
-    out = unpermute(run, rows, maps.row_of_slot, late_probs)
+    out = rows if maps.are_sorted else unpermute(run, rows, maps.row_of_slot, late_probs)
     return out, hidden, *(of_adapters(up.rows.projected, weighted) if save else of_adapters(None, None))

@@ -10,7 +10,7 @@ from torch import Tensor
 from ..._formats.fp8 import WHOLE, count_blocks
 from ..._plain.activations import Activation
 from ..._runtime.runner import Config, Runner, block_for, cdiv
-from ..common.activation import Patch, activate, load_gate_and_up
+from ..common.activation import Clamp, Patch, activate, activation_arguments, load_gate_and_up
 from ..common.fp8 import narrow
 
 
@@ -40,7 +40,7 @@ def to_fp8(values: tl.tensor, scale: tl.tensor, DTYPE: tl.constexpr) -> tl.tenso
 
 @triton.jit
 def _load_values(
-    x: tl.tensor, strides: tl.tuple, patch: Patch, N: tl.constexpr, BN: tl.constexpr, A: tl.constexpr
+    x: tl.tensor, strides: tl.tuple, patch: Patch, clamp: Clamp, N: tl.constexpr, BN: tl.constexpr, A: tl.constexpr
 ) -> tl.tensor:
     """A tile in fp32, with zeros outside the matrix: every activation maps zeros to zero."""
     if A is None:
@@ -50,7 +50,7 @@ def _load_values(
         return tl.load(pointers, live & (cols < N), other=0.0).to(tl.float32)
     else:
         gate, up = load_gate_and_up(x, patch, N, BN, A)
-        return activate(gate.to(tl.float32), up.to(tl.float32), A)[0]
+        return activate(gate.to(tl.float32), up.to(tl.float32), clamp, A)[0]
 
 
 @triton.jit(do_not_specialize=["num_rows", "block_rows", "scale_rows"])
@@ -65,6 +65,7 @@ def quantize_kernel(
     scale_rows: tl.tensor,
     strides: tl.tuple,
     q_strides: tl.tuple,
+    clamp: Clamp,
     N: tl.constexpr,
     E: tl.constexpr,
     BLOCK_COLS: tl.constexpr,
@@ -97,7 +98,7 @@ def quantize_kernel(
     keys = (matrix * scale_rows + key_rows // block_rows) * SCALE_COLS + key_cols // BLOCK_COLS
     keyed = (key_rows < num_rows) & (key_cols < N)
     if SPAN <= BN:
-        values = _load_values(source, strides, Patch(rows, live, start), N, BN, A)
+        values = _load_values(source, strides, Patch(rows, live, start), clamp, N, BN, A)
 
     if peaks is not None and q is not None:
         peak = tl.load(peaks + keys, keyed, other=0).to(tl.float32, bitcast=True)
@@ -107,7 +108,7 @@ def quantize_kernel(
         else:
             peak = tl.zeros((BM, BN), tl.float32)
             for step in range(0, SPAN, BN):
-                part = _load_values(source, strides, Patch(rows, live, start + step), N, BN, A)
+                part = _load_values(source, strides, Patch(rows, live, start + step), clamp, N, BN, A)
                 peak = tl.maximum(peak, magnitudes(part))
         if SHARED_COLS:
             peak = tl.max(peak, 1, keep_dims=True)
@@ -123,7 +124,7 @@ def quantize_kernel(
         tl.store(scales + keys, scale, keyed & (key_rows % block_rows == 0) & (key_cols % BLOCK_COLS == 0))
         for step in range(0, SPAN, BN):
             if SPAN > BN:
-                part = _load_values(source, strides, Patch(rows, live, start + step), N, BN, A)
+                part = _load_values(source, strides, Patch(rows, live, start + step), clamp, N, BN, A)
             else:
                 part = values
             cols = (start + step + tl.arange(0, BN))[None, :]
@@ -188,7 +189,7 @@ def quantize(
         BLOCK_COLS=block_cols or width,
         TRANSPOSED=transposed,
         LARGEST=torch.finfo(dtype).max,
-        A=curve,
+        **(dict(A=None, clamp=None) if curve is None else activation_arguments(run, curve, torch.float32)),
     )
 
     def configs(tiles: dict[str, Any]) -> list[Config]:

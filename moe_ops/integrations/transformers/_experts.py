@@ -17,12 +17,13 @@ from ..._ops.adapters import adapters_of
 from ..._ops.checks import Checks
 from ..._ops.layer import Options, run_layer
 from ..._plain.activations import ACTIVATIONS
+from ._gates import swiglu_variant
 from ._packed import has_plain_fp8_gate
 from ._peft import fuse_adapters
 from ._weights import parameters_of
 
 # Exact types, and exact methods below: a subclass or an override may compute anything.
-_CURVES = {
+_CURVES: dict[type, str] = {
     nn.SiLU: "silu",
     nn.ReLU: "relu",
     activations.SiLUActivation: "silu",
@@ -49,20 +50,19 @@ def register(name: str = "moe_ops", *, fp8: str | None = None) -> None:
     fuse_adapters(name)
 
 
-def _named_activation(module: Any) -> str | None:
-    """The name under which `experts` fuses the module's activation, if it is one of those."""
-    layout = "ungated"
-    if module.has_gate:
-        if "_apply_gate" in module.__dict__:
-            return None
-        gate = type(module)._apply_gate
-        if gate is _GPT_OSS_GATE:
-            return "swiglu_oss"
-        if gate is not _DEFAULT_GATE and not has_plain_fp8_gate(module):
-            return None
-        layout = "halves"
-    curve = "silu" if module.act_fn is F.silu else _CURVES.get(type(module.act_fn))
-    return None if curve is None else _NAMES.get((curve, layout))
+def _named_activation(module: Any) -> dict[str, Any] | None:
+    """The keywords with which `experts` fuses the module's activation, if it is one of those."""
+    if module.has_gate and "_apply_gate" in module.__dict__:
+        return None
+    gate = type(module)._apply_gate if module.has_gate else None
+    if gate is _GPT_OSS_GATE:
+        return {"activation": "swiglu_oss", "alpha": module.alpha, "limit": module.limit}
+    act_fn = getattr(module, "act_fn", None)
+    curve = "silu" if act_fn is F.silu else _CURVES.get(type(act_fn))
+    if module.has_gate and gate is not _DEFAULT_GATE and not has_plain_fp8_gate(module):
+        return swiglu_variant(module, has_silu=curve == "silu")
+    name = None if curve is None else _NAMES.get((curve, "halves" if module.has_gate else "ungated"))
+    return None if name is None else {"activation": name}
 
 
 def _forward(
@@ -79,19 +79,17 @@ def _forward(
     w_up, w_down, up_bias, down_bias = parameters
 
     normalises = getattr(module, "has_post_expert_norm", False)
-    name = None if normalises else _named_activation(module)
-    if name is not None:
-        clamp = {"alpha": module.alpha, "limit": module.limit} if name == "swiglu_oss" else {}
+    named = None if normalises else _named_activation(module)
+    if named is not None:
         layer = (hidden_states, top_k_index, top_k_weights, w_up, w_down)
         y = functions.experts(
             *layer,
-            activation=name,
             up_bias=up_bias,
             down_bias=down_bias,
             fp8=fp8,
             up_lora=up_lora,
             down_lora=down_lora,
-            **clamp,
+            **named,
         )
         return y.to(hidden_states.dtype)
 
