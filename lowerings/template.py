@@ -90,10 +90,11 @@ def _use(name: str, value: Any, used: dict[str, Any]) -> None:
 
 @functools.cache
 def _globals_of(kernel: Any) -> dict[str, Any]:
-    """The device functions and the named tuples that a kernel names."""
+    """The device functions, constants and named tuples that a kernel names."""
     names = (node.id for node in ast.walk(_parse(kernel)) if isinstance(node, ast.Name))
     found = {name: kernel.fn.__globals__.get(name) for name in names}
-    return {name: each for name, each in found.items() if isinstance(each, KernelInterface) or hasattr(each, "_fields")}
+    kinds = KernelInterface, tl.constexpr
+    return {name: each for name, each in found.items() if isinstance(each, kinds) or hasattr(each, "_fields")}
 
 
 def _use_globals_of(kernel: Any, used: dict[str, Any]) -> None:
@@ -105,6 +106,8 @@ def _use_globals_of(kernel: Any, used: dict[str, Any]) -> None:
 def _definition(name: str, value: Any) -> str:
     if isinstance(value, KernelInterface):
         return ast.unparse(_parse(value))
+    if isinstance(value, tl.constexpr):
+        return f"{name} = tl.constexpr({value.value!r})"
     return f"{name} = namedtuple({name!r}, {value._fields!r})"
 
 

@@ -233,7 +233,7 @@ def permutes_first(readers: Sequence[Problem], card: Card) -> bool:
 def choose(run: Runner, problem: Problem) -> Choice:
     """`select` for a program: the choice goes on record for `explain`, and has variants only if they would be timed."""
     choice = select(problem, run.card)
-    rows, cols, depth, warps, stages, _, _ = choice.tiles
+    rows, cols, depth, warps, stages, *_ = choice.tiles
     adapter = f", with an adapter of rank {problem.rank}" if problem.rank else ""
     if problem.encoding:
         adapter += f", in {problem.encoding}{'' if problem.decodes else ' through a scratch buffer'}"

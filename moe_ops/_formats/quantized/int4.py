@@ -13,7 +13,7 @@ from .quantized import Quantized
 if TYPE_CHECKING:
     import triton.language as tl
 
-    from ..._kernels.common.codes import bf16_pairs, nibble_pairs
+    from ..._kernels.common.codes import whole_tile
 
 
 class Int4(Quantized):
@@ -35,5 +35,4 @@ class Int4(Quantized):
 
     @staticmethod
     def tile_values(stored: tl.tensor) -> tl.tensor:
-        # The last place of 128 in bf16 is 1, so a code in its mantissa adds to it.
-        return bf16_pairs(nibble_pairs(stored) | 0x43004300) - tl.full((), 136.0, tl.bfloat16)
+        return whole_tile(stored) - tl.full((), 136.0, tl.bfloat16)

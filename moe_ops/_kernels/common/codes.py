@@ -1,51 +1,98 @@
-"""From bytes of 4-bit codes to bf16, both codes of a byte at once. A quantised format has these names in scope."""
+"""From bytes of 4-bit codes to their values. A quantised format has these names in scope.
+
+On a GPU each decoder is PTX that takes four bytes in one register. The interpreter runs no PTX, so it gets the same
+step in Triton's own operations.
+"""
 
 import triton
 import triton.language as tl
 
+from ..._formats.quantized.nf4 import LEVELS
 from ..._runtime.devices import interpreting
 from .fp8 import widen  # noqa: F401
 
 
-@triton.jit
-def nibble_pairs(stored: tl.tensor) -> tl.tensor:
-    """Each byte's low nibble in the low half of a word, and its high one in the high half."""
-    return (stored.to(tl.uint32) * 0x1001) & 0x000F000F
+def _word_for_each_byte(shift: str, selectors: tuple[int, ...], finish: str) -> tl.constexpr:
+    """Each word takes its bytes from `$4` and from a copy moved by a nibble. Adding 8 to a selector takes the sign."""
+    words = (f"prmt.b32 ${n}, moved, $4, {each:#x}; {finish.format(f'${n}')}" for n, each in enumerate(selectors))
+    return tl.constexpr(f"{{ .reg .b32 moved; {shift}.b32 moved, $4, 4; {' '.join(words)} }}")
 
 
-@triton.jit
-def bf16_pairs(words: tl.tensor) -> tl.tensor:
-    """The halves of each word side by side, the low one first."""
-    pairs = tl.join(words.to(tl.uint16), (words >> 16).to(tl.uint16))
-    return tl.reshape(pairs, (words.shape[0], 2 * words.shape[1])).to(tl.bfloat16, bitcast=True)
+def _shuffles(levels: tuple[float, ...]) -> tl.constexpr:
+    """Each lane holds a level, which a shuffle fetches. That reads five bits, so a warp holds the table twice."""
+    lines = [".reg .b32 lane, level, code; .reg .pred own; mov.u32 lane, %laneid; and.b32 lane, lane, 15;"]
+    for place, level in enumerate(levels):
+        lines.append(f"setp.eq.u32 own, lane, {place}; selp.f32 level, {level}, {'level' if place else 0.0}, own;")
+    for output, shift in enumerate((0, 8, 16, 24, 4, 12, 20, 28)):
+        lines.append(f"shr.b32 code, $8, {shift}; shfl.sync.idx.b32 ${output}, level, code, 31, 0xffffffff;")
+    return tl.constexpr(f"{{ {' '.join(lines)} }}")
 
 
-@triton.jit
-def e2m1_tile(stored: tl.tensor) -> tl.tensor:
-    """One product moves the sign to bf16's, and the rest to the end of its exponent, whose bias is 126 more."""
-    return bf16_pairs((nibble_pairs(stored) * 0x1040) & 0x81C081C0) * tl.full((), 2.0**126, tl.bfloat16)
+_E2M1 = _word_for_each_byte(
+    "shl", (0xC480, 0xD591, 0xE6A2, 0xF7B3), "shl.b32 {0}, {0}, 2; and.b32 {0}, {0}, 0x81C081C0;"
+)
+_WHOLE = _word_for_each_byte("shr", (0x44, 0x1155, 0x2266, 0x3377), "lop3.b32 {0}, {0}, 0x000F000F, 0x43004300, 0xEA;")
+_NF4, _NF4_LEVELS = _shuffles(LEVELS), tl.constexpr(LEVELS)
 
 
-# A table of 16 entries is computed at `table_places(codes)`, and read with `look_up`. On a GPU each lane of a warp
-# computes one entry, and a shuffle fetches it. The interpreter has no lanes, so there each code computes its own.
 if interpreting():
 
     @triton.jit
-    def table_places(codes: tl.tensor) -> tl.tensor:
-        return codes
+    def _e2m1_words(stored: tl.tensor) -> tl.tensor:
+        return ((stored.to(tl.uint32) * 0x1001 & 0x000F000F) * 0x1040) & 0x81C081C0
 
     @triton.jit
-    def look_up(entries: tl.tensor, codes: tl.tensor) -> tl.tensor:
-        return entries
+    def _whole_words(stored: tl.tensor) -> tl.tensor:
+        return stored.to(tl.uint32) * 0x1001 & 0x000F000F | 0x43004300
+
+    @triton.jit
+    def _nf4_levels(stored: tl.tensor) -> tl.tuple:
+        low, high = tl.zeros(stored.shape, tl.float32), tl.zeros(stored.shape, tl.float32)
+        for code in tl.static_range(16):
+            low = tl.where(stored & 15 == code, _NF4_LEVELS[code], low)
+            high = tl.where(stored >> 4 == code, _NF4_LEVELS[code], high)
+        return low, high
 
 else:
 
     @triton.jit
-    def table_places(codes: tl.tensor) -> tl.tensor:
-        return tl.inline_asm_elementwise("mov.u32 $0, %laneid;", "=r", [], tl.int32, True, 1)
+    def _e2m1_words(stored: tl.tensor) -> tl.tensor:
+        return tl.inline_asm_elementwise(_E2M1, "=r,=r,=r,=r,r", [stored], tl.uint32, True, 4)
 
     @triton.jit
-    def look_up(entries: tl.tensor, codes: tl.tensor) -> tl.tensor:
-        """Only a code's low four bits count: a shuffle reads five, and a warp holds the table twice."""
-        SHUFFLE: tl.constexpr = "shfl.sync.idx.b32 $0, $1, $2, 31, 0xffffffff;"
-        return tl.inline_asm_elementwise(SHUFFLE, "=f,f,r", [entries, codes], tl.float32, True, 1)
+    def _whole_words(stored: tl.tensor) -> tl.tensor:
+        return tl.inline_asm_elementwise(_WHOLE, "=r,=r,=r,=r,r", [stored], tl.uint32, True, 4)
+
+    @triton.jit
+    def _nf4_levels(stored: tl.tensor) -> tl.tuple:
+        OUTPUTS: tl.constexpr = "=f,=f,=f,=f,=f,=f,=f,=f,r"
+        return tl.inline_asm_elementwise(_NF4, OUTPUTS, [stored], (tl.float32, tl.float32), True, 4)
+
+
+@triton.jit
+def _side_by_side(first: tl.tensor, second: tl.tensor) -> tl.tensor:
+    return tl.reshape(tl.join(first, second), (first.shape[0], 2 * first.shape[1]))
+
+
+@triton.jit
+def _bf16_pairs(words: tl.tensor) -> tl.tensor:
+    return _side_by_side(words.to(tl.uint16), (words >> 16).to(tl.uint16)).to(tl.bfloat16, bitcast=True)
+
+
+@triton.jit
+def e2m1_tile(stored: tl.tensor) -> tl.tensor:
+    """Low nibble first. A code's sign becomes bf16's, and the rest the end of its exponent, whose bias is 126 more."""
+    return _bf16_pairs(_e2m1_words(stored)) * tl.full((), 2.0**126, tl.bfloat16)
+
+
+@triton.jit
+def whole_tile(stored: tl.tensor) -> tl.tensor:
+    """128 more than each code, low nibble first: the last place of 128 in bf16 is 1."""
+    return _bf16_pairs(_whole_words(stored))
+
+
+@triton.jit
+def nf4_tile(stored: tl.tensor) -> tl.tensor:
+    """In fp32, high nibble first."""
+    low, high = _nf4_levels(stored)
+    return _side_by_side(high, low)

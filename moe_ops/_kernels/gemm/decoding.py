@@ -70,6 +70,28 @@ def decode_block(
 
 
 @triton.jit
+def _dealt(tile: tl.tensor, P: tl.constexpr) -> tl.tensor:
+    """Reorders the columns so that each thread's part of the operand is runs of `RUN` neighbours in `tile`.
+
+    For a warp's product, Triton deals eight 4-bit weights to each of four threads in turn. A sum may take its terms in
+    any order, so if both operands are reordered alike, a thread reads 16 bytes at once, and decodes one scale for them.
+    """
+    runs = tl.reshape(tile, (tile.shape[0], tile.shape[1] // (4 * P.RUN), 4, P.RUN // 8, 8))
+    return tl.reshape(tl.permute(runs, (0, 1, 3, 2, 4)), tile.shape)
+
+
+@triton.jit
+def _dealt_rows(operands: Operands, tile: Tile, depth: tl.tensor, P: tl.constexpr) -> tl.tensor:
+    """What `_dealt` would make of `load_rows`."""
+    WORDS: tl.constexpr = P.RUN // 8
+    strides, places = operands.x.strides, tl.arange(0, P.BK)
+    words = places // (4 * P.RUN) * (4 * WORDS) + places // 8 % 4 * WORDS + places // 32 % WORDS
+    ks = (depth + tl.max_contiguous(tl.multiple_of(8 * words + places % 8, 8), 8))[None, :]
+    pointers = operands.left + tile.sources.to(tl.int64)[:, None] * strides[0] + ks.to(tl.int64) * strides[1]
+    return tl.load(pointers, tile.live[:, None] & below(ks, P.K, P.BK), other=0.0)
+
+
+@triton.jit
 def multiply_decoding(operands: Operands, tile: Tile, P: tl.constexpr) -> tl.tensor:
     """A tile of `x @ w`."""
     DTYPE: tl.constexpr = operands.x.data.dtype.element_ty
@@ -90,8 +112,11 @@ def multiply_decoding(operands: Operands, tile: Tile, P: tl.constexpr) -> tl.ten
         total = tl.zeros((P.BN, P.BM), P.SUM)
         for step in range(STEPS):
             left = decode_block(operands.w, expert, rows, live, step, P.BK, DTYPE, False, P)
-            right = tl.trans(load_rows(operands, tile, step * P.BK, P))
-            total = tl.dot(left, right, total, input_precision=P.PRECISION, out_dtype=P.SUM)
+            if P.RUN:
+                left, right = _dealt(left, P), _dealt_rows(operands, tile, step * P.BK, P)
+            else:
+                right = load_rows(operands, tile, step * P.BK, P)
+            total = tl.dot(left, tl.trans(right), total, input_precision=P.PRECISION, out_dtype=P.SUM)
         if operands.w.row_scales is not None:
             total *= _row_factors(operands.w, expert, rows, live, P).to(P.SUM)
         return tl.trans(total)

@@ -71,6 +71,8 @@ class Product(NamedTuple):
     BLOCK_ROWS: int = 0
     BLOCK_COLS: int = 0
     BACK: bool = False
+    # The neighbouring weights that each thread decodes, or 0 to take them as the tensor cores deal them.
+    RUN: int = 0
     # The strides of its data, its scales and its rows' factors, which Triton 3.6 could lose in a nested tuple.
     DATA_EXPERT: int = 0
     DATA_ROW: int = 0

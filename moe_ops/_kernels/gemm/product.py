@@ -188,7 +188,8 @@ class Multiplication:
             X_LOAD="tma" if tma_loads and self.rows.slot_of_row is None and self.run.tma_reads(x) else "pointers",
             W_LOAD=f"tma_{order}" if reads_weights else "pointers",
             PAIRED=self.paired,
-            TMA_STORE=tma_store,
+            # Making a descriptor would take one of many small programs longer than its stores.
+            TMA_STORE=tma_store and tiles.residents <= 4,
             SUM=sum_type(x.dtype),
             PRECISION="promoted" if self.summing == "promoted" and not widens else precision(x.dtype),
             WIDEN=widens,
@@ -202,6 +203,7 @@ class Multiplication:
             RANK=self.rank,
             JOINED=joined,
             ADAPTER_ORDER=self._adapter_order(),
+            RUN=tiles.run,
             **coding,
         )
 

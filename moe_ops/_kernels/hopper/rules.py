@@ -54,7 +54,11 @@ def hand_scheduled(problem: Problem, card: Card) -> Choice | str:
         return ""
     if problem.summing == "blockwise":
         reason = "two warpgroups take turns to multiply and to scale"
-        choice = Choice("block_mm", Tiles(128, 256, 128, 4, 4), reason, hand_scheduled=True)
+        choice = Choice(
+            "block_mm", Tiles(128, 256, 128, 4, 4 if problem.out_width == 2 else 3), reason, hand_scheduled=True
+        )
+        if problem.cols * problem.out_width % 16:
+            return _obstacle(problem, card) or "TMA cannot write the result"
         return _obstacle(problem, card) or (choice if problem.other_order == "nk" else "its reduction is not dense")
     if problem.width != 2:
         return ""
