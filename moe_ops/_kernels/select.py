@@ -129,18 +129,32 @@ def window_experts(experts: int, expert_bytes: int) -> int:
     return cdiv(experts, cdiv(experts, max(1, _SCRATCH_BYTES // expert_bytes)))
 
 
+def _streaming_tiles(problem: Problem, card: Card, rows: int) -> Tiles:
+    """Tiles of two warps, whose products take both operands from registers, and of which many share an SM.
+
+    A step reads 128 bytes or more of each weight's row, unless the reduction is too short for such steps.
+    """
+    packed, long = FORMATS[problem.encoding or ""].packing > 1, problem.depth >= 1024
+    depth = block_for(problem.depth, 256 if long else 128, 32)
+    cols = (64 if rows == 8 else 128) if packed else 32 if long else 64
+    stages = 3 if long or not _is_roomy(card) else 4
+    # More programs than can run at once let the card even out their ends.
+    return Tiles(rows, cols, depth, 2, stages, residents=32, run=32 if packed and depth >= 128 else 0)
+
+
 def _decoding(problem: Problem, card: Card) -> Choice:
     """Each tile of rows decodes the weight again, so one should hold a whole group, of a size that varies."""
     few, roomy, width = problem.kind.startswith("few_"), _is_roomy(card), problem.width
     rows = 16 if few else block_for(3 * problem.group_rows // 2, 128 if width == 2 else 32, 16)
     if width > 2:
         tiles = Tiles(rows, 32, 32, 4, 2, residents=2)
+    elif rows <= 32 and problem.decodes == "nk":
+        tiles = _streaming_tiles(problem, card, 8 if few and problem.group_rows <= 4 else rows)
     elif rows <= 32:
-        # At 4 bits, a shallower step would have too few bytes of scales for Triton to load them ahead.
-        deep = problem.decodes == "nk" and FORMATS[problem.encoding or ""].packing > 1 and rows == 16
-        tiles = Tiles(rows, 64, 256 if deep else 128, 4, 3 if deep else 4, residents=4 if roomy else 2)
+        tiles = Tiles(rows, 64, 128, 4, 4, residents=4 if roomy else 2)
     elif problem.decodes == "nk":
-        tiles = Tiles(rows, 128, 64, 4 if roomy else 8, 4, residents=2 if roomy else 1)
+        deep = roomy and rows == 64
+        tiles = Tiles(rows, 128, 128 if deep else 64, 4 if roomy else 8, 3 if deep else 4, residents=2 if roomy else 1)
     else:
         tiles = Tiles(rows, 128, 64, 4 if roomy else 8, 3, residents=2 if roomy else 1)
     tiles = tiles._replace(cols=_narrowed(tiles.cols, problem.cols), depth=block_for(problem.depth, tiles.depth, 32))

@@ -6,6 +6,7 @@ kernel for each tile shape and set of dtypes. Capabilities such as `90` select c
 """
 
 import os
+import re
 import sys
 
 os.environ["TRITON_INTERPRET"] = "0"
@@ -136,6 +137,13 @@ def variant_of(launch):
     return name_of(launch), launch.config.warps, launch.config.stages, dtypes, *settings
 
 
+def races(binary):
+    """Whether a loop goes on while Hopper's tensor cores still read an operand from registers: see `tiles.finished`."""
+    code = binary.asm.get("ttgir", "")
+    products = re.findall(r"(%\S+) = ttng.warp_group_dot [^\n]*: tensor<", code)
+    return any(re.search(rf"warp_group_dot_wait {re.escape(each)}\b[^\n]*pendings = [1-9]", code) for each in products)
+
+
 def main(arguments):
     quick = "--quick" in arguments
     if quick:  # these take much of the time, and change nothing that is checked
@@ -153,9 +161,10 @@ def main(arguments):
                 seen.add(variant_of(launch))
                 binary = compile_for(card, launch)
                 fits = binary.metadata.shared <= card.shared_memory
-                failures += not fits
+                verdict = "RACES" if races(binary) else "fits" if fits else "TOO LARGE"
+                failures += verdict != "fits"
                 print(
-                    f"sm_{capability} {'fits' if fits else 'TOO LARGE'}: {title}: {name_of(launch)}:",
+                    f"sm_{capability} {verdict}: {title}: {name_of(launch)}:",
                     f"{launch.config.stages} stages, {binary.metadata.shared} bytes",
                     *(word for word in FEATURES if word in binary.asm["ptx"]),
                     flush=True,

@@ -1,15 +1,15 @@
 """From bytes of 4-bit codes to their values. A quantised format has these names in scope.
 
-On a GPU each decoder is PTX that takes four bytes in one register. The interpreter runs no PTX, so it gets the same
-step in Triton's own operations.
+On a GPU each decoder is PTX that takes four bytes in one register. The interpreter gets the same step in Triton's own
+operations.
 """
 
 import triton
 import triton.language as tl
 
 from ..._formats.quantized.nf4 import LEVELS
-from ..._runtime.devices import interpreting
 from .fp8 import widen  # noqa: F401
+from .tiles import HAS_PTX
 
 
 def _word_for_each_byte(shift: str, selectors: tuple[int, ...], finish: str) -> tl.constexpr:
@@ -35,40 +35,6 @@ _WHOLE = _word_for_each_byte("shr", (0x44, 0x1155, 0x2266, 0x3377), "lop3.b32 {0
 _NF4, _NF4_LEVELS = _shuffles(LEVELS), tl.constexpr(LEVELS)
 
 
-if interpreting():
-
-    @triton.jit
-    def _e2m1_words(stored: tl.tensor) -> tl.tensor:
-        return ((stored.to(tl.uint32) * 0x1001 & 0x000F000F) * 0x1040) & 0x81C081C0
-
-    @triton.jit
-    def _whole_words(stored: tl.tensor) -> tl.tensor:
-        return stored.to(tl.uint32) * 0x1001 & 0x000F000F | 0x43004300
-
-    @triton.jit
-    def _nf4_levels(stored: tl.tensor) -> tl.tuple:
-        low, high = tl.zeros(stored.shape, tl.float32), tl.zeros(stored.shape, tl.float32)
-        for code in tl.static_range(16):
-            low = tl.where(stored & 15 == code, _NF4_LEVELS[code], low)
-            high = tl.where(stored >> 4 == code, _NF4_LEVELS[code], high)
-        return low, high
-
-else:
-
-    @triton.jit
-    def _e2m1_words(stored: tl.tensor) -> tl.tensor:
-        return tl.inline_asm_elementwise(_E2M1, "=r,=r,=r,=r,r", [stored], tl.uint32, True, 4)
-
-    @triton.jit
-    def _whole_words(stored: tl.tensor) -> tl.tensor:
-        return tl.inline_asm_elementwise(_WHOLE, "=r,=r,=r,=r,r", [stored], tl.uint32, True, 4)
-
-    @triton.jit
-    def _nf4_levels(stored: tl.tensor) -> tl.tuple:
-        OUTPUTS: tl.constexpr = "=f,=f,=f,=f,=f,=f,=f,=f,r"
-        return tl.inline_asm_elementwise(_NF4, OUTPUTS, [stored], (tl.float32, tl.float32), True, 4)
-
-
 @triton.jit
 def _side_by_side(first: tl.tensor, second: tl.tensor) -> tl.tensor:
     return tl.reshape(tl.join(first, second), (first.shape[0], 2 * first.shape[1]))
@@ -82,17 +48,32 @@ def _bf16_pairs(words: tl.tensor) -> tl.tensor:
 @triton.jit
 def e2m1_tile(stored: tl.tensor) -> tl.tensor:
     """Low nibble first. A code's sign becomes bf16's, and the rest the end of its exponent, whose bias is 126 more."""
-    return _bf16_pairs(_e2m1_words(stored)) * tl.full((), 2.0**126, tl.bfloat16)
+    if HAS_PTX:
+        words = tl.inline_asm_elementwise(_E2M1, "=r,=r,=r,=r,r", [stored], tl.uint32, True, 4)
+    else:
+        words = ((stored.to(tl.uint32) * 0x1001 & 0x000F000F) * 0x1040) & 0x81C081C0
+    return _bf16_pairs(words) * tl.full((), 2.0**126, tl.bfloat16)
 
 
 @triton.jit
 def whole_tile(stored: tl.tensor) -> tl.tensor:
     """128 more than each code, low nibble first: the last place of 128 in bf16 is 1."""
-    return _bf16_pairs(_whole_words(stored))
+    if HAS_PTX:
+        words = tl.inline_asm_elementwise(_WHOLE, "=r,=r,=r,=r,r", [stored], tl.uint32, True, 4)
+    else:
+        words = stored.to(tl.uint32) * 0x1001 & 0x000F000F | 0x43004300
+    return _bf16_pairs(words)
 
 
 @triton.jit
 def nf4_tile(stored: tl.tensor) -> tl.tensor:
     """In fp32, high nibble first."""
-    low, high = _nf4_levels(stored)
+    if HAS_PTX:
+        OPERANDS: tl.constexpr = "=f,=f,=f,=f,=f,=f,=f,=f,r"
+        low, high = tl.inline_asm_elementwise(_NF4, OPERANDS, [stored], (tl.float32, tl.float32), True, 4)
+    else:
+        low, high = tl.zeros(stored.shape, tl.float32), tl.zeros(stored.shape, tl.float32)
+        for code in tl.static_range(16):
+            low = tl.where(stored & 15 == code, _NF4_LEVELS[code], low)
+            high = tl.where(stored >> 4 == code, _NF4_LEVELS[code], high)
     return _side_by_side(high, low)

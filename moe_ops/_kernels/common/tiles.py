@@ -6,6 +6,11 @@ import torch
 import triton
 import triton.language as tl
 
+from ..._runtime.devices import interpreting
+
+# The interpreter runs no PTX.
+HAS_PTX = tl.constexpr(not interpreting())
+
 
 class Slots(NamedTuple):
     """What weights the rows: the probabilities `[T, k]`, or `None`, and each row's slot among them."""
@@ -141,3 +146,15 @@ def store_rows(output: Output, value: tl.tensor, first: tl.tensor, end: tl.tenso
     else:
         block = tl.reshape(value.to(target.dtype), (1, 1, value.shape[0], value.shape[1]))
         target.store(group_corner(first, end, col), block)
+
+
+@triton.jit
+def finished(total: tl.tensor) -> tl.tensor:
+    """Makes a loop wait for a product whose left operand it computed.
+
+    Triton would let Hopper's tensor cores read that operand's registers while the next step overwrites them
+    (github.com/triton-lang/triton/issues/9433). It waits if anything else reads the sums, so this pretends to.
+    """
+    if HAS_PTX:
+        total = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=f,f", [total], tl.float32, True, 1)
+    return total

@@ -11,7 +11,7 @@ from ..._formats.fp8 import WHOLE
 from ..._runtime.runner import Runner
 from ..common import codes
 from ..common.scoping import device_function
-from ..common.tiles import below
+from ..common.tiles import below, finished
 from .loading import Operands, Right, Tile, load_rows, tile_columns
 
 # A block's side that no weight exceeds.
@@ -116,7 +116,7 @@ def multiply_decoding(operands: Operands, tile: Tile, P: tl.constexpr) -> tl.ten
                 left, right = _dealt(left, P), _dealt_rows(operands, tile, step * P.BK, P)
             else:
                 right = load_rows(operands, tile, step * P.BK, P)
-            total = tl.dot(left, tl.trans(right), total, input_precision=P.PRECISION, out_dtype=P.SUM)
+            total = finished(tl.dot(left, tl.trans(right), total, input_precision=P.PRECISION, out_dtype=P.SUM))
         if operands.w.row_scales is not None:
             total *= _row_factors(operands.w, expert, rows, live, P).to(P.SUM)
         return tl.trans(total)

@@ -176,7 +176,7 @@ class Multiplication:
         coding = (
             {} if self.encoded is None else dict(coding_of(self.run, self.encoded), BACK=not self.encoded.transposed)
         )
-        tma_loads = tma_loads and not coding
+        tma_loads = tma_loads and not coding and tiles.residents <= 4
         reads_weights = tma_loads and (order == "nk" or (order == "kn" and not self.paired))
         reads_weights &= self.weight.gate is None  # a tile is one load, which no descriptor spreads over two tensors
         joined = reads_weights and self._joins(order)
