@@ -54,6 +54,8 @@ class Tiles(NamedTuple):
     residents: int = 1
     # Whether Triton fuses the tile loop with the main loop, which starts the next tile's loads before the epilogue.
     flatten: bool = False
+    # With more than one, programs outnumber those that run at once, so that the card evens out their ends.
+    waves: int = 1
     # The neighbouring quantised weights that each thread decodes. With 0 it takes pairs, as the tensor cores do.
     run: int = 0
 

@@ -77,6 +77,8 @@ def _triton_product(kernel: str, problem: Problem, card: Card) -> Choice:
     elif group_rows <= _FEW_ROWS:
         rows = 16 if group_rows <= 8 else 64
         tiles = Tiles(rows, _narrowed(64, cols), 256 // width, 4, 4, residents=2 if _is_roomy(card) else 1)
+        if width == 2 and _has_wide_tiles(card):
+            tiles = tiles._replace(stages=4 if rows == 16 else 3, waves=16)
         reason = "reading the weights is all the work, so many small programs keep loads in flight"
     elif _has_wide_tiles(card):
         tiles = Tiles(128, _narrowed(256, cols), 128 // width, 8, 4, flatten=problem.tma)
@@ -130,16 +132,14 @@ def window_experts(experts: int, expert_bytes: int) -> int:
 
 
 def _streaming_tiles(problem: Problem, card: Card, rows: int) -> Tiles:
-    """Tiles of two warps, whose products take both operands from registers, and of which many share an SM.
-
-    A step reads 128 bytes or more of each weight's row, unless the reduction is too short for such steps.
-    """
+    """Tiles of two warps, whose products take both operands from registers, and of which many share an SM."""
     packed, long = FORMATS[problem.encoding or ""].packing > 1, problem.depth >= 1024
-    depth = block_for(problem.depth, 256 if long else 128, 32)
-    cols = (64 if rows == 8 else 128) if packed else 32 if long else 64
-    stages = 3 if long or not _is_roomy(card) else 4
-    # More programs than can run at once let the card even out their ends.
-    return Tiles(rows, cols, depth, 2, stages, residents=32, run=32 if packed and depth >= 128 else 0)
+    if packed and rows > 8:
+        cols, depth = 128, 128
+    else:
+        cols, depth = 32 if long and not packed else 64, 256 if long else 128
+    run = 32 if packed and problem.depth > 64 else 0
+    return Tiles(rows, cols, depth, 2, 3 if long or rows > 8 else 4, residents=8, waves=4, run=run)
 
 
 def _decoding(problem: Problem, card: Card) -> Choice:
@@ -148,7 +148,7 @@ def _decoding(problem: Problem, card: Card) -> Choice:
     rows = 16 if few else block_for(3 * problem.group_rows // 2, 128 if width == 2 else 32, 16)
     if width > 2:
         tiles = Tiles(rows, 32, 32, 4, 2, residents=2)
-    elif rows <= 32 and problem.decodes == "nk":
+    elif rows == 16 and problem.decodes == "nk":
         tiles = _streaming_tiles(problem, card, 8 if few and problem.group_rows <= 4 else rows)
     elif rows <= 32:
         tiles = Tiles(rows, 64, 128, 4, 4, residents=4 if roomy else 2)

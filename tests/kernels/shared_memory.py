@@ -1,4 +1,4 @@
-"""Compiles ahead of time all that the ops would launch on each supported card, and checks its shared memory.
+"""Compiles ahead of time all that the ops would launch on each card, and checks its shared memory and waits.
 
 `python -m tests.kernels.shared_memory` covers every case and every autotuning variant, in some minutes. `--defaults`
 leaves out the variants, and `--quick` also keeps only the cases that CI runs, and one launch of each
@@ -140,8 +140,8 @@ def variant_of(launch):
 def races(binary):
     """Whether a loop goes on while Hopper's tensor cores still read an operand from registers: see `tiles.finished`."""
     code = binary.asm.get("ttgir", "")
-    products = re.findall(r"(%\S+) = ttng.warp_group_dot [^\n]*: tensor<", code)
-    return any(re.search(rf"warp_group_dot_wait {re.escape(each)}\b[^\n]*pendings = [1-9]", code) for each in products)
+    products = re.findall(r"(%\S+) = ttng.warp_group_dot [^\n]*isAsync = true[^\n]*: tensor<", code)
+    return not set(products) <= set(re.findall(r"warp_group_dot_wait (%\w+)[^\n]*pendings = 0", code))
 
 
 def main(arguments):

@@ -29,7 +29,7 @@ def through_the_triton_kernel(*args, **options):
     [
         (7168, 2048, torch.float8_e4m3fn, torch.bfloat16),
         (272, 2056, torch.float8_e4m3fn, torch.float16),
-        (656, 2236, torch.float8_e5m2, torch.float32),
+        (656, 2235, torch.float8_e5m2, torch.float32),
         (48, 2048, torch.float8_e4m3fn, torch.bfloat16),
     ],
     ids=str,

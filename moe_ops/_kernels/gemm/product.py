@@ -176,7 +176,8 @@ class Multiplication:
         coding = (
             {} if self.encoded is None else dict(coding_of(self.run, self.encoded), BACK=not self.encoded.transposed)
         )
-        tma_loads = tma_loads and not coding and tiles.residents <= 4
+        # Making a descriptor would take a short-lived program longer than its loads and stores.
+        tma_loads = tma_loads and not coding and tiles.waves == 1
         reads_weights = tma_loads and (order == "nk" or (order == "kn" and not self.paired))
         reads_weights &= self.weight.gate is None  # a tile is one load, which no descriptor spreads over two tensors
         joined = reads_weights and self._joins(order)
@@ -188,8 +189,7 @@ class Multiplication:
             X_LOAD="tma" if tma_loads and self.rows.slot_of_row is None and self.run.tma_reads(x) else "pointers",
             W_LOAD=f"tma_{order}" if reads_weights else "pointers",
             PAIRED=self.paired,
-            # Making a descriptor would take one of many small programs longer than its stores.
-            TMA_STORE=tma_store and tiles.residents <= 4,
+            TMA_STORE=tma_store and tiles.waves == 1,
             SUM=sum_type(x.dtype),
             PRECISION="promoted" if self.summing == "promoted" and not widens else precision(x.dtype),
             WIDEN=widens,
@@ -211,7 +211,7 @@ class Multiplication:
         """For a persistent kernel."""
         return [
             Config(
-                self.run.card.sms * tiles.residents,
+                self.run.card.sms * tiles.residents * tiles.waves,
                 dict(P=self.constants(tiles, tma_store=tma_store)),
                 tiles.warps,
                 tiles.stages,

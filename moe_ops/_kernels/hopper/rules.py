@@ -31,7 +31,7 @@ def _obstacle(problem: Problem, card: Card) -> str:
     height, width = _tile_sides(problem)
     if width <= 128 or cdiv(width, 256) * 256 > 1.2 * cdiv(width, 128) * 128:
         return "a tile 256 wide would be wasted"
-    few_rows = problem.kind != "wgrad" and problem.group_rows <= (16 if problem.width == 2 else 32)
+    few_rows = problem.kind != "wgrad" and problem.group_rows <= 32
     if few_rows or cdiv(height, 128) * cdiv(width, 256) < card.sms:
         return "there are too few rows"
     return ""
@@ -54,11 +54,7 @@ def hand_scheduled(problem: Problem, card: Card) -> Choice | str:
         return ""
     if problem.summing == "blockwise":
         reason = "two warpgroups take turns to multiply and to scale"
-        choice = Choice(
-            "block_mm", Tiles(128, 256, 128, 4, 4 if problem.out_width == 2 else 3), reason, hand_scheduled=True
-        )
-        if problem.cols * problem.out_width % 16:
-            return _obstacle(problem, card) or "TMA cannot write the result"
+        choice = Choice("block_mm", Tiles(128, 256, 128, 4, 4), reason, hand_scheduled=True)
         return _obstacle(problem, card) or (choice if problem.other_order == "nk" else "its reduction is not dense")
     if problem.width != 2:
         return ""

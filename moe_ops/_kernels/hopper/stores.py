@@ -13,28 +13,6 @@ from .rows import zero_rows
 
 
 @gluon.jit
-def open_staging(target: tma.tensor_descriptor) -> gl.shared_memory_descriptor:
-    """A buffer of the target's block for each multiplier."""
-    SHAPE: gl.constexpr = target.block_type.shape
-    LAYOUT: gl.constexpr = gl.NVMMASharedLayout(128, target.dtype.primitive_bitwidth, 2)
-    return gl.allocate_shared_memory(target.dtype, (2, SHAPE[len(SHAPE) - 2], SHAPE[len(SHAPE) - 1]), LAYOUT)
-
-
-@gluon.jit
-def store_piece(
-    target: tma.tensor_descriptor, buffer: gl.shared_memory_descriptor, value: gl.tensor, corner: gl.tuple
-) -> None:
-    """Waits only until the last piece has left the buffer."""
-    tma.store_wait(0)
-    debug_barrier()
-    buffer.store(value)
-    hopper.fence_async_shared()
-    debug_barrier()
-    block = buffer._reinterpret(target.dtype, target.block_type.shape, target.layout)
-    tma.async_copy_shared_to_global(target, corner, block)
-
-
-@gluon.jit
 def _store(
     sink: gl.tuple, total: gl.tensor, place: Place, count: gl.tensor, ROW: gl.constexpr, S: gl.constexpr
 ) -> None:
@@ -47,14 +25,23 @@ def _store(
             corner = group_corner(place.first + ROW, place.end, col)
         else:
             corner = (place.expert, col, row) if S.TRANSPOSED else (place.expert, row, col)
-        store_piece(target, buffer, gl.permute(pieces[piece], (1, 0)) if S.TRANSPOSED else pieces[piece], corner)
+        value = gl.permute(pieces[piece], (1, 0)) if S.TRANSPOSED else pieces[piece]
+        tma.store_wait(0)
+        debug_barrier()
+        buffer.store(value)
+        hopper.fence_async_shared()
+        debug_barrier()
+        tma.async_copy_shared_to_global(
+            target, corner, buffer._reinterpret(target.dtype, target.block_type.shape, target.layout)
+        )
 
 
 @gluon.jit
 def _run(
     sources: Sources, left_rows: gl.tensor, bias: gl.tensor, target: tma.tensor_descriptor, S: gl.constexpr
 ) -> None:
-    staging = open_staging(target)
+    LAYOUT: gl.constexpr = gl.NVMMASharedLayout(128, target.dtype.primitive_bitwidth, 2)
+    staging = gl.allocate_shared_memory(target.dtype, (2, S.PIECE, 64) if S.TRANSPOSED else (2, 64, S.PIECE), LAYOUT)
     ring = open_ring(sources.left.dtype.element_ty, S)
     sink = (target, staging)
     gl.warp_specialize(

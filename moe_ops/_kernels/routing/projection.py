@@ -11,6 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..._runtime.runner import Config, Runner, block_for, cdiv
+from ..common.tiles import finished
 
 _PARTS = {torch.bfloat16: 1, torch.float16: 2, torch.float32: 3}
 # The least depth for which a split of the sum is worth its partial result.
@@ -38,6 +39,8 @@ def _add_parts(total: tl.tensor, left: tl.tensor, right: tl.tensor, P: tl.conste
                 right_part = rest.to(PART)
                 rest = rest.to(tl.float32) - right_part.to(tl.float32)
                 total = tl.dot(left_part, right_part, total)
+                if P.LEFT > 1:
+                    total = finished(total)
     return total
 
 
