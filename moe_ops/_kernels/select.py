@@ -77,7 +77,7 @@ def _triton_product(kernel: str, problem: Problem, card: Card) -> Choice:
     elif group_rows <= _FEW_ROWS:
         rows = 16 if group_rows <= 8 else 64
         tiles = Tiles(rows, _narrowed(64, cols), 256 // width, 4, 4, residents=2 if _is_roomy(card) else 1)
-        if width == 2 and _has_wide_tiles(card):
+        if width == 2 and problem.groups > 1 and _has_wide_tiles(card):
             tiles = tiles._replace(stages=4 if rows == 16 else 3, waves=16)
         reason = "reading the weights is all the work, so many small programs keep loads in flight"
     elif _has_wide_tiles(card):
