@@ -216,11 +216,14 @@ def load_weights(operands: Operands, tile: Tile, depth: tl.tensor, P: tl.constex
         strides = operands.w.strides
         ks = (depth + tl.arange(0, P.BK))[:, None]
         cols, inside = tile_columns(tile, P)
+        start = tl.cast(tile.expert, tl.int64) * strides[0]
+        pointers = w + start + ks.to(tl.int64) * strides[1] + cols.to(tl.int64) * strides[2]
         if operands.w.gate is not None:
-            is_gate = tl.arange(0, P.BN)[None, :] < P.BN // 2
-            w, cols = tl.where(is_gate, operands.w.gate, w), tl.where(is_gate, cols, cols - P.N // 2)
-        base = w + tl.cast(tile.expert, tl.int64) * strides[0]
-        pointers = base + ks.to(tl.int64) * strides[1] + cols.to(tl.int64) * strides[2]
+            # Given a choice between the bare addresses, Triton 3.9 forgets their alignment.
+            lanes = tl.arange(0, P.BN)[None, :]
+            within = (tile.col * (P.BN // 2) + lanes % (P.BN // 2)).to(tl.int64)
+            offsets = start + ks.to(tl.int64) * strides[1] + within * strides[2]
+            pointers = tl.where(lanes < P.BN // 2, operands.w.gate + offsets, w + offsets)
         return tl.load(pointers, below(ks, P.K, P.BK) & inside, other=0.0)
     elif P.W_LOAD == "tma_kn":
         return tl.reshape(w.load([tile.expert, depth, tile.col * P.BN]), (P.BK, P.BN))
