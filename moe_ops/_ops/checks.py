@@ -68,6 +68,11 @@ class Checks:
         if tensor.layout != torch.strided or tensor.is_nested:
             kind, cure = ("nested", "values") if tensor.is_nested else (tensor.layout, "to_dense")
             raise TypeError(f"moe_ops.{self.op}: {name} must be a dense tensor, got a {kind} one; pass {name}.{cure}()")
+        if hasattr(tensor, "qdata"):
+            raise TypeError(
+                f"moe_ops.{self.op}: {name} is torchao's {type(tensor).__name__}; pass its qdata and scale as a "
+                f"moe_ops.QuantizedWeight, or pass {name}.dequantize()"
+            )
         if has_unsupported_derivative(tensor):
             raise NotImplementedError(
                 f"moe_ops.{self.op}: {name} is under forward-mode AD or a torch.func derivative, which are not "

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import moe_ops
-from moe_ops import QuantizedWeight
+from moe_ops import QuantizedWeight, grouped_mm
 
 from .test_quantized import FORMATS, expanding
 
@@ -68,6 +68,13 @@ def test_row_fp8_and_int8_as_torchao():
     assert_same(QuantizedWeight("fp8", data, scale).dequantize(FP32), theirs)
     w = every_code("int8")
     assert_decodes_to(w, ao.Int8Tensor(w.data, w.scale, [1, 1, 256], FP32).dequantize()[0])
+
+
+def test_torchao_tensors_are_refused_with_the_way_to_pass_them():
+    ao = pytest.importorskip("torchao.quantization")
+    w = ao.Int8Tensor.from_hp(torch.randn(2, 8, 8), granularity=ao.PerRow())
+    with pytest.raises(TypeError, match=r"w is torchao's Int8Tensor; pass its qdata and scale as a moe_ops\.Quant"):
+        grouped_mm(torch.randn(3, 8), w, torch.tensor([1, 3]))
 
 
 def test_mxfp4_as_transformers():

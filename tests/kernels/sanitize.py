@@ -118,6 +118,21 @@ def few_tokens(device, width, inner):
         moe_ops.experts(x, ids, probs, data(device, E, 2 * inner, width), data(device, E, width, inner))
 
 
+def quantized_layers(device, width, inner):
+    """With an adapter: a few tokens, each height of a decoding tile, and the scratch buffer."""
+    format = "int8" if width % 2 else "mxfp4"
+    weights = [
+        moe_ops.quantize_weight(data(device, E, *shape), format) for shape in ((2 * inner, width), (width, inner))
+    ]
+    lora = moe_ops.LoRA(data(device, E, 3, width), data(device, E, 2 * inner, 3))
+    for tokens in (3, 12, 90, 400):
+        x, probs = data(device, tokens, width), data(device, tokens, 2)
+        with torch.set_grad_enabled(tokens > 3):
+            y = moe_ops.experts(x, torch.randint(-2, E + 2, (tokens, 2), device=device), probs, *weights, up_lora=lora)
+        if y.requires_grad:
+            both_directions(y)
+
+
 def hand_scheduled_layers(device):
     """With tiles enough for a card of three SMs, which on Hopper selects the Gluon kernels."""
     with pretending_card(device, sms=3):
@@ -140,7 +155,7 @@ def losses(device, width, vocabulary):
 
 CASES = {"routing": (routing, ())} | {
     f"{case.__name__}-{name}": (case, widths)
-    for case in (moves, products, layers, wide_layers, few_tokens, losses, fp8_products, fp8_layers)
+    for case in (moves, products, layers, wide_layers, few_tokens, quantized_layers, losses, fp8_products, fp8_layers)
     for name, widths in WIDTHS.items()
 }
 # The interpreter cannot run these kernels.

@@ -1,7 +1,5 @@
 """The main loop that every row-by-weight product shares, and what a program prepares for it."""
 
-import copy
-import functools
 from typing import Any
 
 import torch
@@ -228,7 +226,7 @@ class Multiplication:
         elif choice.hand_scheduled:
             from ..hopper.launching import launch_product
 
-            launch_product(self.run, choice, arguments, self.constants(choice.tiles))
+            launch_product(self.run, choice, arguments, self.constants(choice.tiles), for_inductor.get("updates", ()))
         else:
             self.run.launch(kernel, arguments, self.configs(choice, tma_store=tma_store), **for_inductor)
 
@@ -236,9 +234,8 @@ class Multiplication:
         """Each launch writes its own rows of the same results, which its runner must be told."""
         results = ["hidden"] if choice.kernel.endswith("up_projection") else []
         map_parts(lambda name, _: results.append(name), "out", arguments["out"])
-        run: Any = copy.copy(self.run)
-        run.launch = functools.partial(self.run.launch, updates=results)
         choice, dtype = choice._replace(variants=()), self.rows.data.dtype
         for weight, table in windows(self.run, self.weight, arguments["table"], dtype, self._adapter_order()):
-            dense = Multiplication(run, self.rows, weight, layout=self.layout, paired=self.paired)
-            dense.launch(kernel, choice, dict(arguments, w=dense.arguments()["w"], table=table), tma_store=tma_store)
+            dense = Multiplication(self.run, self.rows, weight, layout=self.layout, paired=self.paired)
+            given = dict(arguments, w=dense.arguments()["w"], table=table)
+            dense.launch(kernel, choice, given, tma_store=tma_store, updates=results)

@@ -1,5 +1,6 @@
 """Launches the hand-scheduled kernels, on the arguments of the Triton kernels that they stand in for."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from ..._runtime.runner import Config, Runner
@@ -26,7 +27,9 @@ def _piece(tiles: Tiles, out: Any) -> int:
     return (512 if tiles.stages == 3 else 256) // out.element_size()
 
 
-def launch_product(run: Runner, choice: Choice, arguments: dict[str, Any], product: Product) -> None:
+def launch_product(
+    run: Runner, choice: Choice, arguments: dict[str, Any], product: Product, updates: Sequence[str]
+) -> None:
     if choice.kernel == "block_mm":
         return block_mm(run, choice.tiles, arguments, product)
     (kernel, names), x, w = _PRODUCTS[choice.kernel], arguments["x"], arguments["w"]
@@ -51,7 +54,7 @@ def launch_product(run: Runner, choice: Choice, arguments: dict[str, Any], produ
     sources = sources._replace(projected=x.adapter, factor=w.adapter, gate=w.gate)
     given = {name: arguments[name] for name in names}
     given.update(sources=sources, left_rows=arguments["x_rows"], bias=w.bias)
-    run.launch(kernel, given, [Config(run.card.sms, dict(S=schedule))])
+    run.launch(kernel, given, [Config(run.card.sms, dict(S=schedule))], updates=updates)
 
 
 def launch_wgrad(run: Runner, choice: Choice, arguments: dict[str, Any], gradient: Gradient) -> None:
