@@ -11,6 +11,7 @@ transformers = pytest.importorskip("transformers")
 
 from moe_ops.integrations.transformers import fuse_loss, optimize, unoptimize  # noqa: E402
 
+from ..support import KERNEL_DEVICE  # noqa: E402
 from ..support.compare import assert_near  # noqa: E402
 from ..support.hf_models import (  # noqa: E402
     FAMILIES,
@@ -31,7 +32,7 @@ SETTINGS = {
     "jetmoe": JETMOE,
     "deepseek_v3": GROUPED,
 }
-STOCK_ROUTERS = ("gemma4_text", "llama4_text")
+STOCK_PARTS = dict.fromkeys(("gemma4_text", "llama4_text"), frozenset({"router", "norm"}))
 
 
 def pair(family="qwen3_moe", device="cpu", **settings):
@@ -52,13 +53,27 @@ def test_a_family_trains_as_stock(plain, family):
     model, stock = pair(family)
     random_state, report = torch.get_rng_state(), optimize(model)
     assert torch.equal(torch.get_rng_state(), random_state)
-    assert list(left_stock(report)) == (["router"] if family in STOCK_ROUTERS else [])
+    assert set(left_stock(report)) == STOCK_PARTS.get(family, set())
     assert list(model.state_dict()) == list(stock.state_dict())
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         assert_fused_step(model, stock)
     ran = {event.name for event in profile.events()}
     assert ("moe::grouped_mm" if family == "jetmoe" else "moe::experts") in ran
-    assert ("moe_top_k" in ran) == (family not in STOCK_ROUTERS)
+    assert ("moe_top_k" in ran) == ("aten::rms_norm" in ran) == (family not in STOCK_PARTS)
+
+
+@pytest.mark.parametrize("weight_dtype", [torch.bfloat16, torch.float32])
+def test_a_norm_keeps_its_dtypes_under_autocast(weight_dtype):
+    model, stock = pair(device=KERNEL_DEVICE)
+    optimize(model)
+    ours, theirs = (each.model.norm.to(weight_dtype) for each in (model, stock))
+    theirs.weight.data = ours.weight.data.normal_()
+    x = torch.randn(3, 5, len(ours.weight), device=KERNEL_DEVICE).bfloat16()
+    with torch.autocast(x.device.type, torch.bfloat16):
+        y, expected = ours(x), theirs(x)
+    assert y.dtype == expected.dtype
+    exact = x.double() * (x.double().square().mean(2, keepdim=True) + ours.variance_epsilon).rsqrt() * ours.weight
+    assert_near(y, exact, 4e-3)
 
 
 @pytest.mark.parametrize("family", ["qwen3_moe", "jetmoe"])
@@ -80,7 +95,7 @@ def test_on_the_kernels(kernels, family):
     assert_fused_step(model, stock, inputs)
     with torch.no_grad():
         assert_near(model(inputs["input_ids"]).logits, stock(inputs["input_ids"]).logits, 2e-4)
-    kernels.assert_ran("wgrad", *([] if family in STOCK_ROUTERS else ["top_k", "top_k_backward"]))
+    kernels.assert_ran("wgrad", *([] if family in STOCK_PARTS else ["top_k", "top_k_backward"]))
 
 
 def test_a_router_without_gradients(kernels):
@@ -156,7 +171,7 @@ def test_before_or_after_peft(plain, family, targets, first):
         optimize(model)
     model, stock = adapted(model), adapted(stock)
     if not first:
-        assert list(left_stock(optimize(model))) == (["router"] if family in STOCK_ROUTERS else [])
+        assert set(left_stock(optimize(model))) == STOCK_PARTS.get(family, set())
     assert_fused_step(model, stock)
     assert_same_step(unoptimize(model), stock, batch())
 

@@ -14,6 +14,7 @@ from . import _experts
 from ._blocks import BLOCKS, swap_block
 from ._calls import NotUnderstood, model_inside
 from ._loss import fuse_loss, unfuse_loss
+from ._norms import swap_norm
 from ._peft import runs_on_ours
 from ._routers import swap_router
 from ._swap import check_forward, check_unquantised, unswap, unwrapped
@@ -25,7 +26,7 @@ _NAME = "moe_ops"
 
 class Entry(NamedTuple):
     name: str  # of the module, within the transformers model
-    kind: str  # "experts", "router" or "loss"
+    kind: str  # "experts", "router", "norm" or "loss"
     optimized: bool
     detail: str  # what it runs on, or why it stays stock
 
@@ -40,7 +41,8 @@ class Report:
     def __str__(self) -> str:
         groups = collections.defaultdict(list)
         for entry in self.entries:
-            groups[entry._replace(name=re.sub(r"(?<=\.)\d+(?=\.|$)", "*", entry.name))].append(entry.name)
+            pattern = "*" if entry.kind == "norm" else re.sub(r"(?<=\.)\d+(?=\.|$)", "*", entry.name)
+            groups[entry._replace(name=pattern)].append(entry.name)
         lines = [f"moe_ops on {self.model}:"]
         for entry, names in groups.items():
             where = names[0] if len(names) == 1 else f"{entry.name} ({len(names)})"
@@ -129,6 +131,8 @@ def _optimize_blocks(name: str, block: Any, refusal: str | None) -> Iterator[Ent
             yield _experts_entry(path, inner, refusal)
         elif (is_sparse and child_name in ("gate", "router")) or type(inner).__name__.endswith("Router"):
             yield _attempt(path, "router", swap_router, inner, "moe_ops.top_k")
+        elif type(inner).__name__.endswith("RMSNorm") and type(inner) is not nn.RMSNorm:
+            yield _attempt(path, "norm", swap_norm, inner, "F.rms_norm")
         else:
             yield from _optimize_blocks(path, child, refusal)
 
@@ -149,7 +153,7 @@ def _loss_entry(model: Any, changes: _Changes, wanted: bool) -> Entry:
 
 
 def optimize(model: nn.Module, *, loss: bool = True) -> Report:
-    """Run a transformers model's experts, routers and loss on these ops, in place, wherever they compute the same.
+    """Run a transformers model's experts, routers, norms and loss on fused ops, in place, where they compute the same.
 
     `model` may be wrapped, by PEFT for instance, before or afterwards. Parameters and state dicts stay as they are.
     With `loss=False` the loss is left alone, so that calls with `labels` still return logits. Print the result to see
