@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -22,6 +23,7 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs a CUDA device")
     config.addinivalue_line("markers", "every_version: `--sample` keeps every case")
+    config.addinivalue_line("markers", "one_version: `--sample` keeps no case")
     # The interpreter computes masked-out lanes with numpy, which warns about them.
     config.addinivalue_line("filterwarnings", "ignore::RuntimeWarning:triton.runtime.interpreter")
     config.addinivalue_line("filterwarnings", "ignore:Could not find an active CPU backend")
@@ -37,6 +39,11 @@ def pytest_collection_modifyitems(config, items):
     for item in items:
         if not HAS_GPU and selection.path_name(item) == "compiled" and not item.get_closest_marker("xdist_group"):
             item.add_marker(pytest.mark.xdist_group(item.originalname))
+
+
+def pytest_sessionfinish():
+    """pytest and Python end with several full collections, which take seconds on the compilers' heap."""
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):

@@ -213,8 +213,15 @@ def layer_case(device, tokens, **options):
     return (make.data(tokens, 144), make.ids(tokens, 2, 4), make.probs(tokens, 2), *weights), biases | options
 
 
-@every_recipe
-@pytest.mark.parametrize(("tokens", "activation"), [(100, "swiglu"), (100, "swiglu_oss"), (0, "swiglu")])
+# The compiled test below has every recipe with SwiGLU.
+@pytest.mark.parametrize(
+    ("recipe", "tokens", "activation"),
+    [
+        ("block", 100, "swiglu"),
+        *((recipe, 100, "swiglu_oss") for recipe in BLOCKS),
+        *((recipe, 0, "swiglu") for recipe in BLOCKS),
+    ],
+)
 def test_experts_recipes(path, recipe, tokens, activation):
     args, kwargs = layer_case(path.device, tokens, fp8=recipe, activation=activation)
     assert_matches(moe_ops.experts, reference.experts, args, kwargs, tolerance=LAYER)
@@ -230,8 +237,7 @@ def test_frozen_inputs(plain, recipe):
         assert_matches(moe_ops.experts, reference.experts, some, frozen, tolerance=LAYER)
 
 
-@pytest.mark.every_version
-@every_recipe
+@pytest.mark.parametrize("recipe", ["block", "tensor", "row"])
 def test_compiled_layer_is_all_templates(kernels, recipe):
     compiled = torch.compile(moe_ops.experts, fullgraph=True, dynamic=True)
     with generated_code() as codes:

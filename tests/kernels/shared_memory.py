@@ -2,7 +2,8 @@
 
 `python -m tests.kernels.shared_memory` covers every case and every autotuning variant, in some minutes. `--defaults`
 leaves out the variants, and `--quick` also keeps only the cases that CI runs, and one launch of each
-kernel for each tile shape and set of dtypes. Capabilities such as `90` select cards.
+kernel for each tile shape and set of dtypes. Every kernel is then still compiled for every card, but cards of one
+generation share a further launch of it that is the same on both. Capabilities such as `90` select cards.
 """
 
 import os
@@ -17,7 +18,7 @@ import moe_ops
 from moe_ops._runtime.launch import Pointer
 from moe_ops._runtime.runner import map_parts
 
-from ..support.ahead_of_time import CARDS, compile_for, name_of, planning
+from ..support.ahead_of_time import CARDS, compile_for, name_of, planning, skip_optimising
 from . import head_cases, lora_cases, quant_cases, router_cases
 
 BF16, FP32, FP8 = torch.bfloat16, torch.float32, torch.float8_e4m3fn
@@ -125,11 +126,24 @@ for cases in (head_cases, lora_cases, quant_cases, router_cases):
 FEATURES = ("wgmma", "tcgen05", "cp.async.bulk.tensor", "e4m3.e4m3")
 
 
-def variant_of(launch):
-    """What decides a kernel's instructions and its shared memory: its tiles, its way of summing, and its dtypes."""
+def _parts_of(launch):
     parts = {}
     for name, example in launch.examples.items():
         map_parts(parts.setdefault, name, example)
+    return parts
+
+
+def identity_of(launch):
+    """All that Triton compiles into a launch's binary."""
+    parts = [
+        (part.dtype, part.data_ptr()) if isinstance(part, Pointer) else part for part in _parts_of(launch).values()
+    ]
+    return name_of(launch), launch.config.warps, launch.config.stages, repr(parts)
+
+
+def variant_of(launch):
+    """What decides a kernel's instructions and its shared memory: its tiles, its way of summing, and its dtypes."""
+    parts = _parts_of(launch)
     settings = [
         part for name, part in parts.items() if name.endswith(("BM", "BN", "BK", "PRECISION", "WIDEN", "DECODE"))
     ]
@@ -146,9 +160,9 @@ def races(binary):
 
 def main(arguments):
     quick = "--quick" in arguments
-    if quick:  # these take much of the time, and change nothing that is checked
-        os.environ.update(DISABLE_PTXAS_OPT="1", TRITON_DISABLE_LINE_INFO="1")
-    failures = 0
+    if quick:
+        skip_optimising()
+    failures, binaries = 0, {}
     for capability in [int(word) for word in arguments if word.isdigit()] or CARDS:
         card, seen = CARDS[capability], set()
         for title, case in (QUICK if quick else QUICK | OTHERS).items():
@@ -158,8 +172,11 @@ def main(arguments):
             for launch in launches:
                 if quick and variant_of(launch) in seen:
                     continue
+                key, is_further = (capability // 10, identity_of(launch)), name_of(launch) in {each[0] for each in seen}
                 seen.add(variant_of(launch))
-                binary = compile_for(card, launch)
+                if not (quick and is_further and key in binaries):
+                    binaries[key] = compile_for(card, launch)
+                binary = binaries[key]
                 fits = binary.metadata.shared <= card.shared_memory
                 verdict = "RACES" if races(binary) else "fits" if fits else "TOO LARGE"
                 failures += verdict != "fits"

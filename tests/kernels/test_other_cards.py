@@ -19,12 +19,17 @@ SOURCE = "".join(path.read_text() for path in (ROOT / "moe_ops/_kernels").rglob(
 KERNELS = set(re.findall(r"^def _?(\w+)_kernel\(", SOURCE, re.MULTILINE))
 
 
-@pytest.mark.parametrize("capability", [90, 80, 86, 89, 100, 120])
-def test_every_kernel_compiles_and_fits(capability):
-    command = [sys.executable, "-m", "tests.kernels.shared_memory", "--quick", str(capability)]
+@pytest.mark.parametrize("capabilities", ["90", "80 86 89", "100 120"])
+def test_every_kernel_compiles_and_fits(capabilities):
+    command = [sys.executable, "-m", "tests.kernels.shared_memory", "--quick", *capabilities.split()]
     result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
     assert result.returncode == 0, result.stdout + result.stderr
-    lines = [line.split(": ")[1:] for line in result.stdout.splitlines()]
+    for capability in map(int, capabilities.split()):
+        own = [line for line in result.stdout.splitlines() if line.startswith(f"sm_{capability} ")]
+        check_card(capability, [line.split(": ")[1:] for line in own])
+
+
+def check_card(capability, lines):
     missing = set() if capability == 90 else {"down_backward"}
     if capability != 90 or not triton.__version__.startswith(GLUON_RELEASES):
         missing |= HAND_SCHEDULED

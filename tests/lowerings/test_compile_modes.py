@@ -129,10 +129,14 @@ def test_aot_inductor_package(tmp_path):
     from lowerings import report
 
     sizes = {"width": 128, "inner": 256} if HAS_GPU else {}
+    # Headers that serve one package are not worth precompiling.
+    quickly = {"aot_inductor.precompile_headers": False, "aot_inductor.compile_wrapper_opt_level": "O0"}
     with running_on("triton" if HAS_GPU else "plain") as path:
         program = exported(handwritten, path.device, tokens=300, **sizes)
         with report.listening() as events:
-            package = torch._inductor.aoti_compile_and_package(program, package_path=str(tmp_path / "layer.pt2"))
+            package = torch._inductor.aoti_compile_and_package(
+                program, package_path=str(tmp_path / "layer.pt2"), inductor_configs=quickly
+            )
         layer = torch._inductor.aoti_load_package(package)
         for tokens in (300, 37):
             inputs = [tensor.detach() for tensor in layer_inputs(path.device, tokens=tokens, **sizes)]

@@ -37,9 +37,10 @@ def describe_all():
     from moe_ops._lowerings import explain
     from moe_ops._runtime import devices
 
-    from ..support import fake_cuda
+    from ..support import ahead_of_time, fake_cuda
 
     fake_cuda.pretend()
+    ahead_of_time.skip_optimising()
 
     def tensor(*shape, dtype=torch.bfloat16, trained=False):
         return torch.empty(shape, dtype=dtype, device="meta", requires_grad=trained)

@@ -182,7 +182,9 @@ MISTAKES = [
 
 @pytest.mark.parametrize(("op", "change", "words"), MISTAKES, ids=[f"{op}-{min(each)}" for op, each, _ in MISTAKES])
 def test_mistakes(op, change, words):
-    message = agreed_message(op, **change)
+    # Dynamo takes seconds over a bad callable, and all three are refused in one place.
+    activation = change.get("activation")
+    message = agreed_message(op, compiled=not callable(activation) or activation is torch.relu, **change)
     assert next(iter(change)) in message
     assert words in message
 

@@ -18,8 +18,16 @@ from .scenarios.launch import GROUP_TIMEOUT, GROUPS, cpu_environment
 from .scenarios.modules import EXAMPLE
 
 TIMEOUT = len(GROUPS) * GROUP_TIMEOUT + 120
+# Other scenarios take the same ops through a newer compiler.
+COMPILED_AGAIN = {
+    "experts_compile_whole",
+    "fixed_rows_compile_without_reading_a_tensor",
+    "loss_under_inductor",
+    "sharded_layer_compiles_whole",
+}
+assert SCENARIOS.keys() >= COMPILED_AGAIN
 CASES = [
-    pytest.param(ranks, name, marks=[pytest.mark.every_version] if ranks == 2 else [])
+    pytest.param(ranks, name, marks=[pytest.mark.every_version] if ranks == 2 and name not in COMPILED_AGAIN else [])
     for name in SCENARIOS
     for ranks in SCENARIOS[name].ranks
 ]
@@ -42,6 +50,7 @@ def test_on_every_rank(failures, ranks, name):
     assert not failures[str(ranks)][name], failures[str(ranks)][name]
 
 
+@pytest.mark.one_version  # a scenario runs the example too
 def test_example_learns_under_torchrun(tmp_path):
     torchrun = "-m torch.distributed.run --nproc-per-node 2 --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0"
     options = "--steps 20 --layers 1 --hidden 32 --length 8"

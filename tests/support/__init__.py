@@ -8,6 +8,8 @@ import torch
 
 # PyTorch and the compilers hold millions of objects, which every full collection would walk.
 gc.set_threshold(50_000, 20, 100)
+# Only for its log, Dynamo flushes the CPU's caches and times the guards of every frame that it compiles.
+torch._C._dynamo.guards.profile_guard_manager = lambda *arguments: 0.0
 
 HAS_GPU = torch.cuda.is_available()
 HAS_TRITON = importlib.util.find_spec("triton") is not None

@@ -1,6 +1,7 @@
 """Compiles the kernels that programs would launch on a card that is not there. Needs TRITON_INTERPRET=0."""
 
 import contextlib
+import os
 
 import torch
 import triton
@@ -23,6 +24,14 @@ CARDS = {
     100: Card(100, 148, 232448, True),
     120: Card(120, 170, 101376, True),
 }
+
+
+def skip_optimising():
+    """For the rest of the process. LLVM's and ptxas's optimisers take much of the time, and change no shared memory."""
+    from triton._C.libtriton import llvm
+
+    os.environ.update(DISABLE_PTXAS_OPT="1", TRITON_DISABLE_LINE_INFO="1")
+    llvm.OPTIMIZE_O3 = llvm.OPTIMIZE_O0
 
 
 def compile_for(card, launch):

@@ -2,12 +2,18 @@
 
 A test's cases mostly differ in sizes, dtypes, options and models, which mean the same to every release. So each test
 keeps its first case, and its first compiled one. `@pytest.mark.every_version` keeps all of a test's cases, or one more
-of them. The tests of the compiler, of the runtime and of stored data are kept whole.
+of them. The tests of the compiler, of the runtime and of stored data are kept whole. Those of the kernels' own
+arithmetic and addressing are left out, and so is a test or a case under `@pytest.mark.one_version`.
 """
 
 from pathlib import Path
 
-WHOLE = [Path(__file__).parents[1] / name for name in ("lowerings", "runtime", "test_released.py")]
+_TESTS = Path(__file__).parents[1]
+WHOLE = [_TESTS / name for name in ("lowerings", "runtime", "test_released.py")]
+LEFT_OUT = [
+    *(_TESTS / "kernels" / f"test_{name}.py" for name in ("bounds", "overflow", "unwritten")),
+    *(_TESTS / name for name in ("ops/test_loss_extremes.py", "ops/test_properties.py", "nn/test_router_extremes.py")),
+]
 
 
 def path_name(item):
@@ -21,6 +27,9 @@ def repeats(items):
     """The tests that the sample leaves out."""
     seen = set()
     for item in items:
+        if item.path in LEFT_OUT or item.get_closest_marker("one_version"):
+            yield item
+            continue
         key = item.path, item.originalname, path_name(item) == "compiled"
         is_whole = item.path in WHOLE or item.path.parent in WHOLE or item.get_closest_marker("every_version")
         if key in seen and not is_whole:

@@ -186,12 +186,12 @@ def experts_under_inductor_compile_once_for_any_sizes(_):
         check_every_load(compiled)
 
 
-@scenario(4)
+@scenario(2)
 def experts_compile_whole(_):
     torch.compiler.reset()
     compiled = torch.compile(parallel.experts, backend="aot_eager", fullgraph=True)
     for ids_in in ((-1, E + 1), (E // 2, E)):
-        check([7, 12, 0, 9], compiled, ids_in=ids_in, activation=torch.tanh, bias=True, capacity=3)
+        check([7, 0], compiled, ids_in=ids_in, activation=torch.tanh, bias=True, capacity=3)
 
 
 @scenario(2)

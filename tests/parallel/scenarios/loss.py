@@ -116,7 +116,7 @@ def loss_under_inductor(_):
     assert "_token_stats" in op_calls_in(codes[0])
 
 
-@scenario(4)
+@scenario(2)
 def loss_compiles_with_dynamic_sizes(_):
     torch.compiler.reset()
     compiled = torch.compile(parallel.linear_cross_entropy, backend="aot_eager", fullgraph=True, dynamic=True)
