@@ -1,3 +1,4 @@
+import atexit
 import gc
 import os
 
@@ -42,8 +43,9 @@ def pytest_collection_modifyitems(config, items):
 
 
 def pytest_sessionfinish():
-    """pytest and Python end with several full collections, which take seconds on the compilers' heap."""
+    """pytest ends with five full collections, each of which takes seconds on the compilers' heap."""
     gc.freeze()
+    atexit.register(gc.unfreeze)
 
 
 def pytest_runtest_setup(item):
