@@ -14,6 +14,7 @@ from moe_ops.integrations.transformers import fuse_loss, optimize, unoptimize  #
 from ..support import KERNEL_DEVICE  # noqa: E402
 from ..support.compare import assert_near  # noqa: E402
 from ..support.hf_models import (  # noqa: E402
+    COMMON,
     FAMILIES,
     assert_fused_step,
     assert_same_step,
@@ -32,7 +33,7 @@ SETTINGS = {
     "jetmoe": JETMOE,
     "deepseek_v3": GROUPED,
 }
-STOCK_PARTS = dict.fromkeys(("gemma4_text", "llama4_text"), frozenset({"router", "norm"}))
+STOCK_PARTS = dict.fromkeys(("gemma4_text", "llama4_text"), frozenset({"norm"}))
 
 
 def pair(family="qwen3_moe", device="cpu", **settings):
@@ -59,7 +60,38 @@ def test_a_family_trains_as_stock(plain, family):
         assert_fused_step(model, stock)
     ran = {event.name for event in profile.events()}
     assert ("moe::grouped_mm" if family == "jetmoe" else "moe::experts") in ran
-    assert ("moe_top_k" in ran) == ("aten::rms_norm" in ran) == (family not in STOCK_PARTS)
+    assert "moe_top_k" in ran and ("aten::rms_norm" in ran) == (family not in STOCK_PARTS)
+
+
+ROUTERS = {
+    "deepseek_v2": {"n_routed_experts": 4, "first_k_dense_replace": 0, "routed_scaling_factor": 2.0},
+    "ernie4_5_moe": {"moe_num_experts": 4, "moe_k": 2, "moe_layer_start_index": 0},
+    "hunyuan_v1_moe": {"num_experts": 4, "moe_topk": 2, "head_dim": 16},
+    "hy_v3": {"num_experts": 4, "mlp_layer_types": ["sparse"]},
+    "minimax_m2": {"num_local_experts": 4},
+    "mistral4": GROUPED,
+}
+
+
+@pytest.mark.parametrize("family", ROUTERS)
+def test_further_routers(plain, family):
+    config = transformers.AutoConfig.for_model(family, **COMMON | {"moe_intermediate_size": 8} | ROUTERS[family])
+    model = transformers.AutoModel.from_config(config, experts_implementation="eager")
+    block = model.layers[0].mlp
+    for name, tensor in block.state_dict().items():
+        tensor.normal_(std=0.1 if name.endswith("bias") else 0.3)
+    stock, x = copy.deepcopy(block), torch.randn(2, 9, 32, requires_grad=True)
+    assert "router" not in left_stock(optimize(model))
+    ours, theirs = (
+        (y := each(x), *torch.autograd.grad(y.square().sum(), (x, next(each.gate.parameters()))))
+        for each in (block, stock)
+    )
+    for actual, expected in zip(ours, theirs, strict=True):
+        assert_near(actual, expected, 1e-5)
+    assert "_top_k" in plain.fell_back
+    if family == "deepseek_v2":
+        block.gate.topk_method = "group_limited_greedy"
+        assert "group_limited_greedy" in left_stock(optimize(model))["router"]
 
 
 @pytest.mark.parametrize("weight_dtype", [torch.bfloat16, torch.float32])
@@ -95,7 +127,7 @@ def test_on_the_kernels(kernels, family):
     assert_fused_step(model, stock, inputs)
     with torch.no_grad():
         assert_near(model(inputs["input_ids"]).logits, stock(inputs["input_ids"]).logits, 2e-4)
-    kernels.assert_ran("wgrad", *([] if family in STOCK_PARTS else ["top_k", "top_k_backward"]))
+    kernels.assert_ran("wgrad", "top_k", "top_k_backward")
 
 
 def test_a_router_without_gradients(kernels):
@@ -191,7 +223,7 @@ def test_what_stays_stock_says_why(plain, monkeypatch):
     monkeypatch.setattr(type(block.gate), "forward", hotter)
     reasons = left_stock(report := optimize(model))
     assert "quantised" in reasons["experts"] and "the hook" in reasons["loss"]
-    assert "does not compute what top_k does" in reasons["router"] and str(report).count("stock, because") == 3
+    assert "computes something other" in reasons["router"] and str(report).count("stock, because") == 3
     assert model.config._experts_implementation == "eager" and "forward" not in vars(block.gate)
     assert "No experts were found" in str(optimize(stock_model("llama")))
     with pytest.raises(TypeError, match="optimize: model must be a transformers model"):

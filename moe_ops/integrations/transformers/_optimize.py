@@ -122,7 +122,7 @@ def _optimize_blocks(name: str, block: Any, refusal: str | None) -> Iterator[Ent
         runs_on, forwards = BLOCKS[type(block).__name__]
         yield _attempt(name, "experts", swap_block, block, runs_on)
         if "router" not in forwards:
-            yield Entry(f"{name}.router", "router", False, "it returns a score for every expert, which top_k does not")
+            yield _attempt(f"{name}.router", "router", swap_router, unwrapped(block.router), "moe_ops.top_k")
         return
     is_sparse = isinstance(getattr(block, "experts", None), nn.Module)
     for child_name, child in block.named_children():
