@@ -1,6 +1,8 @@
 """Rewrites stock cross-entropy of a linear head into `linear_cross_entropy`."""
 
+import itertools
 import math
+import operator
 from typing import Any, NamedTuple
 
 import torch
@@ -61,15 +63,37 @@ def _linear_head(node: Node) -> _Head | None:
     return None
 
 
-def _token_slice_source(node: Any) -> Node | None:
-    """The input of a slice that keeps whole rows, as `logits[..., :-1, :]` does."""
+def _biased_head(node: Node, passed: list[Node]) -> tuple[_Head | None, Node]:
+    """A head whose bias may be added after its product, and that product."""
+    is_sum = name_of(node) == "add" and len(node.args) == 2 and not node.kwargs and all(map(is_tensor, node.args))
+    terms: Any = node.args if is_sum else ()
+    for product, bias in itertools.permutations(terms, 2):
+        head = _linear_head(product)
+        if head is None or head.bias is not None or value_of(bias).dtype not in FLOATS:
+            continue
+        if same_shape(value_of(bias).shape, value_of(product).shape[-1:]):
+            passed.append(node)
+            return head._replace(bias=bias), product
+    return _linear_head(node), node
+
+
+def _slices(node: Any) -> tuple[tuple[Any, ...], slice] | None:
+    """The index of the tokens and the slice of the classes, in a step such as `logits[..., :-1, :50257]`."""
     if name_of(node) != "getitem" or not is_tensor(node.args[0]):
         return None
     index = node.args[1] if isinstance(node.args[1], tuple) else (node.args[1],)
     if not index or not all(item is ... or isinstance(item, slice) for item in index):
         return None
-    reaches_last = ... in index or len(index) == value_of(node.args[0]).ndim
-    return node.args[0] if not reaches_last or index[-1] is ... or is_whole_slice(index[-1]) else None
+    if index[-1] is ... or not (... in index or len(index) == value_of(node.args[0]).ndim):
+        return index, slice(None)
+    is_constant = not any(isinstance(each, Node) for each in (index[-1].start, index[-1].stop, index[-1].step))
+    return (
+        ((*index[:-1], slice(None)), index[-1]) if is_constant and static_int(value_of(node).shape[-1]) != 0 else None
+    )
+
+
+def _slice_source(node: Any) -> Node | None:
+    return node.args[0] if _slices(node) else None
 
 
 def _scaling(node: Any) -> tuple[Node, float] | None:
@@ -192,11 +216,10 @@ def fuse_loss(last: Node, frame: Frame) -> None:
         return
     cut = peel(logits, private, _elementwise_source, reshape_source)
     slicing: list[Node] = []
-    product = peel(cut, slicing, _elementwise_source, _token_slice_source)
-    head = _linear_head(product)
+    head, product = _biased_head(peel(cut, slicing, _elementwise_source, _slice_source), slicing)
     if head is None:
         return _report_step(product)
-    if not same_shape(value_of(product).shape[-1:], value_of(logits).shape[-1:]):
+    if not same_shape(value_of(cut).shape[-1:], value_of(logits).shape[-1:]):
         return report.declined(_WHAT, "its classes are not the head's outputs")
     private += [*slicing, product]
     dtype = value_of(product).dtype
@@ -215,9 +238,11 @@ def fuse_loss(last: Node, frame: Frame) -> None:
     # A product saves each operand only for the other's gradient, and under autocast it saves a cast.
     x = rewrite.kept(head.x, was_saved=needs_grad(head.w) or value_of(head.x).dtype != dtype)
     w = rewrite.kept(head.w, was_saved=needs_grad(head.x) or value_of(head.w).dtype != dtype)
-    for node in reversed(slicing):
-        if _token_slice_source(node):
-            x = rewrite.call(node.target, x, node.args[1])
+    w, bias = rewrite.call(_aten.t.default, w) if head.transposed else w, rewrite.kept(head.bias)
+    for tokens, classes in filter(None, map(_slices, reversed(slicing))):
+        x = rewrite.call(operator.getitem, x, tokens)
+        if not is_whole_slice(classes):
+            w, bias = (each and rewrite.call(operator.getitem, each, classes) for each in (w, bias))
     if value_of(x).ndim > 2:
         x = rewrite.call(_aten.flatten.using_ints, x, 0, -2)
     target = rewrite.call(_aten.flatten.using_ints, call["target"]) if classes_last else call["target"]
@@ -226,9 +251,9 @@ def fuse_loss(last: Node, frame: Frame) -> None:
         loss = rewrite.call(
             _moe.linear_cross_entropy.default,
             input=rewrite.cast(x, dtype),
-            linear_weight=rewrite.call(_aten.t.default, w) if head.transposed else w,
+            linear_weight=w,
             target=target,
-            linear_bias=rewrite.kept(head.bias),
+            linear_bias=bias,
             weight=call["weight"],
             reduction=call["reduction"],
             ignore_index=call["ignore_index"],

@@ -143,6 +143,7 @@ HEADS = {
     "options": with_options,
     "autocast": under_autocast,
     "matmul": lambda x, w, target: F.cross_entropy((x @ w.T).flatten(0, 1), target.flatten(), reduction="sum"),
+    "cut off": lambda x, w, target: F.cross_entropy((w[:, 0] + x[0] @ w.T)[1:, :20], target[0, 1:] % 20),
     "classes second": lambda x, w, target: F.cross_entropy(F.linear(x, w).transpose(1, 2), target, reduction="none"),
     "checkpointed": lambda *inputs: checkpoint(stock_loss, *inputs, use_reentrant=False),
 }
@@ -201,7 +202,8 @@ def frozen_head(x, w, target):
         lambda x, w, target: F.nll_loss(F.linear(x[0], w).log_softmax(0), target[0]),
         lambda x, w, target: F.cross_entropy(F.linear(x[0], w), torch.full((7, 40), 0.025)),
         lambda x, w, target: F.cross_entropy(F.linear(x[0], w).view(14, 20), target[:2].flatten() % 20),
-        lambda x, w, target: F.cross_entropy(F.linear(x[0], w)[:, :20], target[0] % 20),
+        lambda x, w, target: F.cross_entropy(F.linear(x[0], w)[:, :20].reshape(14, 10), target[:2].flatten() % 10),
+        lambda x, w, target: F.cross_entropy(F.linear(x[0], w) + x[0, :, :1], target[0]),
         lambda x, w, target: F.cross_entropy(F.linear(x[0], w).bfloat16(), target[0]),
         lambda x, w, target: F.cross_entropy(F.linear(x, w), target.new_zeros(3, 40)),
     ],
