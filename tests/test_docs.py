@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+from .support.manual import given
+
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 BLOCK = re.compile(r"^( *<!-- not run -->\n+)? *```python\n(.*?)^ *```$", re.MULTILINE | re.DOTALL)
@@ -31,7 +33,9 @@ def test_code_blocks(plain, page, tmp_path, monkeypatch):
     module = types.ModuleType("page")
     monkeypatch.setitem(sys.modules, "page", module)  # Dynamo looks up the module of a function's globals
     monkeypatch.chdir(tmp_path)
-    run_blocks(page, vars(module))
+    with given(page.name) as names:
+        vars(module).update(names)
+        run_blocks(page, vars(module))
     plain.assert_ran()
 
 

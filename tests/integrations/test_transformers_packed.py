@@ -18,23 +18,14 @@ from moe_ops.integrations.transformers import load_packed, optimize, save_packed
 
 from ..formats.test_quantized import FORMATS  # noqa: E402
 from ..support.compare import assert_near  # noqa: E402
-from ..support.hf_models import batch, experts_of, stock_model  # noqa: E402
+from ..support.hf_models import MXFP4, batch, experts_of, save_gpt_oss, stock_model  # noqa: E402
 
 PROJECTIONS = ("gate_up_proj", "down_proj")
-MXFP4 = {"quant_method": "mxfp4", "modules_to_not_convert": ["model.layers.*.self_attn", "lm_head"]}
 
 
 @pytest.fixture
 def checkpoint(tmp_path):
-    """A small gpt-oss, saved as OpenAI's are."""
-    model = stock_model("gpt_oss", intermediate_size=64)
-    state = {name: each.clone() for name, each in model.state_dict().items()}
-    for name in [name for name in state if name.endswith(PROJECTIONS)]:
-        w = moe_ops.quantize_weight(state.pop(name).mT.contiguous(), "mxfp4")
-        state[f"{name}_blocks"], state[f"{name}_scales"] = w.data.unflatten(2, (-1, 16)), w.scale
-    model.config.quantization_config = MXFP4
-    model.config.save_pretrained(tmp_path)
-    save_file(state, tmp_path / "model.safetensors", {"format": "pt"})
+    save_gpt_oss(tmp_path)
     return tmp_path
 
 

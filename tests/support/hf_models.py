@@ -6,6 +6,7 @@ from unittest import mock
 
 import torch
 import transformers
+from safetensors.torch import save_file
 
 from moe_ops import _functions
 from moe_ops.integrations.transformers import _head, fuse_loss, register
@@ -29,6 +30,7 @@ COMMON = {
     "bos_token_id": 1,
     "eos_token_id": None,
 }
+MXFP4 = {"quant_method": "mxfp4", "modules_to_not_convert": ["model.layers.*.self_attn", "lm_head"]}
 ROUTED = {"n_routed_experts": 4, "moe_intermediate_size": 24, "n_group": 1, "topk_group": 1}
 # Each family's settings, and the activation that `experts` fuses for it.
 FAMILIES = {
@@ -64,6 +66,18 @@ def stock_model(family="qwen3_moe", device="cpu", **settings):
             if name.endswith("bias"):
                 parameter.normal_()
     return model.to(device).train()
+
+
+def save_gpt_oss(folder):
+    """A small gpt-oss, saved as OpenAI's are."""
+    model = stock_model("gpt_oss", intermediate_size=64)
+    state = {name: each.clone() for name, each in model.state_dict().items()}
+    for name in [name for name in state if name.endswith("_proj")]:
+        w = _functions.quantize_weight(state.pop(name).mT.contiguous(), "mxfp4")
+        state[f"{name}_blocks"], state[f"{name}_scales"] = w.data.unflatten(2, (-1, 16)), w.scale
+    model.config.quantization_config = MXFP4
+    model.config.save_pretrained(folder)
+    save_file(state, f"{folder}/model.safetensors", {"format": "pt"})
 
 
 def llama4():
