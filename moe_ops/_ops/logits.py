@@ -20,7 +20,7 @@ _WANTS = "bool want_total, bool want_entropy, bool want_squares"
 _STATS = ", ".join(["Tensor"] * len(Stats._fields))
 _PULLS = "Tensor lse, Tensor spread, Tensor at_label, Tensor? d_entropy, Tensor? d_total, Tensor? top, Tensor? at_top"
 # A slice of the logits' gradient covers at most this many bytes and tokens.
-_SLICE_BYTES = 192 << 20
+_SLICE_BYTES = 264 << 20
 _SLICE_TOKENS = 1 << 16
 # The rows of exponentials that a frozen head holds at once: enough tiles of the input's gradient to fill a card.
 _FROZEN_ROWS = 2048
