@@ -157,15 +157,30 @@ def _through_products(call: Callable[[str, dict[str, Any]], Any], arguments: Seq
     return {name: each for name, each in found.items() if name in wanted}
 
 
+def _program(run: Any, arguments: Sequence[Any]) -> dict[str, Tensor]:
+    return _through_products(functools.partial(run_program, run), arguments)
+
+
+class Rehearsal:
+    """Takes the place of `ctx` in `keep`, so that backward's program can run before forward has."""
+
+    settings: _Settings
+    numbers: tuple[float, float]
+
+    def save_for_backward(self, *saved: Any) -> None:
+        self._saved = saved
+
+    def backward(self, run: Any, wanted: set[str], grad: Tensor) -> None:
+        if wanted != {"down_bias"}:
+            _program(run, (grad, self.settings, wanted, *self.numbers, *self._saved))
+
+
 @functools.cache
 def _executor(quantized: bool, adapted: bool) -> Callable[..., dict[str, Tensor]]:
     from .._runtime.eager import Executor
 
-    def program(run: Any, arguments: Sequence[Any]) -> dict[str, Tensor]:
-        return _through_products(functools.partial(run_program, run), arguments)
-
     names = ("grad", "settings", "wanted", "alpha", "limit", *_saved_names(quantized, adapted))
-    return Executor(program, {place: 0 for place, name in enumerate(names) if name in VARYING})
+    return Executor(_program, {place: 0 for place, name in enumerate(names) if name in VARYING})
 
 
 def run_program(run: Any, name: str, named: dict[str, Any]) -> Any:

@@ -5,6 +5,7 @@ that the checks read but the token count, `alpha` and `limit`, so they run only 
 """
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -85,8 +86,21 @@ class _Plans:
         return (*results, *maps) if save else results[0]
 
     def _forward(self, ctx: Any, up_master: Any, down_master: Any, gate_master: Any, *arguments: Any) -> Tensor:
+        masters = up_master, down_master, gate_master
+
+        def backward(run: Any, described: Sequence[Any], results: Sequence[Any]) -> None:
+            self._keep(rehearsal := layer_gradient.Rehearsal(), masters, described, results)
+            wanted = set(itertools.compress([*_MASTERS, *self._names], ctx.needs_input_grad))
+            rehearsal.backward(run, wanted, results[0])
+
+        results = self._training(arguments[0].device, arguments, backward)
+        self._keep(ctx, masters, arguments, results)
+        return results[0]
+
+    def _keep(self, ctx: Any, masters: Sequence[Any], arguments: Sequence[Any], results: Sequence[Any]) -> None:
         x, _, probs, w_up, w_down, up_bias, down_bias, activation, alpha, limit, _, w_gate, *extras = arguments
-        *output, row_of_slot, slot_of_row, offsets = self._training(x.device, arguments)
+        *output, row_of_slot, slot_of_row, offsets = results
+        up_master, down_master, gate_master = masters
         foldings = extras.pop() if self._adapted else None
         layer_gradient.keep(
             *(ctx, output, x, probs, w_up, w_down, up_bias, down_bias, activation, alpha, limit),
@@ -104,7 +118,6 @@ class _Plans:
             foldings=foldings,
             unobserved=True,
         )
-        return output[0]
 
 
 _plans = functools.cache(_Plans)

@@ -15,6 +15,7 @@ from .plan import Described, Number, Plan, Planner
 # The most plans that share a key. Each serves a class of sizes, of which few exist.
 _PLANS_PER_KEY = 128
 _MOST_ARGUMENTS = 128
+Sequel = Callable[[Planner, Sequence[Any], Any], object]
 
 
 @functools.lru_cache(maxsize=1024)
@@ -26,7 +27,8 @@ class Executor:
     """Runs `program(run, arguments)`.
 
     `varying` maps an argument's position to its dimension that changes from call to call. For a number it is 0.
-    `check` sees the arguments of each call that needs a new plan.
+    `check` sees the arguments of each call that needs a new plan. A call may name a `sequel(run, arguments, results)`,
+    a program that is likely to follow, whose kernels then compile beside those of the first plan.
     """
 
     def __init__(
@@ -35,9 +37,9 @@ class Executor:
         self.program, self.varying, self.check = program, varying, check
         self._dims = [varying.get(position) for position in range(_MOST_ARGUMENTS)]
 
-    def __call__(self, device: torch.device, arguments: Sequence[Any]) -> Any:
+    def __call__(self, device: torch.device, arguments: Sequence[Any], sequel: Sequel | None = None) -> Any:
         if torch.compiler.is_dynamo_compiling():  # it enters the frames below one that it has given up on
-            return torch.compiler.disable(Executor.__call__)(self, device, arguments)
+            return torch.compiler.disable(Executor.__call__)(self, device, arguments, sequel)
         key: list[Any] = []
         sizes: list[int] = []
         for each, dim in zip(arguments, self._dims, strict=False):
@@ -64,7 +66,7 @@ class Executor:
             if plan.holds(*sizes):
                 break
         else:
-            plan = self._plan(device, arguments)
+            plan = self._plan(device, arguments, None if plans else sequel)
             plans[:] = [plan, *plans[: _PLANS_PER_KEY - 1]]
         if notes.listeners:
             notes.tell(plan.notes)
@@ -77,7 +79,7 @@ class Executor:
         with torch.cuda.device(device):
             return context.run(plan.run, current_stream(index), *arguments, *sizes)
 
-    def _plan(self, device: torch.device, arguments: Sequence[Any]) -> Plan:
+    def _plan(self, device: torch.device, arguments: Sequence[Any], sequel: Sequel | None) -> Plan:
         assert len(arguments) <= _MOST_ARGUMENTS
         if self.check is not None:
             self.check(arguments)
@@ -95,4 +97,7 @@ class Executor:
                 described.append(Number(variables[position], each))
             else:
                 described.append(each if dim is None or each is None else planner.varying(each))
-        return planner.finish(variables, self.program(planner, described))
+        returned = self.program(planner, described)
+        if sequel is not None:
+            planner.rehearse(lambda run: sequel(run, described, returned))
+        return planner.finish(variables, returned)

@@ -85,6 +85,7 @@ class Planner(Runner):
     def __init__(self, device: torch.device, card: Card) -> None:
         self.device, self.card = device, card
         self.launches: list[Launch] = []
+        self._rehearsed: list[Launch] = []
         self._sizes: list[str] = []
         self._conditions: dict[str, None] = {}
         self._steps: list[_Step] = []
@@ -211,6 +212,14 @@ class Planner(Runner):
 
         self._steps.append(_Step(line, variables))
 
+    def rehearse(self, program: Callable[["Planner"], object]) -> None:
+        """Compiles the kernels of another program along with this plan's. It leaves no trace in the plan."""
+        stage, conditions = Planner(self.device, self.card), dict(self._conditions)
+        program(stage)
+        self._rehearsed += stage.launches
+        self._conditions.clear()  # the sizes hold this very dictionary
+        self._conditions.update(conditions)
+
     def _prologue(self, results: Sequence[str]) -> list[str]:
         """Provides for Triton's scratch memory and, if the launches take addresses, for the small temporaries."""
         set_allocator = self._named(triton.set_allocator)
@@ -238,7 +247,7 @@ class Planner(Runner):
 
         That is a tensor, or a sequence or a dictionary of them. One that is a view is allocated as that view.
         """
-        bind(self.launches, self.device)
+        bind(self.launches + self._rehearsed, self.device)
         tensors = returned.values() if isinstance(returned, dict) else returned or ()
         tensors = [tensors] if isinstance(tensors, Described) else tensors
         self._temporaries.update({each.variable: each for each in tensors})

@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 import moe_ops
 from moe_ops._ops.adapters import FlatLoRA, Folding
+from moe_ops._runtime.runner import map_parts
 from moe_ops._runtime.sizes import Size
 
 from ..support import reference
@@ -18,7 +19,8 @@ from ..support.compare import assert_matches, trained
 from ..support.graphs import layer_inputs
 
 pytest.importorskip("triton")
-from moe_ops._runtime import eager
+from moe_ops._runtime import eager, plan
+from moe_ops._runtime.launch import Pointer
 
 
 class Counting(TorchDispatchMode):
@@ -59,6 +61,19 @@ def test_a_plan_serves_no_count_for_which_it_would_differ(kernels):
             # In bf16, one token's probability gradient is a lone sum that may cancel.
             arguments = layer_inputs(kernels.device, torch.float32, tokens=tokens)
             assert_matches(moe_ops.experts, reference.experts, arguments, tolerance=1e-4)
+
+
+def test_backwards_kernels_compile_beside_forwards(kernels):
+    def binary(launch):
+        def read(name, part):
+            return (part.dtype, part.data_ptr()) if isinstance(part, Pointer) else part
+
+        return launch.kernel, launch.config.options(), map_parts(read, "", tuple(launch.examples.values()))
+
+    with counting_plans(), mock.patch.object(plan, "bind", wraps=plan.bind) as bind:
+        step(*layer_inputs(kernels.device))
+    first, second = ([binary(launch) for launch in call.args[0]] for call in bind.call_args_list)
+    assert second and first[-len(second) :] == second
 
 
 def test_a_size_keeps_its_formula_and_its_conditions():
