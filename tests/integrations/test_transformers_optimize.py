@@ -5,6 +5,7 @@ import pickle
 
 import pytest
 import torch
+from torch._dynamo.testing import CompileCounter
 from torch.fx.experimental.proxy_tensor import make_fx
 
 transformers = pytest.importorskip("transformers")
@@ -154,6 +155,16 @@ def test_it_compiles_whole(plain, family):
     model, stock = pair(family, output_router_logits=False)
     optimize(model)
     assert_fused_step(model, stock, call=torch.compile(model, backend="eager", fullgraph=True))
+
+
+def test_layers_that_are_compiled_one_by_one_share_a_graph(plain):
+    model, stock = pair(num_hidden_layers=2, output_router_logits=False)
+    optimize(model)
+    backend = CompileCounter()
+    for layer in model.model.layers:
+        layer.compile(backend=backend, fullgraph=True)
+    assert_fused_step(model, stock)
+    assert backend.frame_count == 1
 
 
 def test_twice_copied_and_undone(plain):

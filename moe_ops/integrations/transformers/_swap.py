@@ -6,11 +6,20 @@ from typing import Any
 
 from torch import Tensor
 
-from ._calls import Method, NotUnderstood, forward_slot, without_fsdp
+from ._calls import NotUnderstood, forward_slot, without_fsdp
 
 
-class _Swapped(Method):
-    pass
+class _Swapped:
+    """Holds a module's new forward as a real method, so that layers which are compiled one by one share a graph.
+
+    Dynamo guards any other callable by its identity. A method of the module itself would not survive pickling.
+    """
+
+    def __init__(self, function: Callable[..., Any], module: Any) -> None:
+        self.function, self.module = function, module
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self.function(self.module, *args, **kwargs)
 
 
 def unwrapped(module: Any) -> Any:
@@ -45,12 +54,12 @@ def check_unquantised(module: Any) -> None:
 
 
 def swap(module: Any, forward: Callable[..., Any]) -> None:
-    setattr(module, forward_slot(module), _Swapped(forward, module))
+    setattr(module, forward_slot(module), _Swapped(forward, module).forward)
 
 
 def unswap(module: Any) -> None:
     slot = forward_slot(module)
-    if isinstance(vars(module).get(slot), _Swapped):
+    if isinstance(getattr(vars(module).get(slot), "__self__", None), _Swapped):
         if slot == "forward":
             del module.forward
         else:
