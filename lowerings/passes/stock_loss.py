@@ -160,12 +160,13 @@ def _advice(user: Node | None) -> str:
 
 def _report_step(node: Node) -> None:
     """Names the step that hides a linear head, if one lies just behind it."""
-    source = node
+    source, is_symbolic = node, any(isinstance(value_of(each), torch.SymFloat) for each in node.all_input_nodes)
+    cure = "; its float is symbolic, so pass it to `moe_ops.linear_cross_entropy`" if is_symbolic else ""
     for _ in range(3):
         if not source.args or not isinstance(source := source.args[0], Node):  # type: ignore[assignment]
             return
         if _linear_head(source):
-            return report.declined(_WHAT, f"`{name_of(node) or node.name}` lies between the head and the loss")
+            return report.declined(_WHAT, f"`{name_of(node) or node.name}` lies between the head and the loss{cure}")
 
 
 def _nan_if_nothing_counts(rewrite: Rewrite, loss: Node, target: Node, call: dict[str, Any]) -> Node:

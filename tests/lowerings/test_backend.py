@@ -4,6 +4,7 @@ import logging
 import math
 import runpy
 from pathlib import Path
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -16,7 +17,7 @@ import moe_ops
 
 from ..support import reference
 from ..support.cases import Maker
-from ..support.compare import assert_matches, assert_near
+from ..support.compare import assert_matches, assert_near, in_float64
 from ..support.graphs import Rewritten, handwritten, layer_inputs
 from ..support.paths import generated_code, op_calls_in, templates_in
 
@@ -160,6 +161,17 @@ def test_loss_spellings(plain, name, dtype):
     (loss,), _ = assert_matches(function, HEADS[name], inputs, tolerance=tolerance)
     assert loss.dtype == HEADS[name](*inputs).dtype
     assert function.rewrites == [LOSS]
+
+
+def test_a_scale_in_a_config_is_a_constant_and_a_passed_one_is_not(plain):
+    def stock(x, w, target, config, temperature=None):
+        return F.cross_entropy(F.linear(x[0], w) / (temperature or config.scale), target[0])
+
+    function, inputs = Rewritten(stock, stock=True, dynamic=True), head_inputs("cpu")
+    for scale, temperature in ((0.5, None), (3.0, None), (3.0, 0.7)):
+        config = SimpleNamespace(scale=scale)
+        assert_near(function(*inputs, config, temperature), stock(*in_float64(inputs), config, temperature), 1e-5)
+    assert function.rewrites == [LOSS] * 2 and "its float is symbolic" in function.declined[0]
 
 
 @pytest.mark.parametrize("weighted", [False, True])
