@@ -219,6 +219,15 @@ def test_before_or_after_peft(plain, family, targets, first):
     assert_same_step(unoptimize(model), stock, batch())
 
 
+def test_a_router_that_peft_has_copied(plain):
+    peft = pytest.importorskip("peft")
+    stock = peft.get_peft_model(pair()[1], peft.LoraConfig(target_modules=["q_proj"], modules_to_save=["gate"]))
+    model = copy.deepcopy(stock)
+    assert not left_stock(optimize(model))
+    assert_fused_step(model, stock)
+    assert "_top_k" in plain.fell_back
+
+
 def test_what_stays_stock_says_why(plain, monkeypatch):
     model = stock_model()
     block = model.model.layers[0].mlp

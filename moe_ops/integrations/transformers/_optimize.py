@@ -13,6 +13,7 @@ from transformers.integrations.moe import ExpertsInterface
 from . import _experts
 from ._blocks import BLOCKS, swap_block
 from ._calls import NotUnderstood, model_inside
+from ._head import receivers
 from ._loss import fuse_loss, unfuse_loss
 from ._norms import swap_norm
 from ._peft import runs_on_ours
@@ -69,6 +70,16 @@ def _attempt(name: str, kind: str, change: Callable[[Any], None], module: Any, r
     except NotUnderstood as reason:
         return Entry(name, kind, False, str(reason))
     return Entry(name, kind, True, runs_on)
+
+
+def _on_each_copy(change: Callable[[Any], None]) -> Callable[[Any], None]:
+    """PEFT's `modules_to_save` runs copies of a module in its place."""
+
+    def changed(module: Any) -> None:
+        for each in receivers(module):
+            change(unwrapped(each))
+
+    return changed
 
 
 def _check_weights(experts: Any) -> None:
@@ -130,9 +141,9 @@ def _optimize_blocks(name: str, block: Any, refusal: str | None) -> Iterator[Ent
         if uses_interface(inner) or (child_name == "experts" and type(inner).__name__ not in BLOCKS):
             yield _experts_entry(path, inner, refusal)
         elif (is_sparse and child_name in ("gate", "router")) or type(inner).__name__.endswith("Router"):
-            yield _attempt(path, "router", swap_router, inner, "moe_ops.top_k")
+            yield _attempt(path, "router", _on_each_copy(swap_router), child, "moe_ops.top_k")
         elif type(inner).__name__.endswith("RMSNorm") and type(inner) is not nn.RMSNorm:
-            yield _attempt(path, "norm", swap_norm, inner, "F.rms_norm")
+            yield _attempt(path, "norm", _on_each_copy(swap_norm), child, "F.rms_norm")
         else:
             yield from _optimize_blocks(path, child, refusal)
 
