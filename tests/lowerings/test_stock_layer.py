@@ -199,6 +199,16 @@ def test_transformers_experts(plain, family, activation, dtype):
     assert layer.rewrites == [f"stock expert layer ({activation}) -> one fused op"]
 
 
+def test_a_clamped_layer_whose_floats_are_symbolic(plain):
+    exact, experts = (model.model.layers[0].mlp.experts for model in transformers_model("gpt_oss", torch.float32))
+    x, ids, probs = torch.randn(13, 32), torch.randint(E, (13, k)), torch.rand(13, k)
+    layer = Rewritten(experts, stock=True, dynamic=True)
+    for alpha in (1.702, 0.5):
+        exact.alpha = experts.alpha = alpha
+        assert_near(layer(x, ids, probs), exact(x.double(), ids, probs.double()), 2e-5)
+    assert layer.rewrites == ["stock expert layer (swiglu_oss) -> one fused op"] * 2
+
+
 @pytest.mark.parametrize(("family", "activation"), [("granitemoe", "swiglu"), ("gemma4_text", "geglu_tanh")])
 def test_a_transformers_model_and_its_loss(plain, family, activation):
     """One scales its logits, and the other caps them."""
