@@ -140,45 +140,52 @@ def _trainer(model: Any, *, compiled: bool) -> Callable[[Tensor], list[Any]]:
 def model_step(counts: tuple[int, ...], *, compiled: bool = False) -> Iterator[Row]:
     """Qwen3-30B-A3B's layers with adapters on the attention and the experts, in sequences of 2,048 tokens.
 
-    The two models differ in `experts_implementation` alone, and stock is always eager. The vocabulary is small, so that
-    the head does not count.
+    Stock is always eager. Ours differs from it in `experts_implementation` alone, or else by all of `optimize`. The
+    vocabulary is small, so that the head does not count.
     """
+    from moe_ops.integrations.transformers import optimize
+
     from .hf_model import FULL
 
     stock = _adapted_model(FULL | {"vocab_size": VOCABULARY}, "cuda")
-    ours = copy.deepcopy(stock)
+    frozen = {id(parameter): parameter for parameter in stock.parameters() if not parameter.requires_grad}
+    ours, optimized = (copy.deepcopy(stock, dict(frozen)) for _ in range(2))
     stock.set_experts_implementation("grouped_mm")
     ours.set_experts_implementation("moe_ops")
-    trainers = {"stock": _trainer(stock, compiled=False), "ours": _trainer(ours, compiled=compiled)}
+    optimize(optimized, loss=False)
+    models = {"experts, compiled": ours} if compiled else {"experts": ours, "optimize": optimized}
+    trainers = {"stock": _trainer(stock, compiled=False)}
+    trainers |= {label: _trainer(model, compiled=compiled) for label, model in models.items()}
     timed = {}
     for count in counts:
         tokens = torch.randint(VOCABULARY, (max(count // 2048, 1), min(count, 2048)), device="cuda")
         works = {name: functools.partial(trainer, tokens) for name, trainer in trainers.items()}
         with _same_choices(stock, ours):
             expected, results = works["stock"](), _trainer(ours, compiled=False)(tokens)
-        error = check("the loss and the adapters' gradients", results, expected, PINNED_TOLERANCE)
-        results = works["ours"]()
-        check("the loss", results[:1], expected[:1], LOSS_TOLERANCE)
-        check("the adapters' gradients", _joined(results[1:]), _joined(expected[1:]), GRADIENT_TOLERANCE)
+        check("the loss and the adapters' gradients", results, expected, PINNED_TOLERANCE)
+        for label in models:
+            results = works[label]()
+            check(f"{label}: the loss", results[:1], expected[:1], LOSS_TOLERANCE)
+            check(f"{label}: the gradients", _joined(results[1:]), _joined(expected[1:]), GRADIENT_TOLERANCE)
         del results, expected
-        timed[count] = works, compare_ms(works), error
-    for count, (works, wall, error) in timed.items():
+        timed[count] = works, compare_ms(works)
+    for count, (works, wall) in timed.items():
         inside, peak = ({name: measure(work) for name, work in works.items()} for measure in (kernel_ms, peak_mib))
-        yield {
-            "table": f"LoRA under PEFT, {MODEL_LAYERS} layers of Qwen3-30B-A3B",
-            "tokens": count,
-            "ours": "compiled" if compiled else "eager",
-            "stock ms": wall["stock"],
-            "ours ms": wall["ours"],
-            "speed-up": wall["stock"] / wall["ours"],
-            "stock, in kernels": inside["stock"],
-            "ours, in kernels": inside["ours"],
-            "speed-up in kernels": inside["stock"] / inside["ours"],
-            "stock MiB": peak["stock"],
-            "ours MiB": peak["ours"],
-            "memory ratio": peak["ours"] / peak["stock"],
-            "gradient error": error,
-        }
+        for label in models:
+            yield {
+                "table": f"LoRA under PEFT, {MODEL_LAYERS} layers of Qwen3-30B-A3B",
+                "tokens": count,
+                "ours": label,
+                "stock ms": wall["stock"],
+                "ours ms": wall[label],
+                "speed-up": wall["stock"] / wall[label],
+                "stock, in kernels": inside["stock"],
+                "ours, in kernels": inside[label],
+                "speed-up in kernels": inside["stock"] / inside[label],
+                "stock MiB": peak["stock"],
+                "ours MiB": peak[label],
+                "memory ratio": peak[label] / peak["stock"],
+            }
 
 
 JOBS: dict[str, Callable[[], Iterator[Row]]] = {
