@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import warnings
 from unittest import mock
 
@@ -13,7 +14,7 @@ transformers, peft = pytest.importorskip("transformers"), pytest.importorskip("p
 from peft.tuners.lora.layer import ParamWrapper  # noqa: E402
 
 import moe_ops  # noqa: E402
-from moe_ops.integrations.transformers import _peft, fuse_loss, register  # noqa: E402
+from moe_ops.integrations.transformers import _peft, fuse_loss, optimize, register  # noqa: E402
 
 from ..support.compare import assert_near  # noqa: E402
 from ..support.hf_models import (  # noqa: E402
@@ -68,6 +69,23 @@ def test_on_the_kernels(kernels, family):
     assert_fused(*pair(family, kernels.device), batch(kernels.device))
     kernels.assert_ran("up_projection", "narrow_wgrad")
     assert not kernels.ran("wgrad")
+
+
+@pytest.mark.parametrize(
+    ("family", "settings", "targets"),
+    [
+        ("llama4_text", {"intermediate_size_mlp": 24, "head_dim": 16}, ["experts.gate_up_proj", "experts.down_proj"]),
+        ("jetmoe", {"kv_channels": 8, "num_attention_heads": 4}, ["input_linear.weight", "output_linear.weight"]),
+    ],
+)
+def test_families_without_the_interface(plain, family, settings, targets):
+    config = peft.LoraConfig(r=3, target_modules=[], target_parameters=targets, init_lora_weights=False)
+    stock = peft.get_peft_model(stock_model(family, num_local_experts=4, **settings), config)
+    optimize(model := copy.deepcopy(stock))
+    with merging() as merged:
+        assert_same_step(model, stock, batch())
+    assert merged() and not set(merged()) & set(model.modules())
+    assert_same_step(model, stock, batch(), torch.compile(model, backend="eager", fullgraph=True))
 
 
 def test_an_activation_that_is_not_fused(plain):
@@ -186,15 +204,24 @@ def test_our_own_modules(plain, kind):
             assert_near(actual, expected, 1e-5)
 
 
-def test_a_forward_of_its_own_runs_pefts_code(plain, monkeypatch):
+@pytest.mark.parametrize("owner", ["class", "instance"])
+def test_a_forward_of_its_own_runs_pefts_code(plain, monkeypatch, owner):
     class Doubled(moe_ops.nn.GroupedLinear):
-        def forward(self, rows, offsets):
-            return 2 * super().forward(rows, offsets)
+        pass
 
+    @functools.wraps(Doubled.forward)
+    def doubled(self, rows, offsets, **dropped):
+        return 2 * moe_ops.nn.GroupedLinear.forward(self, rows, offsets)
+
+    module = Doubled(2, 4, 6)
+    if owner == "class":
+        Doubled.forward = doubled
+    else:
+        module.forward = functools.partial(doubled, module)
     register()
     monkeypatch.setattr(_peft, "_said", set())
     config = peft.LoraConfig(r=2, target_modules=[], target_parameters=["weight"], init_lora_weights=False)
-    wrapper = peft.inject_adapter_in_model(config, torch.nn.ModuleDict({"part": Doubled(2, 4, 6)}))["part"]
+    wrapper = peft.inject_adapter_in_model(config, torch.nn.ModuleDict({"part": module}))["part"]
     x = torch.randn(3, 4)
     with pytest.warns(UserWarning, match="Doubled has a forward of its own"):
         y = wrapper(x, torch.tensor([3, 3]))

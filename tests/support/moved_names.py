@@ -73,7 +73,7 @@ def private_nodes(tree):
         if not isinstance(node, ast.Attribute) or node.attr.startswith("__") or hasattr(dict, node.attr):
             return False
         owner = ast.unparse(node.value)
-        if node.attr == "_asdict" or owner in ("self", "_moe") or owner.startswith("torch.ops."):
+        if node.attr in ("_asdict", "_replace") or owner in ("self", "_moe") or owner.startswith("torch.ops."):
             return False
         is_within = owner in imported or (owner.startswith("torch.") and is_private(owner))
         return is_private(node.attr) or node.attr in UNMARKED or is_within

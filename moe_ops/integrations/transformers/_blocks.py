@@ -11,10 +11,12 @@ from torch.utils._pytree import tree_leaves
 from transformers.activations import SiLUActivation
 
 from ... import _functions as functions
+from ..._formats.operands import LoRA
 from ..._ops.dtensor import is_dtensor
 from ..._ops.top_k import top_k_as
 from ..._plain.top_k import Rule
 from ._calls import NotUnderstood
+from ._peft import fuse_adapters
 from ._swap import check_forward, check_stock, swap, unwrapped
 
 
@@ -23,14 +25,14 @@ def _gated(curve: Callable[[Tensor], Tensor], hidden: Tensor) -> Tensor:
     return up * curve(gate)
 
 
-def _llama4_experts(experts: Any, hidden_states: Tensor, expert_ids: Tensor | None = None) -> Tensor:
+def _llama4_experts(experts: Any, hidden_states: Tensor, expert_ids: Tensor | None = None, **loras: Any) -> Tensor:
     """Each row through its one expert. The block calls this module, so that its wrappers and hooks run."""
     if expert_ids is None:
         return type(experts).forward(experts, hidden_states)
     is_silu = type(experts.act_fn) in (nn.SiLU, SiLUActivation)
     activation: Any = "swiglu" if is_silu else functools.partial(_gated, experts.act_fn)
     ones, weights = hidden_states.new_ones(expert_ids.shape), (experts.gate_up_proj.mT, experts.down_proj.mT)
-    return functions.experts(hidden_states, expert_ids, ones, *weights, activation=activation)
+    return functions.experts(hidden_states, expert_ids, ones, *weights, activation=activation, **loras)
 
 
 def _llama4_block(block: Any, hidden_states: Tensor) -> tuple[Tensor, Tensor]:
@@ -53,10 +55,10 @@ def _jetmoe_router(router: Any, hidden_states: Tensor) -> tuple[Tensor, ...]:
     return slots, slots // router.top_k, functions.permute_probs(probs, routing), routing.offsets, logits
 
 
-def _jetmoe_linear(linear: Any, inputs: Tensor, expert_size: Tensor | list[int]) -> Tensor:
+def _jetmoe_linear(linear: Any, inputs: Tensor, expert_size: Tensor | list[int], lora: LoRA | None = None) -> Tensor:
     if not isinstance(expert_size, Tensor):
         return type(linear).forward(linear, inputs, expert_size)
-    return functions.grouped_mm(inputs, linear.weight.mT, expert_size)
+    return functions.grouped_mm(inputs, linear.weight.mT, expert_size, lora=lora)
 
 
 _JETMOE: dict[str, Callable[..., Any]] = {
@@ -121,5 +123,6 @@ def swap_block(block: Any) -> None:
         if any(map(is_dtensor, part.parameters(recurse=False))):
             raise NotUnderstood("its weights are sharded already; call optimize before sharding the model")
     check_forward(block)
+    fuse_adapters()
     for part, forward in parts:
         swap(part, forward)

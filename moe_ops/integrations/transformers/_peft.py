@@ -8,6 +8,7 @@ import functools
 import importlib.util
 import warnings
 from collections.abc import Callable
+from types import MethodType
 from typing import Any, NamedTuple
 
 import torch
@@ -17,10 +18,13 @@ from ..._formats.operands import LoRA
 from ..._ops.adapters import FlatLoRA, Folding
 from ..._ops.dtensor import is_dtensor
 from ...nn import Experts, GroupedLinear
+from ._swap import own_forward, swapped_in
 from ._weights import is_packed, weight_of
 
 _OF_MODULES = {Experts: {"w_up": "up_lora", "w_down": "down_lora"}, GroupedLinear: {"weight": "lora"}}
 _OF_TRANSFORMERS = {"gate_up_proj": "up_lora", "up_proj": "up_lora", "down_proj": "down_lora"}
+# By the name of the forward that `optimize` swaps in: its keywords, and whether the weights lie as `[E, in, out]`.
+_OF_SWAPPED = {"_llama4_experts": (_OF_TRANSFORMERS, True), "_jetmoe_linear": ({"weight": "lora"}, False)}
 # The values of `experts_implementation` that are ours.
 _implementations: set[str] = set()
 # By a module's `is_transposed`: whether PEFT's `B @ A` is `[in, out]`. Its releases differ in this.
@@ -49,9 +53,17 @@ def _keywords_of(module: Any) -> dict[str, str] | None:
 
 
 def _takes_keywords(module: Any) -> bool:
-    """Whether `forward` is one of ours, or the wrapper through which transformers calls an implementation."""
-    forward = type(module).forward
-    return forward is Experts.forward or forward is GroupedLinear.forward or hasattr(forward, "__wrapped__")
+    """Whether `forward` is one of ours, or the wrapper through which transformers calls an implementation.
+
+    Any other may drop the adapter without a word.
+    """
+    forward, own = type(module).forward, own_forward(module)
+    if own is not None and not (isinstance(own, MethodType) and own.__func__ is forward):
+        return False
+    if forward is Experts.forward or forward is GroupedLinear.forward:
+        return True
+    # `functools.wraps` copies `__module__`, but not the globals.
+    return hasattr(forward, "__wrapped__") and forward.__globals__["__name__"].startswith("transformers.")
 
 
 class _Active(NamedTuple):
@@ -135,21 +147,26 @@ def _fusing(stock_type: Any) -> Callable[..., Tensor]:
     @functools.wraps(stock_forward)
     def forward(self: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         module = self.get_base_layer()
-        keywords = _keywords_of(module)
+        keywords, says_transposed = _keywords_of(module), bool(getattr(module, "is_transposed", False))
+        flipped, swapped = _flipped[says_transposed], swapped_in(module) if keywords is None else None
+        # Such a forward runs the stock one unless our block gives it a tensor of its routing.
+        if swapped is not None and swapped in _OF_SWAPPED and args and isinstance(args[0], Tensor):
+            keywords, lies_transposed = _OF_SWAPPED[swapped]
+            flipped ^= lies_transposed != says_transposed  # PEFT goes by what the module says
         if keywords is None or self.disable_adapters or self.merged or "adapter_names" in kwargs:
             return stock_forward(self, x, *args, **kwargs)
         active = _active(self)
         if not active:
             return self.base_layer(x, *args, **kwargs)
         obstacle = _obstacle(self, active, keywords, stock_type)
-        if not _takes_keywords(module):
+        if swapped is None and not _takes_keywords(module):
             obstacle = f"{type(module).__name__} has a forward of its own"
         if obstacle is not None:
             if _adapts_packed(self):
                 raise NotImplementedError(f"moe_ops cannot run an adapter on quantised experts, because {obstacle}")
             _say_once(obstacle)
             return stock_forward(self, x, *args, **kwargs)
-        keyword, flipped = keywords[self.parameter_name], _flipped[bool(getattr(module, "is_transposed", False))]
+        keyword = keywords[self.parameter_name]
         given = [] if kwargs.get(keyword) is None else [kwargs[keyword]]
         adapters = given + [each.adapter(self, flipped) for each in active]
         # Our modules may shard the factors, for which they need them as stacks.
@@ -186,9 +203,9 @@ def _learn_layout(peft: Any, stock_type: type, is_transposed: bool) -> bool:
     raise ValueError("its factors have an unknown layout")
 
 
-def fuse_adapters(implementation: str) -> None:
-    """From now on PEFT's wrappers take the fused path around our modules, and around experts of this name."""
-    _implementations.add(implementation)
+def fuse_adapters(*implementations: str) -> None:
+    """From now on PEFT's wrappers take the fused path around our modules, and around experts of these names."""
+    _implementations.update(implementations)
     if _flipped or importlib.util.find_spec("peft") is None:
         return
     try:

@@ -57,6 +57,18 @@ def swap(module: Any, forward: Callable[..., Any]) -> None:
     setattr(module, forward_slot(module), _Swapped(forward, module).forward)
 
 
+def own_forward(module: Any) -> Any:
+    """The instance's `forward`, under accelerate's device hooks, if it has one. Dynamo can trace this."""
+    return module.__dict__.get("_old_forward", module.__dict__.get("forward"))
+
+
+def swapped_in(module: Any) -> str | None:
+    """The name of the function that `swap` gave the module, unless that has since been wrapped or replaced."""
+    own = own_forward(module)
+    holder = own.__self__ if isinstance(own, MethodType) else None  # traced, `getattr` gives its default on torch 2.11
+    return holder.function.__name__ if isinstance(holder, _Swapped) else None
+
+
 def unswap(module: Any) -> None:
     slot = forward_slot(module)
     if isinstance(getattr(vars(module).get(slot), "__self__", None), _Swapped):
