@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
-from transformers.loss.loss_utils import ForCausalLMLoss
+from transformers.loss.loss_utils import LOSS_MAPPING, ForCausalLMLoss
 
 from ._calls import NAME, Method, NotUnderstood, Request, layers_of, model_inside, target_of, tell, tell_unfused
 from ._head import post, restore
@@ -30,6 +30,7 @@ class _FusedLoss:
     def __init__(self, model: Any) -> None:
         self.model, self.inner_forward = model, vars(model).get("forward")
         self.plan, self.in_eval, self.low_memory = Plan(), False, False
+        self.was_assigned = "_loss_function" in vars(model)
         self.request: Request | None = None
         # Until the first fused call, a hook on the backbone looks for training that goes around the fusion.
         self.watch: Any = None
@@ -43,7 +44,17 @@ class _FusedLoss:
         vars(self).update(state)
         self._register()
 
-    def __call__(
+    def own_function(self) -> Any:
+        """What the model's `loss_function` would be now without this."""
+        if self.was_assigned:
+            return ForCausalLMLoss
+        return LOSS_MAPPING.get(getattr(self.model, "loss_type", ""), LOSS_MAPPING["ForCausalLM"])
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Tensor:
+        own = self.own_function()
+        return (self._causal if own is ForCausalLMLoss else own)(*args, **kwargs)
+
+    def _causal(
         self,
         logits: Tensor,
         labels: Tensor,
@@ -74,6 +85,9 @@ class _FusedLoss:
         _follow(self.key)
         if torch.compiler.is_compiling() and not self.plan.is_current(self.model):
             raise RuntimeError(f"{NAME}: the model changed while it was being compiled")
+        if self.own_function() is not ForCausalLMLoss:
+            tell_unfused(self.key, "its `loss_type` no longer names transformers' causal language-model loss")
+            return None
         rule = self.plan.rule
         if rule is None or not self.plan.receivers:
             return None
@@ -187,7 +201,8 @@ def _has_our_forward(model: Any) -> bool:
 
 def _checked_plan(model: Any) -> Plan:
     if model.get_output_embeddings() is not None:
-        if model.loss_function is not ForCausalLMLoss and not isinstance(model.loss_function, _FusedLoss):
+        function = model.loss_function
+        if (function.own_function() if isinstance(function, _FusedLoss) else function) is not ForCausalLMLoss:
             raise NotUnderstood("its `loss_function` is not transformers' causal language-model loss")
         if not _has_our_forward(model) and type(model).forward not in layers_of(model.forward):
             raise NotUnderstood("its forward has been replaced by one that does not declare it as `__wrapped__`")
