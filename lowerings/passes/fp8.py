@@ -67,8 +67,10 @@ def fuse_activation(last: Node) -> None:
         return report.declined(what, "it casts to a lower precision on the way")
     rewrite = Rewrite(last, activation.nodes)
     if rewrite.is_allowed(what):
-        dtype = value_of(last)[0].dtype
-        fused = rewrite.call(_moe._activate_quantize.default, *activation[:4], call["block"], dtype)
+        fused = rewrite.call(
+            _moe._activate_quantize.default, activation.hidden, activation=activation.name, alpha=activation.alpha,
+            limit=activation.limit, block=call["block"], dtype=value_of(last)[0].dtype,
+        )  # fmt: skip
         rewrite.finish(rewrite.unpack(fused), f"{what} ({activation.name}) -> one fused op")
 
 
@@ -150,6 +152,6 @@ def fold_scales(last: Node) -> None:
     x_scale = _expanded(rewrite, x_scale, xq, (0,) if per_row else ())
     w_scale = _expanded(rewrite, w_scale, wq, (0, 2) if per_row else (0,))
     # The code asked for sums in fp32, so the rewrite does not take the fast accumulation.
-    rest = call["offsets"], call["bias"], value_of(last).dtype, False
-    product = rewrite.call(_moe.scaled_grouped_mm.default, xq, wq, x_scale, w_scale, *rest)
+    named = dict(offsets=call["offsets"], bias=call["bias"], out_dtype=value_of(last).dtype, use_fast_accum=False)
+    product = rewrite.call(_moe.scaled_grouped_mm.default, xq, wq, x_scale, w_scale, **named)
     rewrite.finish(product, f"{what} -> scaled_grouped_mm")

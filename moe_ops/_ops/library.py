@@ -33,14 +33,14 @@ class Parameter(NamedTuple):
     name: str
 
 
-def _parameters(schema: str) -> list[Parameter]:
+def parameters_of(schema: str) -> list[Parameter]:
     inside = schema[schema.index("(") + 1 : schema.rindex(") ->")]
     return [Parameter(*each.partition("=")[0].split()) for each in inside.split(",")]
 
 
 def _define(schema: str) -> tuple[str, list[Parameter]]:
     _library.define(schema, tags=[torch.Tag.pt2_compliant_tag])
-    return schema[: schema.index("(")], _parameters(schema)
+    return schema[: schema.index("(")], parameters_of(schema)
 
 
 def composite(schema: str) -> Callable[[_Function], _Function]:

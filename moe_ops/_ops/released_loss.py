@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .._plain.head import Head, Pulls, Stats, Wants, Weighting
 from .head import Rule, on_device
-from .library import composite, ops
+from .library import composite, ops, parameters_of
 
 _HEAD = "Tensor x, Tensor w, Tensor? bias, Tensor labels, float softcap, float scale"
 _UPSTREAM = "Tensor? class_weight, Tensor lse, Tensor d_lse, Tensor d_picked, Tensor? d_total, Tensor? d_entropy"
@@ -18,11 +18,12 @@ def _with_head(schema: str) -> Any:
 
     def register(function: Any) -> Any:
         def call(
-            x: Tensor, w: Tensor, bias: Tensor | None, labels: Tensor, softcap: float, scale: float, *others: Any
+            x: Tensor, w: Tensor, bias: Tensor | None, labels: Tensor, softcap: float, scale: float, **named: Any
         ) -> Any:
-            return function(Rule(softcap or None, scale).head(x, w, bias)._replace(labels=labels), *others)
+            return function(Rule(softcap or None, scale).head(x, w, bias)._replace(labels=labels), **named)
 
-        return composite(schema)(call)
+        names = [each.name for each in parameters_of(schema)]
+        return composite(schema)(lambda *arguments: call(**dict(zip(names, arguments, strict=True))))
 
     return register
 
@@ -52,16 +53,17 @@ def _pulls(
 
 
 @_with_head(f"_logit_grad({_HEAD}, {_UPSTREAM}) -> Tensor")
-def _logit_grad(head: Head, class_weight: Tensor | None, *upstream: Any) -> Tensor:
-    return ops._stats_grad(*head, class_weight, *_pulls(head, *upstream))
+def _logit_grad(head: Head, class_weight: Tensor | None, **upstream: Any) -> Tensor:
+    return ops._stats_grad(*head, class_weight, *_pulls(head, **upstream))
 
 
 @_with_head(
     f"_logit_stats_backward({_HEAD}, {_UPSTREAM}, ScalarType w_dtype, bool[] wanted) -> (Tensor, Tensor, Tensor)"
 )
-def _logit_stats_backward(head: Head, class_weight: Tensor | None, *others: Any) -> tuple[Tensor, ...]:
-    *upstream, w_dtype, wanted = others
-    return ops._token_stats_backward(*head, class_weight, *_pulls(head, *upstream), w_dtype, wanted)
+def _logit_stats_backward(
+    head: Head, class_weight: Tensor | None, w_dtype: torch.dtype, wanted: list[bool], **upstream: Any
+) -> tuple[Tensor, ...]:
+    return ops._token_stats_backward(*head, class_weight, *_pulls(head, **upstream), w_dtype, wanted)
 
 
 def _weighting(head: Head, token_weight: Tensor, z_loss: float) -> Weighting:
@@ -87,5 +89,15 @@ def _summed_loss(
     "_summed_loss_backward(Tensor x, Tensor w, Tensor upstream, Tensor dx, Tensor d_bias, Tensor factors, Tensor stash,"
     " ScalarType w_dtype, bool[] wanted) -> (Tensor, Tensor, Tensor)"
 )
-def _summed_loss_backward(x: Tensor, w: Tensor, *others: Any) -> tuple[Tensor, ...]:
-    return ops._reduced_loss_backward(x, w, None, *others)
+def _summed_loss_backward(
+    x: Tensor,
+    w: Tensor,
+    upstream: Tensor,
+    dx: Tensor,
+    d_bias: Tensor,
+    factors: Tensor,
+    stash: Tensor,
+    w_dtype: torch.dtype,
+    wanted: list[bool],
+) -> tuple[Tensor, ...]:
+    return ops._reduced_loss_backward(x, w, None, upstream, dx, d_bias, factors, stash, w_dtype, wanted)
