@@ -41,6 +41,11 @@ def dequantized_product(tap, x, w_up, scale, offsets):
     return moe_ops.grouped_mm(tap(x * scale), tap(w * scale), offsets)
 
 
+def repeated_cast(tap, x, w_up, offsets):
+    first = tap(moe_ops.grouped_mm(x.bfloat16(), w_up.mT, offsets))
+    return first.float() + tap(moe_ops.grouped_mm(x.bfloat16().tanh(), w_up.mT, offsets))
+
+
 def stock_product(tap, x, w_up, offsets):
     return F.grouped_mm(tap(x.bfloat16()), tap(w_up.bfloat16()).mT, offs=offsets).float()
 
@@ -79,6 +84,7 @@ PATTERNS = {
         Pattern(quantized_rows, 1, 1e-6),
         Pattern(quantized_activation, 4, 3e-2),
         Pattern(dequantized_product, 4, 1e-4),
+        Pattern(repeated_cast, 2, 2e-2),
         Pattern(stock_product, 2, 2e-2, stock=True),
         Pattern(stock_layer, 7, 3e-2, stock=True),
         Pattern(stock_loss, 2, 1e-4, stock=True),
