@@ -3,14 +3,18 @@
 Modules that use private interfaces are imported under the guard, and before they register anything.
 """
 
+import functools
+
 from moe_ops._runtime.compat import guarded
 
 
-@guarded(lambda: None)
-def _install_repairs() -> None:
+@functools.cache
+@guarded(lambda: False)
+def install_repairs() -> bool:
     from . import offsets
 
     offsets.install()
+    return True
 
 
 @guarded(lambda: False)
@@ -33,5 +37,5 @@ def _install_fusions() -> bool:
 
 def install() -> bool:
     """Whether the lowerings and passes are in place. Code that only calls the ops needs the first two parts as well."""
-    _install_repairs()
+    install_repairs()
     return _install_cache_keys() and _install_fusions()

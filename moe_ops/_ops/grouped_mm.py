@@ -9,6 +9,7 @@ from .. import _kernels
 from .._formats import FP8_OPTIONS, RECIPES
 from .._formats.operands import Rows, Target, Weight
 from .._plain import grouped_mm as plain
+from .._runtime import compiler
 from .._runtime.dtypes import sum_dtype
 from .checks import FLOATS, Checks, check_groups, check_offsets
 from .dtypes import cast_weight, operand_dtype, target_of
@@ -171,5 +172,9 @@ def grouped_mm_wgrad_(out: Tensor, x: Tensor, dy: Tensor, offsets: Tensor) -> No
         lambda: "out must not be an expanded view, whose elements share memory; clone it",
     )
     dtype = operand_dtype(x)
+    is_safe = type(out) in (Tensor, torch.nn.Parameter) or compiler.repairs_offsets()
     with torch.no_grad():
-        ops._wgrad_add_(out, x.to(dtype), dy.to(dtype), offsets)
+        total = out if is_safe else out.new_zeros(out.shape)
+        ops._wgrad_add_(total, x.to(dtype), dy.to(dtype), offsets)
+        if not is_safe:
+            out.add_(total)

@@ -13,6 +13,13 @@ def install_lowerings() -> bool:
     return install()
 
 
+def repairs_offsets() -> bool:
+    """Whether an op may write to a view in compiled code: see `lowerings/offsets.py`."""
+    from .._lowerings.install import install_repairs
+
+    return install_repairs()
+
+
 def explain(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], backend: str) -> Any:
     from .._lowerings.explain import explain  # type: ignore[import-not-found]
 

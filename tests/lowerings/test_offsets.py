@@ -2,8 +2,11 @@
 
 import pytest
 import torch
+from functorch.compile import make_boxed_func
+from torch._dynamo.backends.common import aot_autograd
 
 import moe_ops
+from moe_ops._runtime import compiler
 
 from ..support.cases import Maker
 from ..support.compare import assert_near
@@ -63,3 +66,15 @@ def test_only_the_buffer_changes(kernels, program, settings):
         assert_near(compiled(ours), program(lambda out: out.add_(gradient), theirs), 1e-5)
         assert_near(flat, exact, 1e-5)
     assert not kernels.launched
+
+
+def test_without_the_repair_the_op_writes_to_no_view(plain, monkeypatch):
+    monkeypatch.setattr(compiler, "repairs_offsets", lambda: False)
+    x, dy, flat, graphs = torch.randn(9, K), torch.randn(9, N), torch.zeros(SIZE), []
+    backend = aot_autograd(fw_compiler=lambda graph, inputs: graphs.append(graph) or make_boxed_func(graph))
+    add = torch.compile(moe_ops.grouped_mm_wgrad_, backend=backend, fullgraph=True)
+    add(flat[START:].view(E, K, N), x, dy, torch.tensor([4, 9]))
+    gradient = torch.stack([x[rows].double().T @ dy[rows].double() for rows in (slice(0, 4), slice(4, 9))])
+    assert_near(flat, torch.cat([torch.zeros(START), gradient.flatten()]), 1e-5)
+    (call,) = [node for node in graphs[0].graph.nodes if node.args[:1] == (torch.ops.moe._wgrad_add_.default,)]
+    assert [each.op for each in call.all_input_nodes if each.meta["val"].ndim == 3] == ["call_function"]
