@@ -1,7 +1,8 @@
-"""The direction of imports."""
+"""The direction of imports, and where private interfaces are used."""
 
 import ast
 import importlib.util
+import re
 from pathlib import Path
 
 import pytest
@@ -63,3 +64,20 @@ def test_who_may_import(package, users):
     importers = {module for module, name in imports() if within(name, [package])}
     assert importers
     assert [module for module in importers if not within(module, users)] == []
+
+
+def test_private_names_are_under_the_guard():
+    """`lowerings` is loaded under it whole, and the Gluon kernels only on the releases of Triton that they know."""
+    private, found = re.compile(r"(torch|triton)(?!\.ops\.moe)\b[\w.]*\.(_[a-zA-Z]|experimental|runtime)"), []
+    for file in sorted(set(ROOT.glob("moe_ops/**/*.py")) - set(ROOT.glob("moe_ops/_kernels/hopper/*.py"))):
+        tree = ast.parse(file.read_text())
+        is_guarded = lambda node: any("guarded(" in ast.unparse(each) for each in getattr(node, "decorator_list", ()))  # noqa: E731
+        # The helper is called only by `are_unobserved`.
+        tree.body = [each for each in tree.body if not is_guarded(each) and getattr(each, "name", "") != "_extra_keys"]
+        for node in ast.walk(tree):
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                names = [f"{getattr(node, 'module', '')}.{alias.name}".lstrip(".") for alias in node.names]
+            else:
+                names = [ast.unparse(node)] if isinstance(node, ast.Attribute) and node.attr[0] in "_er" else []
+            found += [(file.name, name) for name in names if private.match(name)]
+    assert found == []

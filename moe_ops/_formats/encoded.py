@@ -4,8 +4,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree
 
+from .._runtime.compat import register_container
 from .fp8 import count_blocks
 from .quantized import FORMATS, Quantized
 from .quantized.quantized import Block
@@ -156,11 +156,6 @@ def quantize_weight(dense: Tensor, format: str) -> QuantizedWeight:
     return QuantizedWeight(format, *[torch.stack(parts) for parts in zip(*experts, strict=True)])
 
 
-def _named_parts(w: QuantizedWeight) -> tuple[list[Any], Any]:
-    names = ["data", "scale"] if w.global_scale is None else ["data", "scale", "global_scale"]
-    return [(_pytree.GetAttrKey(name), getattr(w, name)) for name in names], [w.format, w.transposed]
-
-
 def _parts(w: QuantizedWeight) -> tuple[list[Any], Any]:
     return [w.data, w.scale] + ([] if w.global_scale is None else [w.global_scale]), [w.format, w.transposed]
 
@@ -172,10 +167,4 @@ def _from_parts(parts: Any, context: Any) -> QuantizedWeight:
     return w
 
 
-_pytree.register_pytree_node(
-    QuantizedWeight,
-    _parts,
-    _from_parts,
-    serialized_type_name="moe_ops.QuantizedWeight",
-    flatten_with_keys_fn=_named_parts,
-)
+register_container(QuantizedWeight, flatten=_parts, unflatten=_from_parts, parts=("data", "scale", "global_scale"))

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from .._plain.activations import CLAMPED
+from .._runtime.compat import is_static
 from .._runtime.dtypes import sum_dtype
 
 
@@ -23,9 +24,7 @@ def any_symbolic(*options: float | None) -> bool:
     """Whether a graph holds a float option as a variable. A released schema's `float` would fix its value."""
     if not torch.compiler.is_dynamo_compiling():
         return False
-    from torch.fx.experimental.symbolic_shapes import has_static_value
-
-    return any(isinstance(option, float) and not has_static_value(option) for option in options)
+    return any(isinstance(option, float) and not is_static(option) for option in options)
 
 
 def clamp_of(op: str, x: Tensor, activation: Any, alpha: float, limit: float) -> tuple[float, float, Tensor | None]:

@@ -1,6 +1,7 @@
 """Functional collectives with the gradients that this package needs."""
 
 import importlib
+import weakref
 from typing import Any, NamedTuple
 
 import torch
@@ -9,17 +10,60 @@ from torch import Tensor
 from .._runtime.compat import guarded
 from .._runtime.dtypes import sum_dtype
 
-
-@guarded(lambda: None)
-def _register_gradients() -> None:
-    """PyTorch gives the collectives their gradients in this module, and an exported program may hold them."""
-    if torch.distributed.is_available():
-        importlib.import_module("torch.distributed._functional_collectives")
+# For `_Blocking`, which cannot ask PyTorch for a group by its name.
+_groups: "weakref.WeakValueDictionary[str, Any]" = weakref.WeakValueDictionary()
 
 
-_register_gradients()
-# The ops themselves return plain tensors, where their Python wrappers return a subclass in eager code.
-_functional = torch.ops._c10d_functional
+class _Exchange(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, received: list[int], sent: list[int], name: str) -> Tensor:
+        ctx.way_back, result = (sent, received, name), rows.new_empty(sum(received), *rows.shape[1:])
+        torch.distributed.all_to_all_single(result, rows.contiguous(), received, sent, _groups[name])
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return _Exchange.apply(grad, *ctx.way_back), None, None, None
+
+
+class _Blocking:
+    """The functional collectives that are used below, written on the public ones."""
+
+    @staticmethod
+    def all_to_all_single(rows: Tensor, received: list[int], sent: list[int], name: str) -> Tensor:
+        return _Exchange.apply(rows, received, sent, name)
+
+    @staticmethod
+    def all_gather_into_tensor(part: Tensor, size: int, name: str) -> Tensor:
+        parts = [torch.empty_like(part) for _ in range(size)]
+        torch.distributed.all_gather(parts, part, _groups[name])
+        return torch.cat(parts)
+
+    @staticmethod
+    def all_reduce(tensor: Tensor, reduction: str, name: str) -> Tensor:
+        assert reduction == "sum"
+        total = tensor.clone()
+        torch.distributed.all_reduce(total, group=_groups[name])
+        return total
+
+    @staticmethod
+    def wait_tensor(tensor: Tensor) -> Tensor:
+        return tensor
+
+
+@guarded(lambda: _Blocking)
+def _find_collectives() -> Any:
+    """The ops themselves return plain tensors, where their Python wrappers return a subclass in eager code."""
+    if not torch.distributed.is_available():
+        return _Blocking
+    # PyTorch gives the ops their gradients in this module, and an exported program may hold them.
+    importlib.import_module("torch.distributed._functional_collectives")
+    ops = torch.ops._c10d_functional
+    _ = ops.all_to_all_single, ops.all_gather_into_tensor, ops.all_reduce, ops.wait_tensor
+    return ops
+
+
+_functional = _find_collectives()
 
 
 class Peers(NamedTuple):
@@ -28,6 +72,12 @@ class Peers(NamedTuple):
     name: str
     rank: int
     size: int
+
+
+def peers_in(group: Any) -> Peers:
+    if _functional is _Blocking:
+        _groups[group.group_name] = group
+    return Peers(group.group_name, group.rank(), group.size())
 
 
 def all_to_all(rows: Tensor, sent: list[int], received: list[int], peers: Peers) -> Tensor:

@@ -19,7 +19,7 @@ INTERFACE_ERRORS = (ImportError, AttributeError, TypeError)
 _warned = False
 
 
-def warn_of_fallback(error: Exception) -> None:
+def warn_of_fallback(error: Exception | str) -> None:
     global _warned
     if not _warned:
         _warned = True
@@ -42,7 +42,12 @@ def guarded(
                 return function(*arguments, **keywords)
             except INTERFACE_ERRORS as error:
                 result = fallback(*arguments, **keywords)
-                warn_of_fallback(error)
+                if torch.compiler.is_dynamo_compiling():
+                    from .tracing import warn_while_tracing
+
+                    warn_while_tracing(function.__name__)
+                else:
+                    warn_of_fallback(error)
                 return result
 
         return call
@@ -81,6 +86,54 @@ def _require_now(condition: Any, message: Callable[[], str]) -> None:
 def require(condition: Any, message: Callable[[], str]) -> None:
     """Raises `ValueError`. A condition on sizes that are unknown until run time becomes an assertion in the graph."""
     torch._check_value(condition, message)
+
+
+@guarded(lambda condition: None)
+def assume(condition: Any) -> None:
+    """Tells the compiler what holds of sizes that are read from a tensor."""
+    torch._check(condition)
+
+
+@guarded(lambda number: True)
+def is_static(number: float) -> bool:
+    from torch.fx.experimental.symbolic_shapes import has_static_value
+
+    return has_static_value(number)
+
+
+@guarded(lambda tensor, shape: tensor.view(shape).clone())
+def reshaped(tensor: Tensor, shape: Sequence[int]) -> Tensor:
+    """Not a view to autograd, and so only for a tensor that nothing else refers to."""
+    return torch.ops.aten._unsafe_view(tensor, shape)
+
+
+@guarded(lambda kind, **functions: None)
+def register_container(kind: type, *, flatten: Any, unflatten: Any, parts: Any) -> None:
+    """Lets an exported program take a `kind` as an input, and be saved. `parts` names the leaves."""
+    from torch.utils._pytree import GetAttrKey, register_pytree_node
+
+    name, keys = f"moe_ops.{kind.__name__}", [GetAttrKey(part) for part in parts]
+
+    def with_keys(value: Any) -> tuple[list[Any], Any]:
+        leaves, context = flatten(value)
+        return list(zip(keys, leaves, strict=False)), context
+
+    register_pytree_node(kind, flatten, unflatten, serialized_type_name=name, flatten_with_keys_fn=with_keys)
+
+
+@guarded(lambda *kinds: None)
+def register_tuples(*kinds: type) -> None:
+    """Lets an exported program that takes or returns these named tuples be saved."""
+    from torch.utils._pytree import _register_namedtuple
+
+    for kind in kinds:
+        _register_namedtuple(kind, serialized_type_name=f"moe_ops.{kind.__name__}")
+
+
+@guarded(lambda: None)
+def expect_conversions() -> None:
+    """Modules learn of casts and moves by overriding this method. Without it they repair their state at each call."""
+    _ = torch.nn.Module._apply
 
 
 @guarded(lambda tensor: type(tensor) is not Tensor)

@@ -74,12 +74,12 @@ class LigerFusedLinearCrossEntropyLoss(nn.Module):
         self.return_token_accuracy = return_token_accuracy
         self.return_predicted_tokens = return_predicted_tokens
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+    def _apply(self, fn: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> Any:
         if self.ce_weight is not None and not self.ce_weight.is_meta:
             moved = fn(self.ce_weight)
             if not moved.is_meta:
                 self.ce_weight = self.ce_weight.to(moved.device, sum_dtype(moved.dtype))
-        return super()._apply(fn, recurse)
+        return super()._apply(fn, *args, **kwargs)
 
     def _class_weights(self, check: Checks, device: torch.device) -> Tensor | None:
         """FSDP and loaders move only parameters and buffers, so the first call may find these elsewhere."""

@@ -11,15 +11,10 @@ from .._functions import LoRA, experts
 from .._ops.adapters import with_factors
 from .._ops.dtensor import whole
 from .._plain.activations import ACTIVATIONS
-from .._runtime.compat import guarded
+from .._runtime.compat import reshaped
 from ._common import Device, as_tokens, checked_sizes, described, parameter, reset_linear
 
 Activation = str | Callable[[Tensor], Tensor]
-
-
-@guarded(lambda tensor, shape: tensor.view(shape).clone())
-def _reshaped(tensor: Tensor, shape: torch.Size) -> Tensor:
-    return torch.ops.aten._unsafe_view(tensor, shape)
 
 
 class _MLPs(torch.nn.Module):
@@ -138,7 +133,7 @@ class Experts(_MLPs):
             options.update(up_lora=up_lora, down_lora=down_lora)
             y = self._sharded(tokens, expert_ids, probs, self._weights(), options)
         # Nothing else refers to `y`. Were the result a view, changing it in place would lose FSDP's hook on it.
-        return _reshaped(y, x.shape)
+        return reshaped(y, x.shape)
 
     def extra_repr(self) -> str:
         sharding = "" if self._sharded is None else f", {self._sharded}"

@@ -10,16 +10,20 @@ from torch import Tensor
 
 from .._functions import route
 from .._ops.checks import Checks
+from .._runtime.compat import register_tuples
 from ._common import Device, as_tokens, checked_sizes, described
 from ._experts import Activation, Experts, SharedExpert
-from ._router import Router
-from ._state import add_once
+from ._router import Router, RouterOutput
+from ._state import add_once, outside_inference_mode
 
 
 class MoEOutput(NamedTuple):
     output: Tensor  # shaped like the input
     aux_loss: Tensor  # a scalar, already weighted
     counts: Tensor  # [E], int32: the slots that chose each expert, before any drop
+
+
+register_tuples(MoEOutput, RouterOutput)
 
 
 def _drop_least_likely(expert_ids: Tensor, probs: Tensor, num_experts: int, capacity: int) -> Tensor:
@@ -116,13 +120,16 @@ class MoE(torch.nn.Module):
         total = self._total_counts
         assert total is not None
         if total.device != device:
-            total = self._total_counts = torch.zeros_like(total, device=device) if total.is_meta else total.to(device)
+            with outside_inference_mode():
+                total = torch.zeros_like(total, device=device) if total.is_meta else total.to(device)
+            self._total_counts = total
         return total
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        if self._total_counts is not None:
-            self._total_on(fn(self._total_counts).device)
-        return super()._apply(fn, recurse)
+    def _apply(self, fn: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> Any:
+        # Reading it moves it off the meta device if a loader has filled the weights.
+        if (total := self.total_counts) is not None:
+            self._total_on(fn(total).device)
+        return super()._apply(fn, *args, **kwargs)
 
     @property
     def capacity_factor(self) -> float | None:

@@ -1,5 +1,6 @@
 """State that is not trained, and that casts, wrappers and loaders must leave intact."""
 
+import contextlib
 import math
 from collections.abc import Callable
 from typing import Any
@@ -8,9 +9,11 @@ import torch
 from torch import Tensor
 from torch.utils.module_tracker import ModuleTracker
 
+from .._runtime.compat import expect_conversions
 from .._runtime.dtypes import sum_dtype
 
 _TRACKER = ModuleTracker()
+expect_conversions()
 
 
 def _add_once(total: Tensor, counts: Tensor) -> None:
@@ -26,7 +29,18 @@ _add_once_op = torch.library.custom_op(
 
 def add_once(total: Tensor, counts: Tensor) -> None:
     """Adds in place, unless this is activation checkpointing's repeat of a call during backward."""
-    (_add_once_op if torch.compiler.is_compiling() else _add_once)(total, counts)
+    if not torch.compiler.is_compiling():
+        return _add_once(total, counts)
+    from .._runtime.tracing import is_exporting
+
+    # An exported program may write only to buffers.
+    if not is_exporting():
+        _add_once_op(total, counts)
+
+
+def outside_inference_mode() -> contextlib.AbstractContextManager[Any]:
+    """State that is made in inference mode could not be updated afterwards."""
+    return contextlib.nullcontext() if torch.compiler.is_compiling() else torch.inference_mode(False)
 
 
 def _before_state_dict(module: "WideBuffer", *_: Any) -> None:
@@ -79,10 +93,10 @@ class WideBuffer(torch.nn.Module):
         values = self._values.to(buffer.device, torch.float32)
         return torch.where(values.to(buffer.dtype) == buffer, values, buffer)
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+    def _apply(self, fn: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> Any:
         """The buffer takes only its device and dtype from `fn`, which may round it or, in `to_empty`, wipe it."""
         before = self._wide_buffer()
-        super()._apply(fn, recurse)
+        super()._apply(fn, *args, **kwargs)
         after = getattr(self, self._buffer_name)
         if before is not None and after is not before:
             values = self._values if before.is_meta else before

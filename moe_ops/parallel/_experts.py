@@ -13,6 +13,7 @@ from .._ops.collectives import Peers, all_to_all
 from .._ops.dispatch import OP
 from .._ops.layer import Options, Parameters, run_layer
 from .._ops.library import ops
+from .._runtime.compat import assume
 from ._groups import Group, peers_of
 
 
@@ -23,7 +24,7 @@ def _exchange_sizes(sizes: Tensor, peers: Peers) -> tuple[list[int], list[int], 
     known = torch.cat([sizes, all_to_all(sizes, ones, ones, peers)]).cpu()
     rows, slots = known[:, 0].tolist(), known[peers.size :, 1].tolist()
     for size in (*rows, *slots):
-        torch._check(size >= 0)
+        assume(size >= 0)
     return rows[: peers.size], rows[peers.size :], sum(slots)
 
 

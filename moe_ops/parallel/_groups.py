@@ -3,7 +3,7 @@
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
-from .._ops.collectives import Peers
+from .._ops.collectives import Peers, peers_in
 
 Group = dist.ProcessGroup | DeviceMesh | None
 
@@ -24,4 +24,4 @@ def peers_of(op: str, group: Group) -> Peers:
         raise TypeError(
             f"moe_ops.{op}: group must be a ProcessGroup that this rank is in, a DeviceMesh or None, got {group!r}"
         )
-    return Peers(group.group_name, group.rank(), group.size())
+    return peers_in(group)

@@ -1,9 +1,11 @@
 """`fuse_loss` follows a model that is copied, hooked or changed afterwards, or says that it cannot."""
 
+import ast
 import copy
 import functools
 import pickle
 import warnings
+from pathlib import Path
 
 import pytest
 import torch
@@ -11,7 +13,7 @@ from torch import nn
 
 transformers = pytest.importorskip("transformers")
 
-from moe_ops.integrations.transformers import fuse_loss, unfuse_loss  # noqa: E402
+from moe_ops.integrations.transformers import _hooks, fuse_loss, unfuse_loss  # noqa: E402
 
 from ..support.hf_models import (  # noqa: E402
     VOCABULARY,
@@ -22,6 +24,7 @@ from ..support.hf_models import (  # noqa: E402
     step,
     stock_model,
 )
+from ..support.moved_names import Use, changed_in_place, private_nodes  # noqa: E402
 
 pytestmark = [pytest.mark.usefixtures("plain"), pytest.mark.filterwarnings("error:.*fuse_loss")]
 
@@ -74,6 +77,18 @@ def test_a_hook_on_the_head_is_obeyed_and_named(compiled):
     assert_fused_step(model, stock)
 
 
+def test_hooks_that_cannot_be_listed_are_obeyed():
+    model, stock = fused_pair("llama")
+    for each in (model, stock):
+        each.lm_head.register_forward_hook(quarter)
+    file = Path(_hooks.__file__)
+    for name, change, _ in private_nodes(ast.parse(file.read_text())):
+        with changed_in_place(_hooks, Use(file, name, change)), warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            assert_same_step(model, stock, batch())
+        assert sum("moe_ops cannot attach" in str(each.message) for each in caught) == 1
+
+
 def hook_the_gradient(model):
     model.lm_head.register_full_backward_pre_hook(lambda module, grads: (grads[0] * 3,))
 
@@ -91,9 +106,14 @@ def learn_the_scale(model):
     model.logit_scale = nn.Parameter(torch.tensor(0.4))
 
 
+def name_another_loss(model):
+    model.loss_type = "ForMaskedLM"
+
+
 @pytest.mark.parametrize(
     ("change", "reason"),
     [
+        (name_another_loss, "loss_type"),
         (hook_the_gradient, "the hook hook_the_gradient"),
         (wrap_the_forward, "more than cast and multiply"),
         (wrap_the_head, "got torch.nn.modules.container.Sequential"),

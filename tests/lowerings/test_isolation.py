@@ -100,6 +100,15 @@ def test_each_private_name_may_move():
     assert [line for line in lines if not line.endswith(": 1")] == []
 
 
+def test_a_name_that_has_moved_breaks_no_graph():
+    @compat.guarded(lambda x: 2 * x)
+    def doubled(x):
+        return torch._has_moved(x)
+
+    with mock.patch.object(compat, "_warned", False), pytest.warns(UserWarning, match="moe_ops cannot attach"):
+        assert torch.compile(lambda x: doubled(x), backend="eager", fullgraph=True)(torch.ones(())) == 2
+
+
 @pytest.mark.parametrize("error", [TypeError, RuntimeError])
 def test_a_pass_that_fails_half_way_leaves_the_graph_as_it_was(plain, error):
     layer = Rewritten(handwritten, may_fail=True)

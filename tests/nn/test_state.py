@@ -104,6 +104,29 @@ def test_compiled_straight_after_loading():
     assert_intact(model, torch.compile(model, backend="aot_eager", fullgraph=True))
 
 
+@pytest.mark.parametrize("first", ["moved", "inferred"])
+def test_the_first_use_after_loading(first):
+    """accelerate's loader ends with `to`."""
+    with torch.device("meta"):
+        model = Stateful(trained=False)
+    model.load_state_dict(Stateful().state_dict(), assign=True)
+    if first == "moved":
+        model.to("cpu")
+    else:
+        with torch.inference_mode():
+            assert not model.moe.total_counts.any()
+    assert_intact(model)
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_a_layer_that_counts_is_exported_and_saved(strict):
+    moe, x, file = nn.MoE(H, 8, E, K, track_counts=True, selection_bias=True), torch.randn(5, H), io.BytesIO()
+    torch.export.save(torch.export.export(moe, (x,), strict=strict), file)
+    output = torch.export.load(io.BytesIO(file.getvalue())).module()(x)
+    assert isinstance(output, nn.MoEOutput) and all(map(torch.equal, output, moe(x)))
+    assert moe.total_counts.sum() == 5 * K
+
+
 def test_a_bias_that_is_loaded_in_bf16_moves():
     router = nn.Router(H, E, K, selection_bias=True)
     router.load_state_dict({name: each.bfloat16() + 4 for name, each in router.state_dict().items()}, assign=True)

@@ -1,6 +1,7 @@
 """Adapters, against float64 with the weight merged."""
 
 import functools
+import io
 
 import pytest
 import torch
@@ -207,6 +208,16 @@ def test_a_program_exported_without_gradients_still_trains(plain, tokens):
     args = (x, ids.clamp(min=0, max=E - 1), *rest)
     exported = through(lambda *given: torch.export.export(Layer(), given), *frozen(args), **frozen(options))
     check_layer(functools.partial(through, exported.run_decompositions().module()), args, options)
+
+
+def test_a_saved_program_takes_an_adapter(plain):
+    class Layer(torch.nn.Module):
+        def forward(self, *args, **options):
+            return moe_ops.experts(*args, **options)
+
+    case, file = layer(plain.maker(FP32), tokens=5, sizes=(16, 8)), io.BytesIO()
+    torch.export.save(torch.export.export(Layer(), *frozen(case)), file)
+    check_layer(torch.export.load(io.BytesIO(file.getvalue())).module(), *case)
 
 
 @pytest.mark.parametrize("transposed", [False, True])

@@ -2,6 +2,7 @@
 
 import functools
 import random
+import types
 from unittest import mock
 
 import pytest
@@ -210,3 +211,21 @@ def test_a_watched_step_is_three_dispatches(kernels):
         "_experts_backward",
         "_few_tokens",
     ]
+
+
+@pytest.mark.parametrize("part", ["options", "stream", "binary"])
+def test_tritons_launcher_may_move(part, monkeypatch):
+    """Without a binary a launch goes through Triton's own dispatch, as every one in the interpreter does."""
+    triton = pytest.importorskip("triton")
+    from moe_ops._runtime import compat, launch
+
+    monkeypatch.setattr(compat, "_warned", False)
+    monkeypatch.setattr(triton.runtime, "driver", None)
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda index: types.SimpleNamespace(cuda_stream=7))
+    function, argument, answer = {
+        "options": (launch._unspecialised, object(), []),
+        "stream": (launch.current_stream, 0, 7),
+        "binary": (launch._loaded_binary, launch.Launch(object(), {}, None), None),
+    }[part]
+    with pytest.warns(UserWarning, match="moe_ops cannot attach"):
+        assert function(argument) == answer

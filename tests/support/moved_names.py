@@ -5,6 +5,7 @@ lowerings, so it belongs in a process of its own: `python -m tests.support.moved
 """
 
 import ast
+import collections
 import contextlib
 import copy
 import functools
@@ -41,6 +42,7 @@ PACKAGE = "moe_ops._lowerings"
 TEMPLATE_FILES = {"compat.py", "ops.py", "runner.py", "template.py"}
 # Private, though nothing in their spelling says so.
 UNMARKED = {"fake_mode", "maybe_as_int", "output_node"}
+_BOXES = itertools.count()
 
 
 class Use(NamedTuple):
@@ -73,7 +75,7 @@ def private_nodes(tree):
         if not isinstance(node, ast.Attribute) or node.attr.startswith("__") or hasattr(dict, node.attr):
             return False
         owner = ast.unparse(node.value)
-        if node.attr in ("_asdict", "_replace") or owner in ("self", "_moe") or owner.startswith("torch.ops."):
+        if node.attr in ("_asdict", "_replace") or owner in ("self", "_moe") or owner.startswith("torch.ops.moe"):
             return False
         is_within = owner in imported or (owner.startswith("torch.") and is_private(owner))
         return is_private(node.attr) or node.attr in UNMARKED or is_within
@@ -112,6 +114,20 @@ def changed_code(use):
 
 
 @contextlib.contextmanager
+def changed_in_place(module, use):
+    """`use` changed in the guarded functions of a module, which others have imported by name."""
+    with contextlib.ExitStack() as stack:
+        exec(changed_code(use), changed := {"__name__": module.__name__, "__package__": module.__package__})
+        for name, function in changed.items():
+            if hasattr(function, "__wrapped__"):
+                original = getattr(module, name).__wrapped__
+                stack.callback(setattr, original, "__code__", original.__code__)
+                original.__code__ = function.__wrapped__.__code__
+        stack.enter_context(mock.patch.object(compat, "_warned", False))
+        yield
+
+
+@contextlib.contextmanager
 def freshly_loaded(use):
     """Inductor as it was before moe_ops attached to it, and `use` changed in the modules that are loaded next."""
     with contextlib.ExitStack() as stack:
@@ -129,13 +145,7 @@ def freshly_loaded(use):
         is_changed = lambda loader: use and Path(loader.path) == use.file  # noqa: E731
         patch(SourceFileLoader, "get_code", lambda *a: changed_code(use) if is_changed(a[0]) else get_code(*a))
         if use and use.file == Path(compat.__file__):
-            # The ops have imported these functions by name.
-            exec(changed_code(use), changed := {})
-            for name, function in changed.items():
-                if hasattr(function, "__wrapped__"):
-                    original = getattr(compat, name).__wrapped__
-                    stack.callback(setattr, original, "__code__", original.__code__)
-                    original.__code__ = function.__wrapped__.__code__
+            stack.enter_context(changed_in_place(compat, use))
         compiler.install_lowerings.cache_clear()
         torch.compiler.reset()
         yield
@@ -221,7 +231,19 @@ def eager_checks():
         torch.func.grad(lambda x: moe_ops.grouped_mm(x, w, offsets).sum())(x)
 
 
+def traced_helpers():
+    def function(x):
+        compat.assume(x.shape[0] > 1)
+        return compat.reshaped(2 * x, (6,)) * compat.is_static(1.0)
+
+    x = torch.randn(2, 3)
+    assert torch.equal(torch.compile(function, backend="eager")(x), 2 * x.flatten())
+
+
 def shortcuts():
+    compat.expect_conversions()
+    compat.register_tuples(collections.namedtuple(f"Box{next(_BOXES)}", "data"))
+    compat.register_container(type(f"Box{next(_BOXES)}", (), {}), flatten=vars, unflatten=dict, parts=["data"])
     assert not compat.is_provable(ShapeEnv().create_unbacked_symint() > 0)
     assert moe_ops.top_k(torch.tensor([[1.0, 3.0, 2.0]]), 2)[0].tolist() == [[1, 2]]
     compat._extra_keys.cache_clear()
@@ -247,7 +269,7 @@ PASSES = [symbolic_weights, symbolic_sizes, passes]
 PROGRAMS = {
     "backend.py": [product],
     "cache.py": [product],
-    "compat.py": [eager_checks, shortcuts],
+    "compat.py": [shortcuts, traced_helpers, eager_checks],
     "explain.py": [explanation],
     "offsets.py": [accumulation],
     "repeats.py": [repeats],

@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 from transformers.activations import SiLUActivation
 
 from ... import _functions as functions
@@ -81,7 +80,8 @@ def _parts(block: Any) -> list[tuple[Any, Callable[..., Any]]]:
 
 def _outputs(block: Any, tokens: Tensor) -> list[Tensor]:
     if not hasattr(block, "reduce"):
-        return tree_leaves(block(tokens))
+        output = block(tokens)
+        return [output] if isinstance(output, Tensor) else list(output)
     queries, logits, routing = block.map(tokens)
     return [queries, logits, block.reduce(queries, routing)]
 
