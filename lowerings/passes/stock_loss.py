@@ -73,7 +73,7 @@ def _biased_head(node: Node, passed: list[Node]) -> tuple[_Head | None, Node]:
             continue
         if same_shape(value_of(bias).shape, value_of(product).shape[-1:]):
             passed.append(node)
-            return head._replace(bias=bias), product
+            return _Head(head.x, head.w, bias, head.transposed), product
     return _linear_head(node), node
 
 
