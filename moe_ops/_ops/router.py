@@ -1,6 +1,7 @@
 """What `nn.Router` runs: fp32 logits from tokens of any dtype, and then the choice."""
 
 import contextlib
+import math
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 from .. import _kernels
 from .._plain import top_k as plain
 from .._plain.top_k import Rule
+from .arguments import any_symbolic
 from .checks import FLOATS, Checks
 from .library import are_unwatched, backward_of, composite, detached, directly, inner, needs_grad, ops, pin
 from .top_k import BUNDLES, GROUPS, LOSSES, SCORING, check_rule, fake_tallied_top_k, is_ordinary_choice
@@ -106,6 +108,24 @@ def _router(
     return ops._tallied_top_k.default(logits, selection_bias, mask, *rule)
 
 
+def _scheduled(tokens: Tensor, weight: Tensor, bias: Tensor | None, mask: Tensor | None, rule: Rule) -> Routed:
+    """For numbers that a graph holds as variables, which an op's `float` would fix. Each loss takes a call."""
+
+    def call(balance_loss: float, z_loss: float) -> Routed:
+        unit = rule._replace(scale=1.0, balance_loss=balance_loss, z_loss=z_loss)
+        return ops._router.default(tokens, weight, bias, mask, *unit)
+
+    if rule.balance_loss == 0:
+        ids, probs, z, counts = call(0.0, 0.0 if rule.z_loss == 0 else 1.0)
+        return ids, probs * rule.scale, z * rule.z_loss, counts
+    ids, probs, balance, counts = call(1.0, 0.0)
+    loss = balance * rule.balance_loss
+    if rule.z_loss != 0:
+        _, _, z, _ = call(0.0, 1.0)
+        loss = loss + z * rule.z_loss
+    return ids, probs * rule.scale, loss, counts
+
+
 def route_tokens(tokens: Tensor, weight: Tensor, bias: Tensor | None, mask: Tensor | None, rule: Rule) -> Routed:
     """`_router` for tokens `[T, H]`. Its kernels take less time than the dispatcher, which an ordinary call skips."""
     unwatched = are_unwatched(tokens, weight) if bias is None else are_unwatched(tokens, weight, bias)
@@ -113,4 +133,6 @@ def route_tokens(tokens: Tensor, weight: Tensor, bias: Tensor | None, mask: Tens
         count, width = tokens.shape
         if weight.shape[1:] == (width,) and is_ordinary_choice(rule, count, weight.shape[0], bias):
             return directly("_route_tokens", tokens, weight, bias, None, *rule, trains=needs_grad(tokens, weight))[:4]
+    if any_symbolic(rule.scale, rule.balance_loss, rule.z_loss) and -math.inf < rule.scale < math.inf:
+        return _scheduled(tokens, weight, bias, mask, rule)
     return ops._router.default(tokens, weight, bias, mask, *rule)

@@ -5,10 +5,12 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
+from torch._dynamo.testing import CompileCounterWithBackend
 
 import moe_ops
 
 from ..support.compare import TOLERANCE, assert_matches, assert_near, relative_error
+from ..support.launches import watching_launches
 
 BF16, FP16, FP32, FP64 = torch.bfloat16, torch.float16, torch.float32, torch.float64
 SCORES = {
@@ -169,6 +171,36 @@ def test_an_eager_step_of_a_router_is_six_launches_and_no_dispatch(kernels):
         check_router(kernels, 530, 40, 6, BF16, BF16, False, renormalize=True)
     assert not [event.name for event in profile.events() if event.name.startswith("moe::")]
     assert len(kernels.launched) == 6
+
+
+def test_a_routers_numbers_are_arguments_of_its_launches(kernels):
+    launches = []
+    with watching_launches(launches.append):
+        check_router(kernels, 37, 33, 9, BF16, BF16, False, scale=2.5)
+    holders = {name for each in launches for name, value in each.arguments.items() if value in (2.5, 0.7 * 9 / 3, 0.2)}
+    assert holders == {"factors_scale", "factors_balance", "factors_z"}
+
+
+@pytest.mark.parametrize(("balance", "z"), [(1, 1), (1, 0), (0, 1), (0, 0)])
+def test_a_graph_serves_a_routers_later_numbers(plain, balance, z):
+    router, x, counter = moe_ops.nn.Router(8, 6, 2), torch.randn(9, 8), CompileCounterWithBackend("aot_eager")
+
+    def formula(x):
+        logits = x @ router.weight.double().T
+        ids, probs = reference(logits, 2, scale=router.scale)
+        load = 6 * (ids.flatten().bincount(minlength=6) / 18 * logits.softmax(1).mean(0)).sum()
+        loss = router.balance_loss * load + router.z_loss * logits.logsumexp(1).square().mean()
+        return probs + loss + reference(x, 2, scale=router.scale)[1]
+
+    @torch.compile(backend=counter, fullgraph=True)
+    def routed(x):
+        output = router(x)
+        return output.probs + output.aux_loss + moe_ops.top_k(x, 2, scale=router.scale)[1]
+
+    for value in (0.3, 0.5, 1.7, 2.0):
+        router.scale, router.balance_loss, router.z_loss = 1 + value, balance * value, z * value / 2
+        assert_matches(routed, formula, (x.requires_grad_(),), tolerance=TOLERANCE[FP32])
+    assert counter.frame_count == 2
 
 
 def test_an_ordinary_router_lets_no_bad_option_pass(kernels):

@@ -8,7 +8,7 @@ import triton.language as tl
 
 from ..._plain.activations import Activation
 from ..._runtime.runner import Runner
-from .tiles import alternate_columns
+from .tiles import alternate_columns, read_number
 
 
 class Formula(NamedTuple):
@@ -62,16 +62,8 @@ def sigmoid(value: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _clamp_number(value: tl.tensor, PLACE: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
-    if isinstance(value, tl.tensor):
-        if value.dtype.is_ptr():
-            value = tl.load(value + PLACE)
-    return tl.cast(value, DTYPE)
-
-
-@triton.jit
 def read_clamp(clamp: Clamp, DTYPE: tl.constexpr) -> Clamp:
-    return Clamp(_clamp_number(clamp.alpha, 0, DTYPE), _clamp_number(clamp.limit, 1, DTYPE))
+    return Clamp(read_number(clamp.alpha, 0, DTYPE), read_number(clamp.limit, 1, DTYPE))
 
 
 @triton.jit

@@ -33,6 +33,15 @@ def sum_type(dtype: torch.dtype) -> Any:
 
 
 @triton.jit
+def read_number(value: tl.tensor, PLACE: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
+    """A number that a launch passes as it is, which makes it fp32, or in a tensor."""
+    if isinstance(value, tl.tensor):
+        if value.dtype.is_ptr():
+            value = tl.load(value + PLACE)
+    return tl.cast(value, DTYPE)
+
+
+@triton.jit
 def store_tile(
     out: tl.tensor, rows: tl.tensor, cols: tl.tensor, value: tl.tensor, mask: tl.tensor, width: tl.constexpr
 ) -> None:

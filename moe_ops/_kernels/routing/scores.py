@@ -11,11 +11,11 @@ class Scoring(NamedTuple):
     K: int
     SCORE: str
     RENORMALIZE: bool
-    SCALE: float
     GROUPS: int
     TOP_GROUPS: int
-    BALANCE: float
-    Z: float
+    # Whether there is a balance loss, and a z-loss.
+    BALANCE: bool
+    Z: bool
     LARGEST: float  # the largest finite number in the type of the sums
     # A tile has `BT` tokens, and `BG` groups of `BS` columns each.
     BT: int

@@ -10,7 +10,7 @@ from torch import Tensor
 from ..._plain.top_k import Rule
 from ..._runtime.dtypes import sum_dtype
 from ..._runtime.runner import Config, Runner, block_for, cdiv
-from ..common.tiles import sum_type
+from ..common.tiles import read_number, sum_type
 from .scores import Scoring, columns_of, load_logits, logs_and_slopes, rank_experts, softmax_among, through_softmax
 
 # The elements of a tile. Merits are fp64, and their tiles half as large.
@@ -27,6 +27,14 @@ class Tallies(NamedTuple):
     squares: Any  # [programs]: the squared log-sum-exps
 
 
+class Factors(NamedTuple):
+    """For `read_number`."""
+
+    scale: Any
+    balance: Any  # the balance loss's weight, times E / k
+    z: Any
+
+
 @triton.jit(do_not_specialize=["num_tokens"])
 def top_k_kernel(
     logits: tl.tensor,
@@ -35,6 +43,7 @@ def top_k_kernel(
     ids: tl.tensor,
     probs: tl.tensor,
     tallies: Tallies,
+    factors: Factors,
     num_tokens: tl.tensor,
     S: tl.constexpr,
     SUM: tl.constexpr,
@@ -60,15 +69,15 @@ def top_k_kernel(
             scores = softmax_among(logs, real).shares
         else:
             scores = tl.exp(logs)
-        scores = tl.where(routed, scores * tl.full((), S.SCALE, SUM), 0.0)
+        scores = tl.where(routed, scores * read_number(factors.scale, 0, SUM), 0.0)
         slots = tokens * S.K + ranks
         tl.store(ids + slots, tl.where(routed, experts[None, :], -1).to(tl.int64), inside & chosen)
         tl.store(probs + slots, scores.to(probs.dtype.element_ty), inside & chosen)
         if tallies is not None:
             counts += (routed & chosen).to(tl.int32)
-            if S.BALANCE != 0:
+            if S.BALANCE:
                 shares += tl.where(routed, softmax_among(logs, real).shares, 0.0)
-            if S.Z != 0:
+            if S.Z:
                 log_total = softmax_among(values, real).log_total
                 squares += tl.where(routed, log_total * log_total, 0.0)
     if tallies is not None:
@@ -82,6 +91,7 @@ def router_totals_kernel(
     tallies: Tallies,
     counts: tl.tensor,
     loss: tl.tensor,
+    factors: Factors,
     num_rows: tl.tensor,
     S: tl.constexpr,
     SUM: tl.constexpr,
@@ -100,17 +110,17 @@ def router_totals_kernel(
             places = rows[:, None] * S.E + experts[None, :]
             inside = (rows < num_rows)[:, None] & (experts < S.E)[None, :]
             tally += tl.load(tallies.counts + places, inside, other=0)
-            if S.BALANCE != 0:
+            if S.BALANCE:
                 shares += tl.load(tallies.shares + places, inside, other=0.0)
-            if S.Z != 0:
+            if S.Z:
                 squares += tl.load(tallies.squares + rows, (rows < num_rows) & (base == 0), other=0.0)
         total = tl.sum(tally, 0)
         tl.store(counts + experts, total, experts < S.E)
         slots += tl.sum(total)
         load += tl.sum(total.to(SUM) * tl.sum(shares, 0))
     tokens = tl.maximum(slots // S.K, 1).to(SUM)
-    balance = tl.full((), S.BALANCE * S.E / S.K, SUM) * load / tokens
-    tl.store(loss, (balance + tl.full((), S.Z, SUM) * tl.sum(squares)) / tokens)
+    balance = read_number(factors.balance, 0, SUM) * load / tokens
+    tl.store(loss, (balance + read_number(factors.z, 0, SUM) * tl.sum(squares)) / tokens)
 
 
 @triton.jit(do_not_specialize=["num_tokens"])
@@ -121,6 +131,7 @@ def top_k_backward_kernel(
     d_loss: tl.tensor,
     counts: tl.tensor,
     d_logits: tl.tensor,
+    factors: Factors,
     num_tokens: tl.tensor,
     S: tl.constexpr,
     SUM: tl.constexpr,
@@ -146,17 +157,17 @@ def top_k_backward_kernel(
             grad = through_softmax(softmax_among(logs, real), upstream)
         else:
             grad = upstream * tl.exp(logs)
-        grad = grad * slopes * tl.full((), S.SCALE, SUM)
+        grad = grad * slopes * read_number(factors.scale, 0, SUM)
     if d_loss is not None:
         loads = tl.load(counts + experts, exists, other=0)
         routed_tokens = tl.maximum(tl.sum(loads) // S.K, 1).to(SUM)
         factor = tl.load(d_loss).to(SUM) / routed_tokens
-        if S.BALANCE != 0:
+        if S.BALANCE:
             balance = through_softmax(softmax_among(logs, real), loads.to(SUM)[None, :])
-            grad += factor * tl.full((), S.BALANCE * S.E / S.K, SUM) / routed_tokens * slopes * balance
-        if S.Z != 0:
+            grad += factor * read_number(factors.balance, 0, SUM) / routed_tokens * slopes * balance
+        if S.Z:
             softmax = softmax_among(values, real)
-            grad += factor * tl.full((), 2 * S.Z, SUM) * softmax.log_total * softmax.shares
+            grad += factor * 2 * read_number(factors.z, 0, SUM) * softmax.log_total * softmax.shares
     routed = tl.load(ids + tokens * S.K, inside, other=-1) >= 0
     tl.store(d_logits + places, tl.where(routed, grad, 0.0).to(d_logits.dtype.element_ty), inside & real)
 
@@ -168,11 +179,17 @@ def _constants(logits: Tensor, rule: Rule, biased: bool = False) -> tuple[dict[s
     tile = _TILE // 2 if biased or groups > 1 or logits.dtype == torch.float64 else _TILE
     blocks, size = block_for(groups, 2 * experts), block_for(experts // groups, 2 * experts, 2)
     scoring = Scoring(
-        E=experts, K=rule.k, SCORE=rule.score, RENORMALIZE=rule.renormalize, SCALE=rule.scale, GROUPS=groups,
-        TOP_GROUPS=rule.top_groups, BALANCE=rule.balance_loss, Z=rule.z_loss,
+        E=experts, K=rule.k, SCORE=rule.score, RENORMALIZE=rule.renormalize, GROUPS=groups,
+        TOP_GROUPS=rule.top_groups, BALANCE=bool(rule.balance_loss), Z=bool(rule.z_loss),
         LARGEST=torch.finfo(sum_dtype(logits.dtype)).max, BT=max(tile // (blocks * size), 1), BG=blocks, BS=size,
     )  # fmt: skip
     return dict(S=scoring, SUM=sum_type(logits.dtype)), block_for(4 * blocks * size // tile, 16, 4)
+
+
+def _factors(run: Runner, logits: Tensor, rule: Rule) -> Factors:
+    numbers = float(rule.scale), rule.balance_loss * logits.shape[1] / rule.k, float(rule.z_loss)
+    wide = logits.dtype == torch.float64
+    return Factors._make(run.full((2,), each, torch.float64) if wide else each for each in numbers)
 
 
 def _choose(
@@ -182,7 +199,7 @@ def _choose(
     ids, probs = run.empty((tokens, rule.k), torch.int64), run.empty((tokens, rule.k), dtype)
     if not run.is_empty(logits):
         arguments = dict(logits=run.contiguous(logits), bias=run.dense(bias), ids=ids, probs=probs, num_tokens=tokens)
-        run.launch(top_k_kernel, arguments | others, [config])
+        run.launch(top_k_kernel, dict(arguments, factors=_factors(run, logits, rule), **others), [config])
     return ids, probs
 
 
@@ -209,7 +226,8 @@ def tallied_top_k(
         return ids, probs, run.zeros((), wide), run.zeros((experts,), torch.int32)
     loss, counts, width = run.empty((), wide), run.empty((experts,), torch.int32), block_for(experts, 128, 16)
     totals = Config(1, dict(constants, BR=8192 // width, BE=width), warps=16)
-    run.launch(router_totals_kernel, dict(tallies=tallies, counts=counts, loss=loss, num_rows=programs), [totals])
+    arguments = dict(tallies=tallies, counts=counts, loss=loss, factors=_factors(run, logits, rule), num_rows=programs)
+    run.launch(router_totals_kernel, arguments, [totals])
     return ids, probs, loss, counts
 
 
@@ -228,5 +246,6 @@ def top_k_backward(
         given = dict(logits=logits, ids=ids, d_probs=d_probs, d_loss=d_loss, counts=counts)
         arguments = {name: run.dense(tensor) for name, tensor in given.items()}
         config = Config(cdiv(tokens, constants["S"].BT), constants, warps)
-        run.launch(top_k_backward_kernel, dict(arguments, d_logits=d_logits, num_tokens=tokens), [config])
+        others = dict(d_logits=d_logits, factors=_factors(run, logits, rule), num_tokens=tokens)
+        run.launch(top_k_backward_kernel, arguments | others, [config])
     return d_logits
