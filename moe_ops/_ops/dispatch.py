@@ -29,7 +29,7 @@ def _once_per_rank(check: Checks, owners: Tensor, ranks: int) -> tuple[Tensor, T
     choice = torch.arange(owners.shape[1], device=owners.device)
     repeated = ((owners.unsqueeze(2) == owners.unsqueeze(1)) & (choice < choice.unsqueeze(1))).any(2)
     row_of_slot, slot_of_row, _, rows = checked_route(check, torch.where(repeated, -1, owners), ranks, 1, None)
-    slots = checked_route(check, owners, ranks, 1, None)[3]
+    _, _, _, slots = checked_route(check, owners, ranks, 1, None)
     return row_of_slot, slot_of_row, torch.stack([rows, slots], 1)
 
 

@@ -8,7 +8,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -123,14 +123,24 @@ class _Plans:
 _plans = functools.cache(_Plans)
 
 
-def _adapter_arguments(lora: Any, tensors: list[Any]) -> tuple[Any, ...] | None:
-    """Two factors, which join `tensors`, a scale and a folding."""
+class _Adapter(NamedTuple):
+    a: Tensor | None = None
+    b: Tensor | None = None
+    scale: float = 1.0
+    folding: None = None
+
+
+_NO_ADAPTER = _Adapter()
+
+
+def _adapter_arguments(lora: Any, tensors: list[Any]) -> _Adapter | FlatLoRA | None:
+    """`None` stands for an unusual adapter. Its factors join `tensors`."""
     if lora is None:
-        return None, None, 1.0, None
+        return _NO_ADAPTER
     if type(lora) not in (LoRA, FlatLoRA) or type(lora.scale) not in _NUMBERS:
         return None
-    tensors += lora[:2]
-    return (*lora, None) if type(lora) is LoRA else lora
+    tensors += lora.a, lora.b
+    return _Adapter(*lora) if type(lora) is LoRA else lora
 
 
 def experts_at_once(
@@ -146,7 +156,7 @@ def experts_at_once(
     if torch.compiler.is_compiling():  # asked in this frame, which Dynamo may enter even if it skips the caller's
         return None
     w_up, w_down, up_bias, down_bias = parameters
-    activation, alpha, limit = curve
+    (activation, alpha, limit), (up_lora, down_lora) = curve, loras
     tensors = [x, expert_ids, probs, *[each for each in (up_bias, down_bias, w_gate) if each is not None]]
     extras: tuple[Any, ...] = ()
     frozen = []
@@ -157,11 +167,11 @@ def experts_at_once(
         w_up, w_down = w_up.data, w_down.data
         frozen = [w_up, w_down, *[each for each in encodings.scales() if each is not None]]
     tensors += frozen or (w_up, w_down)
-    if adapted := loras[0] is not None or loras[1] is not None:
-        up, down = _adapter_arguments(loras[0], tensors), _adapter_arguments(loras[1], tensors)
+    if adapted := up_lora is not None or down_lora is not None:
+        up, down = _adapter_arguments(up_lora, tensors), _adapter_arguments(down_lora, tensors)
         if up is None or down is None:
             return None
-        extras = *extras, *up[:3], *down[:3], (up[3], down[3])
+        extras = *extras, up.a, up.b, up.scale, down.a, down.b, down.scale, (up.folding, down.folding)
 
     if not (
         are_unobserved(tensors) and type(activation) is str and type(alpha) in _NUMBERS and type(limit) in _NUMBERS

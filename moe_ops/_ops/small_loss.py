@@ -7,7 +7,7 @@ the checks of the tensors read but the token count, so they run only when a plan
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -60,15 +60,28 @@ def _gradient(ctx: Any, wanted: set[str], upstream: Tensor) -> dict[str, Tensor]
     return {"x": dx} if x is None else {"x": dx, "master": weight_gradient(exps, right, count, ctx.w_dtype)}
 
 
+class _Operands(NamedTuple):
+    """The forward program's arguments that have no gradient."""
+
+    w: Tensor
+    target: Tensor
+    bias: Tensor | None
+    scale: Tensor | None
+    cap: Tensor | None
+    z_loss: Tensor | None
+    ignore_index: int
+    mean: bool
+    compact: bool
+
+
 class _SmallLoss(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, master: Tensor, others: tuple[Any, ...]) -> Tensor:
-        """`others` are the forward program's arguments from `w` to `compact`."""
+    def forward(ctx: Any, x: Tensor, master: Tensor, operands: _Operands) -> Tensor:
         want_x, want_w, _ = ctx.needs_input_grad
-        w, count, row_of_token = others[0], None, None
+        w, count, row_of_token = operands.w, None, None
         vocabulary = w.shape[0]
         width = padded_width(vocabulary)
-        losses, exps, factors, unscaled, *compacted = _executors()[0](x.device, (x, *others, want_x, width))
+        losses, exps, factors, unscaled, *compacted = _executors()[0](x.device, (x, *operands, want_x, width))
         if width != vocabulary:
             exps = exps[:, :vocabulary]
         if compacted:
@@ -80,7 +93,7 @@ class _SmallLoss(torch.autograd.Function):
         ctx.dtype, ctx.w_dtype = x.dtype, master.dtype
         return losses.sum()
 
-    backward = staticmethod(backward_by_name(["x", "master", "others"], _gradient))
+    backward = staticmethod(backward_by_name(["x", "master", "operands"], _gradient))
 
 
 def _are_valid(rule: Rule, z_loss: float) -> bool:
@@ -122,6 +135,6 @@ def loss_at_once(
         _check((x, weight, target, bias))
         ops._checked_labels(target, weight.shape[0], ignore_index, _OP)
     head = rule.head(x if x.dtype is dtype else x.to(dtype), cast_weight(weight, dtype)[0], bias)
-    options = head.scale, head.cap, on_device(z_loss, head.x) if z_loss else None
-    others = head.w, target, bias, *options, ignore_index, reduction == "mean", skip_ignored
-    return _SmallLoss.apply(head.x, weight, others)
+    z = on_device(z_loss, head.x) if z_loss else None
+    operands = _Operands(head.w, target, bias, head.scale, head.cap, z, ignore_index, reduction == "mean", skip_ignored)
+    return _SmallLoss.apply(head.x, weight, operands)

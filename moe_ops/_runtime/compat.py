@@ -141,6 +141,12 @@ def is_traced(tensor: Tensor) -> bool:
     return isinstance(tensor, torch._subclasses.fake_tensor.FakeTensor)
 
 
+@guarded(lambda tensor: object())
+def version_of(tensor: Tensor) -> object:
+    """It stays equal only while nothing writes to the tensor."""
+    return tensor._version
+
+
 @guarded(lambda condition: False)
 def is_provable(condition: Any) -> bool:
     from torch.fx.experimental.symbolic_shapes import statically_known_true

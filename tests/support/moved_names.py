@@ -242,6 +242,7 @@ def traced_helpers():
 
 def shortcuts():
     compat.expect_conversions()
+    assert compat.version_of(written := torch.ones(1)) != compat.version_of(written.zero_())
     compat.register_tuples(collections.namedtuple(f"Box{next(_BOXES)}", "data"))
     compat.register_container(type(f"Box{next(_BOXES)}", (), {}), flatten=vars, unflatten=dict, parts=["data"])
     assert not compat.is_provable(ShapeEnv().create_unbacked_symint() > 0)

@@ -108,7 +108,8 @@ def _notice_bypass(key: str, backbone: nn.Module, args: Any) -> None:
         tell(
             key,
             "the model is being trained without its fused loss, which runs only in a call of the model with `labels`. "
-            "A trainer that brings its own head or loss gains nothing from fuse_loss",
+            "A trainer that brings its own head or loss gains nothing from fuse_loss. "
+            "For TRL's trainers, call moe_ops.integrations.trl.enable()",
         )
 
 

@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 import torch
 
 from ..._formats.encoded import QuantizedWeight
+from ..._runtime.compat import version_of
 
 
 def refuse(what: str, variant: str) -> NoReturn:
@@ -34,7 +35,7 @@ def from_transformers_fp8(module: Any, name: str) -> QuantizedWeight:
 @torch.compiler.assume_constant_result
 def _is_zero(zero_point: Any) -> bool:
     """A symmetric tensor has zero points too. Reading them waits for the device, so the tensor keeps the answer."""
-    version = 0 if zero_point.is_inference() else zero_point._version
+    version = 0 if zero_point.is_inference() else version_of(zero_point)
     if getattr(zero_point, "_moe_ops_zero_at", None) != version and not zero_point.any():
         zero_point._moe_ops_zero_at = version
     return getattr(zero_point, "_moe_ops_zero_at", None) == version
