@@ -84,6 +84,7 @@ QUICK = {
     "layer": lambda: layer(inner=2048, master=FP32),
     "a small step": lambda: layer(tokens=100),
     "one token": lambda: layer(tokens=1, trained=False, up_bias=meta(E, 512), down_bias=meta(E, H)),
+    "separate gate": lambda: split_layer(activation="swiglu_clamp_after"),
     "movement": movement,
     "fp32 results": lambda: product(FP32),
     "added gradient": lambda: moe_ops.grouped_mm_wgrad_(meta(E, H, H, dtype=FP32), meta(T, H), meta(T, H), ints(E)),
@@ -96,7 +97,6 @@ QUICK = {
 OTHERS = {
     "gathered layer": layer,
     "interleaved layer": lambda: layer(activation="swiglu_oss", inner=2048, up_bias=meta(E, 4096)),
-    "separate gate": lambda: split_layer(activation="swiglu_clamp_after"),
     "separate gate, a small step": lambda: split_layer(tokens=100),
     "separate gate, one token": lambda: split_layer(tokens=1, trained=False, activation="swiglu_oss_halves"),
     "sorted rows": lambda: split_layer(are_sorted=True),

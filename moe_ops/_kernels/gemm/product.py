@@ -226,7 +226,8 @@ class Multiplication:
         elif choice.hand_scheduled:
             from ..hopper.launching import launch_product
 
-            launch_product(self.run, choice, arguments, self.constants(choice.tiles), for_inductor.get("updates", ()))
+            product, updates = self.constants(choice.tiles), for_inductor.get("updates", ())
+            launch_product(self.run, choice, arguments, product, self._weight_order(), updates)
         else:
             self.run.launch(kernel, arguments, self.configs(choice, tma_store=tma_store), **for_inductor)
 

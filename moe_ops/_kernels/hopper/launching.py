@@ -28,12 +28,14 @@ def _piece(tiles: Tiles, out: Any) -> int:
 
 
 def launch_product(
-    run: Runner, choice: Choice, arguments: dict[str, Any], product: Product, updates: Sequence[str]
+    run: Runner, choice: Choice, arguments: dict[str, Any], product: Product, order: str | None, updates: Sequence[str]
 ) -> None:
+    """`order` is the weight's. `product.W_LOAD` does not tell it where the Triton kernel would use pointers."""
     if choice.kernel == "block_mm":
         return block_mm(run, choice.tiles, arguments, product)
     (kernel, names), x, w = _PRODUCTS[choice.kernel], arguments["x"], arguments["w"]
-    hands_over, dense_depth = kernel is not hopper_product_kernel, product.W_LOAD == "tma_nk"
+    hands_over, dense_depth = kernel is not hopper_product_kernel, order == "nk"
+    assert dense_depth or not product.PAIRED, "the halves of a paired tile are rows of the stored weight"
     schedule = Schedule(
         E=product.E,
         K=product.K,
