@@ -214,6 +214,15 @@ def _logits(problem: Problem, card: Card) -> Choice:
     return Choice(problem.kind, tiles, reason)
 
 
+def _router(problem: Problem, card: Card) -> Choice:
+    """Tall tiles read the right operand less often. A weight gradient fills the card by splitting its sum."""
+    tall = problem.rows > (64 if problem.kind == "router_wgrad" else 64 * card.sms // cdiv(problem.cols, 128))
+    native, cols = problem.width == 2, block_for(problem.cols, 128, 16)
+    stages = 4 if native and card.shared_memory > 160_000 else 3
+    tiles = Tiles(128 if tall else 64, cols, 64 if native else 32, 8 if tall else 4, stages)
+    return Choice("router_product", tiles, "tall tiles fill the card" if tall else "tall tiles would not fill the card")
+
+
 _SELECTORS: dict[str, Callable[[Problem, Card], Choice]] = {
     "product": _product,
     "up_projection": _up_projection,
@@ -226,6 +235,8 @@ _SELECTORS: dict[str, Callable[[Problem, Card], Choice]] = {
     "scaled_wgrad": _scaled_wgrad,
     "logit_stats": _logits,
     "logit_grad": _logits,
+    "router": _router,
+    "router_wgrad": _router,
 }
 
 

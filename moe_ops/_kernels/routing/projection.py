@@ -12,6 +12,8 @@ from torch import Tensor
 
 from ..._runtime.runner import Config, Runner, block_for, cdiv
 from ..common.tiles import finished
+from ..problem import Problem
+from ..select import choose
 
 _PARTS = {torch.bfloat16: 1, torch.float16: 2, torch.float32: 3}
 # The least depth for which a split of the sum is worth its partial result.
@@ -132,9 +134,9 @@ def _product(
         return _Result(out)
     native, orders = left.dtype == right.dtype != torch.float32, 3 if dtype == torch.float32 else 2
     lefts, rights = (1 if native else min(_PARTS[each.dtype], orders) for each in (left, right))
-    # Tall tiles read the right operand less often, but there must be enough of them to fill the card.
-    tall = run.hint(height) > (64 if splits_depth else 64 * run.card.sms // cdiv(width, 128))
-    parts = Parts(lefts, rights, orders, BM=128 if tall else 64, BN=block_for(width, 128, 16), BK=64 if native else 32)
+    kind, sizes = "router_wgrad" if splits_depth else "router", (run.hint(height), run.hint(depth), width)
+    shape = choose(run, Problem(kind, 1, *sizes, width=2 if native else 4, out_width=dtype.itemsize)).tiles
+    parts = Parts(lefts, rights, orders, BM=shape.rows, BN=shape.cols, BK=shape.depth)
     tiles, splits = cdiv(height, parts.BM) * cdiv(width, parts.BN), 1
     if splits_depth:
         wanted = min(2 * run.card.sms // tiles, run.hint(depth) // _SPLIT_DEPTH)
@@ -147,9 +149,7 @@ def _product(
     if earlier is not None:
         arguments.update(earlier_partial=earlier.partial, earlier_out=earlier.out)
         constants["EARLIER_SIZE"], constants["EARLIER_SPLITS"] = earlier.sizes()
-    stages = 4 if native and run.card.shared_memory > 160_000 else 3
-    config = Config(tiles * splits, constants, warps=8 if tall else 4, stages=stages)
-    run.launch(router_product_kernel, arguments, [config])
+    run.launch(router_product_kernel, arguments, [Config(tiles * splits, constants, shape.warps, shape.stages)])
     return _Result(out, partial)
 
 
