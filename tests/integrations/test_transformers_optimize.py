@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from unittest import mock
 
 import pytest
 import torch
@@ -10,7 +11,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 transformers = pytest.importorskip("transformers")
 
-from moe_ops.integrations.transformers import fuse_loss, optimize, unoptimize  # noqa: E402
+from moe_ops.integrations.transformers import _head, fuse_loss, optimize, unoptimize  # noqa: E402
 
 from ..support import KERNEL_DEVICE  # noqa: E402
 from ..support.compare import assert_near  # noqa: E402
@@ -179,6 +180,15 @@ def test_twice_copied_and_undone(plain):
             assert_same_step(unoptimize(each), stock, batch())
             assert len(calls) == 3
         assert not any("forward" in vars(module) for module in each.modules())
+
+
+@pytest.mark.parametrize("skips", [True, False])
+def test_ignored_tokens_are_skipped_unless_that_was_turned_off(plain, skips):
+    model, stock = pair()
+    optimize(model if skips else fuse_loss(model, skip_ignored=False))
+    with mock.patch.object(_head, "linear_cross_entropy", wraps=_head.linear_cross_entropy) as loss:
+        assert_fused_step(model, stock)
+    assert loss.call_args.kwargs["skip_ignored"] is skips
 
 
 def test_what_was_set_up_before_stays(plain):

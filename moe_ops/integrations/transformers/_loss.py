@@ -29,7 +29,7 @@ class _FusedLoss:
 
     def __init__(self, model: Any) -> None:
         self.model, self.inner_forward = model, vars(model).get("forward")
-        self.plan, self.in_eval, self.low_memory = Plan(), False, False
+        self.plan, self.in_eval, self.low_memory, self.skip_ignored = Plan(), False, False, True
         self.was_assigned = "_loss_function" in vars(model)
         self.request: Request | None = None
         # Until the first fused call, a hook on the backbone looks for training that goes around the fusion.
@@ -94,7 +94,7 @@ class _FusedLoss:
         passed = kwargs if rule.takes_options else {}
         given = (labels, passed.get("shift_labels"), passed.get("ignore_index", -100))
         options = {"logit_scale": rule.scale, "softcap": rule.softcap, "ignore_index": given[2]}
-        options.update(low_memory=self.low_memory, skip_ignored=True)
+        options.update(low_memory=self.low_memory, skip_ignored=self.skip_ignored)
         return Request(self.key, given, target_of(*given), options, rule.vocabulary, torch.is_grad_enabled())
 
     def stop_watching(self) -> None:
@@ -214,13 +214,13 @@ def _checked_plan(model: Any) -> Plan:
     return plan
 
 
-def fuse_loss(model: _Model, *, in_eval: bool = False, low_memory: bool = False) -> _Model:
+def fuse_loss(model: _Model, *, in_eval: bool = False, low_memory: bool = False, skip_ignored: bool = True) -> _Model:
     """Make a causal language model compute its loss with `linear_cross_entropy`, in place, and return it.
 
     A call with `labels` then returns logits of shape `[batch, sequence, 0]`. Calls without labels are unchanged, and
     so, unless `in_eval` is set, are calls in eval mode without gradients, whose logits metrics may need.
-    `low_memory` goes to `linear_cross_entropy`. A model whose loss this cannot reproduce raises `ValueError`. One
-    that becomes so later computes its own loss, with a warning.
+    `low_memory` and `skip_ignored` go to `linear_cross_entropy`. A model whose loss this cannot reproduce raises
+    `ValueError`. One that becomes so later computes its own loss, with a warning.
     """
     inner = model_inside("fuse_loss", model)
     try:
@@ -234,7 +234,7 @@ def fuse_loss(model: _Model, *, in_eval: bool = False, low_memory: bool = False)
         # Not a hook, since PEFT calls `forward` directly.
         inner.forward = Method(_Forward(type(inner).forward), inner)
     fused = inner.loss_function = inner._fused_loss
-    fused.plan, fused.in_eval, fused.low_memory = plan, in_eval, low_memory
+    fused.plan, fused.in_eval, fused.low_memory, fused.skip_ignored = plan, in_eval, low_memory, skip_ignored
     if (backbone := inner.get_decoder()) is not inner:
         fused.watch = backbone.register_forward_pre_hook(functools.partial(_notice_bypass, fused.key))
     return model

@@ -155,8 +155,9 @@ def _loss_entry(model: Any, changes: _Changes, wanted: bool) -> Entry:
     is_fused = fused is not None and model.loss_function is fused
     if not wanted and not is_fused:
         return Entry(name, "loss", False, "loss=False was passed")
+    kept = {name: getattr(fused, name) for name in ("in_eval", "low_memory", "skip_ignored") if is_fused}
     try:
-        fuse_loss(model, **(dict(in_eval=fused.in_eval, low_memory=fused.low_memory) if fused and is_fused else {}))
+        fuse_loss(model, **kept)
     except ValueError as reason:
         return Entry(name, "loss", False, str(reason).partition(f"{type(model).__name__}: ")[2] or str(reason))
     changes.fused_loss = not is_fused
