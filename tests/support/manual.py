@@ -22,7 +22,13 @@ def _hf_models():
 
 @contextlib.contextmanager
 def _model():
-    yield dict(model=_hf_models().stock_model())
+    pytest.importorskip("trl")
+    from moe_ops.integrations.trl import disable
+
+    try:
+        yield dict(model=_hf_models().stock_model())
+    finally:
+        disable()
 
 
 @contextlib.contextmanager
