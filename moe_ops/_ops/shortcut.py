@@ -30,7 +30,13 @@ from .library import INNER_OPS, backward_by_name
 from .quantized_experts import checked_stand_ins
 
 _MASTERS = "up_master", "down_master", "gate_master"
+_KEPT = "x", "probs", *Parameters._fields, "w_gate", "activation", "alpha", "limit"
 _NUMBERS = float, int
+
+
+def _picked(kind: Any, named: dict[str, Any]) -> Any:
+    """The named tuple `kind`, from the arguments of the same names."""
+    return kind._make([named[name] for name in kind._fields])
 
 
 class _Plans:
@@ -57,10 +63,9 @@ class _Plans:
 
     def _check(self, arguments: Sequence[Any]) -> None:
         check, named = Checks("experts"), self._named(arguments)
-        parameters = Parameters._make(named[name] for name in Parameters._fields)
+        parameters = _picked(Parameters, named)
         if self._quantized:
-            encodings = Encodings._make(named[name] for name in Encodings._fields)
-            parameters = checked_stand_ins(check, named["x"], parameters, encodings)
+            parameters = checked_stand_ins(check, named["x"], parameters, _picked(Encodings, named))
         whole = stacked(named["x"], named["w_gate"], parameters.w_up, parameters.w_down, named["activation"], check.op)
         parameters = parameters._replace(w_up=whole)
         layer = named["x"], named["expert_ids"], named["probs"], parameters
@@ -98,24 +103,21 @@ class _Plans:
         return results[0]
 
     def _keep(self, ctx: Any, masters: Sequence[Any], arguments: Sequence[Any], results: Sequence[Any]) -> None:
-        x, _, probs, w_up, w_down, up_bias, down_bias, activation, alpha, limit, _, w_gate, *extras = arguments
+        named = dict(zip(self._names, arguments, strict=True))
         *output, row_of_slot, slot_of_row, offsets = results
-        up_master, down_master, gate_master = masters
-        foldings = extras.pop() if self._adapted else None
         layer_gradient.keep(
-            *(ctx, output, x, probs, w_up, w_down, up_bias, down_bias, activation, alpha, limit),
+            ctx,
+            output,
+            **{name: named[name] for name in _KEPT},
+            **dict(zip(_MASTERS, masters, strict=True)),
             row_of_slot=row_of_slot,
             slot_of_row=slot_of_row,
             offsets=offsets,
-            up_master=up_master,
-            down_master=down_master,
-            w_gate=w_gate,
-            gate_master=gate_master,
             save=True,
-            adapters=Adapters._make(extras[-len(Adapters._fields) :]) if self._adapted else None,
-            transposed=self._is_transposed(w_up),
-            encodings=Encodings._make(extras[: len(Encodings._fields)]) if self._quantized else None,
-            foldings=foldings,
+            adapters=_picked(Adapters, named) if self._adapted else None,
+            transposed=self._is_transposed(named["w_up"]),
+            encodings=_picked(Encodings, named) if self._quantized else None,
+            foldings=named.get("foldings"),
             unobserved=True,
         )
 
