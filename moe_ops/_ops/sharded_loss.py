@@ -59,11 +59,17 @@ def _whole_logprob(labels: Tensor, bounds: Tensor, lse: Tensor, logprob: Tensor)
     return torch.where(labels >= 0, torch.where(owns, logprob, 0).sum(0) - torch.where(leads, ratio.log1p(), behind), 0)
 
 
-@composite(
-    "_sharded_loss(Tensor input, Tensor weight_shard, Tensor target, Tensor? bias_shard, Tensor? weight,"
-    " int vocab_start, int vocab_size, str reduction, int ignore_index, float label_smoothing, float? softcap,"
-    " float logit_scale, float z_loss, str group, int rank, int ranks) -> Tensor"
-)
+def _schema(name: str, number: str) -> str:
+    return (
+        f"{name}(Tensor input, Tensor weight_shard, Tensor target, Tensor? bias_shard, Tensor? weight, int vocab_start,"
+        f" int vocab_size, str reduction, int ignore_index, {number} label_smoothing, {number}? softcap,"
+        f" {number} logit_scale, {number} z_loss, str group, int rank, int ranks) -> Tensor"
+    )
+
+
+# Tracing fixes the value of a `float` argument, and leaves a `Scalar` symbolic.
+@composite(_schema("_sharded_loss", "float"))
+@composite(_schema("_varying_sharded_loss", "Scalar"))
 def _sharded_loss(
     input: Tensor,
     weight_shard: Tensor,
@@ -104,7 +110,7 @@ def _sharded_loss(
     class_weight = None if weight is None else weight.to(wide)
     marks = mark(OP, target, vocab_size, ignore_index, wide, class_weight=class_weight, mean=reduction == "mean")
 
-    smooths = label_smoothing > 0 and classes > 0
+    smooths = bool(label_smoothing > 0) and classes > 0
     shard_weight = class_weight[vocab_start:vocab_end] if smooths and class_weight is not None else None
     head = head._replace(labels=marks.labels - vocab_start)
     stats = Stats(*ops._token_stats(*head, shard_weight, *Wants(total=smooths), master))

@@ -2,7 +2,8 @@
 
 from torch import Tensor
 
-from .._ops.library import ops
+from .._ops.arguments import any_symbolic, refuse_tensors
+from .._ops.library import needs_grad, ops
 from .._ops.sharded_loss import OP
 from ._groups import Group, peers_of
 
@@ -32,7 +33,14 @@ def linear_cross_entropy(
     The ranks exchange three numbers for each token, and no logits. Backward always recomputes the logits, whatever
     `low_memory` is.
     """
-    return ops._sharded_loss(
+    # A constant tensor is read as a number. One that is learned would lose its gradient.
+    numbers = dict(label_smoothing=label_smoothing, softcap=softcap, logit_scale=logit_scale, z_loss=z_loss)
+    refuse_tensors(
+        OP, **{name: each for name, each in numbers.items() if isinstance(each, Tensor) and needs_grad(each)}
+    )
+    may_vary = any_symbolic(label_smoothing, softcap, logit_scale, z_loss)
+    op = ops._varying_sharded_loss if may_vary else ops._sharded_loss
+    return op(
         input, weight_shard, target, linear_bias, weight, vocab_start, vocab_size, reduction, ignore_index,
         label_smoothing, softcap, logit_scale, z_loss, *peers_of(OP, group),
     )  # fmt: skip

@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.distributed as dist
+from torch._dynamo.testing import CompileCounterWithBackend
 
 from moe_ops import parallel
 
@@ -106,6 +107,9 @@ def bad_shards_and_labels_are_refused(_):
         with Collectives() as seen, pytest.raises(ValueError, match=f"moe_ops.parallel.linear_cross_entropy: {words}"):
             parallel.linear_cross_entropy(**good | change)
         assert len(seen.names) == collectives
+    with pytest.raises(TypeError, match="logit_scale must be a Python number"):
+        parallel.linear_cross_entropy(**good, logit_scale=torch.tensor(2.0, requires_grad=True))
+    assert parallel.linear_cross_entropy(**good, z_loss=torch.tensor(0.5)) > parallel.linear_cross_entropy(**good)
 
 
 @scenario(2)
@@ -123,3 +127,14 @@ def loss_compiles_with_dynamic_sizes(_):
     check(uneven(), compiled, target=torch.randint(37, (5,)))
     with torch.compiler.set_stance("fail_on_recompile"):
         check(uneven(), compiled, target=torch.randint(37, (11,)))
+
+
+@scenario(2)
+def a_graph_of_the_loss_serves_every_later_float(_):
+    torch.compiler.reset()
+    counter, counts = CompileCounterWithBackend("aot_eager"), []
+    compiled = torch.compile(parallel.linear_cross_entropy, backend=counter, fullgraph=True)
+    for value in (0.3, 0.4, 0.6, 0.9):
+        check(uneven(), compiled, label_smoothing=value, softcap=10 * value, logit_scale=value, z_loss=value / 10)
+        counts.append(counter.frame_count)
+    assert counts[1] == counts[-1]
