@@ -44,8 +44,8 @@ def surely(condition: Any) -> bool:
 class Checks:
     """The checks of one call. Every tensor must be on the device of the first."""
 
-    def __init__(self, op: str) -> None:
-        self.op = op
+    def __init__(self, op: str, *, any_derivative: bool = False) -> None:
+        self.op, self._any_derivative = op, any_derivative
         self._first: tuple[str, torch.device] | None = None
 
     def that(self, condition: Any, message: Callable[[], str]) -> None:
@@ -73,7 +73,7 @@ class Checks:
                 f"moe_ops.{self.op}: {name} is torchao's {type(tensor).__name__}; pass its qdata and scale as a "
                 f"moe_ops.QuantizedWeight, or pass {name}.dequantize()"
             )
-        if has_unsupported_derivative(tensor):
+        if not self._any_derivative and has_unsupported_derivative(tensor):
             raise NotImplementedError(
                 f"moe_ops.{self.op}: {name} is under forward-mode AD or a torch.func derivative, which are not "
                 "supported; use backward() or torch.autograd.grad"

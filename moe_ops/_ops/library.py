@@ -215,11 +215,13 @@ def inner(
     return register
 
 
-def backward_by_name(names: Sequence[str], function: Callable[..., Mapping[str, Tensor]]) -> Callable[..., Any]:
+def backward_by_name(
+    names: Sequence[str], function: Callable[..., Mapping[str, Tensor]], *, differentiable: bool = False
+) -> Callable[..., Any]:
     """Autograd's `backward` for arguments of these names, of which a call may leave out the last."""
 
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        if torch.is_grad_enabled():
+        if torch.is_grad_enabled() and not differentiable:
             raise NotImplementedError("moe_ops has no second derivatives: call backward without create_graph=True")
         needs = ctx.needs_input_grad
         wanted = set(itertools.compress(names, needs))
@@ -229,11 +231,14 @@ def backward_by_name(names: Sequence[str], function: Callable[..., Mapping[str, 
     return backward
 
 
-def backward_of(name: str, *, setup: Callable[..., None]) -> Callable[[_Function], _Function]:
+def backward_of(
+    name: str, *, setup: Callable[..., None], differentiable: bool = False
+) -> Callable[[_Function], _Function]:
     """Give an inner op its gradient.
 
     `setup(ctx, output, ...)` saves what is needed. The decorated function takes `ctx`, the names of the arguments
     that want a gradient, and the outputs' gradients. It returns gradients by name, and may include unwanted ones.
+    It runs in grad mode, under `create_graph=True`, only if it is `differentiable`.
     """
     op = INNER_OPS[name]
     save = op.by_name(setup, leading=2)
@@ -248,7 +253,7 @@ def backward_of(name: str, *, setup: Callable[..., None]) -> Callable[[_Function
             setup_context(ctx, arguments, output)
             return output
 
-        backward = backward_by_name(op.names, function)
+        backward = backward_by_name(op.names, function, differentiable=differentiable)
         register_autograd(_library, name, backward, setup_context)
         methods = dict(forward=staticmethod(forward), backward=staticmethod(backward))
         node: Any = type(f"moe{name}", (torch.autograd.Function,), methods)
@@ -262,6 +267,11 @@ def pin(*sizes: int) -> None:
     """Make traced sizes static. Kernels are several times slower when their widths are symbolic."""
     for size in sizes:
         int(size)
+
+
+def unshared(integers: Tensor) -> Tensor:
+    """A copy for the caller, who may write to it, of a result that backward reads. Inductor would remove a `clone`."""
+    return integers | 0
 
 
 def needs_grad(*tensors: Tensor | None) -> bool:

@@ -13,7 +13,7 @@ from .._runtime.dtypes import sum_dtype
 from .checks import INTEGERS, Checks
 from .head import Linear, Rule, with_marks
 from .labels import as_tokens, mark, refuse_strays
-from .library import attached, composite, inner, ops
+from .library import attached, composite, inner, ops, unshared
 from .loss import check_labelled_head
 
 
@@ -41,7 +41,8 @@ class _Scored:
 
     def usual(self) -> tuple[Tensor, ...]:
         stats = self.stats
-        return tuple(map(self.shaped, (stats.logprob * self.marks.weights, stats.lse, stats.entropy, stats.argmax)))
+        argmax = stats.argmax if self.skip else unshared(stats.argmax)  # restoring the order copies it anyway
+        return tuple(map(self.shaped, (stats.logprob * self.marks.weights, stats.lse, stats.entropy, argmax)))
 
 
 def _schema(name: str, number: str) -> str:

@@ -10,13 +10,16 @@ from torch import Tensor
 from .. import _kernels
 from .._plain import top_k as plain
 from .._plain.top_k import Rule
+from .._runtime.compat import has_unsupported_derivative
+from .._runtime.dtypes import sum_dtype
 from .arguments import any_symbolic
 from .checks import FLOATS, Checks
-from .library import are_unwatched, backward_of, composite, detached, directly, inner, needs_grad, ops, pin
+from .library import are_unwatched, backward_of, composite, detached, directly, inner, needs_grad, ops, pin, unshared
 from .top_k import BUNDLES, GROUPS, LOSSES, SCORING, check_rule, fake_tallied_top_k, is_ordinary_choice
 
 Routed = tuple[Tensor, Tensor, Tensor, Tensor]
 _NARROW = (torch.bfloat16, torch.float16)
+_NUMBERS = (float, int)
 
 
 @inner(
@@ -57,19 +60,30 @@ def _save(ctx: Any, output: tuple[Tensor, ...], tokens: Tensor, weight: Tensor, 
     ids, _, loss, counts, logits = output
     operands = tokens if weight.requires_grad else None, weight if tokens.requires_grad else None
     ctx.save_for_backward(logits, ids, counts if rule.has_loss else None, *operands)
-    ctx.mark_non_differentiable(logits, *([] if rule.has_loss else [loss]))
-    ctx.settings = tokens.dtype, weight.dtype, *rule.for_backward
+    ctx.mark_non_differentiable(*([] if rule.has_loss else [loss]))
+    ctx.dtypes, ctx.rule = (tokens.dtype, weight.dtype), rule
 
 
-@backward_of("_route_tokens", setup=_save)
+@backward_of("_route_tokens", setup=_save, differentiable=True)
 def _gradient(
-    ctx: Any, wanted: set[str], d_ids: None, d_probs: Tensor | None, d_loss: Tensor | None, *unused: None
+    ctx: Any,
+    wanted: set[str],
+    d_ids: None,
+    d_probs: Tensor | None,
+    d_loss: Tensor | None,
+    d_counts: None,
+    d_logits: Tensor | None,
 ) -> dict[str, Tensor]:
-    logits, ids, counts, *operands = ctx.saved_tensors
+    """Only a second derivative comes through the logits."""
+    logits, ids, counts, tokens, weight = ctx.saved_tensors
     if d_loss is None or counts is None:
         d_loss = counts = None
-    tokens, weight = detached("_route_tokens_backward", logits, ids, d_probs, d_loss, counts, *operands, *ctx.settings)
-    return dict(tokens=tokens, weight=weight)
+    tensors, (token_dtype, weight_dtype) = (logits, ids, d_probs, d_loss, counts, tokens, weight), ctx.dtypes
+    if torch.is_grad_enabled() or d_logits is not None:
+        dx, dw = plain.route_tokens_backward(*tensors, token_dtype, weight_dtype, ctx.rule, d_logits)
+    else:
+        dx, dw = detached("_route_tokens_backward", *tensors, token_dtype, weight_dtype, *ctx.rule.for_backward)
+    return dict(tokens=dx, weight=dw)
 
 
 @composite(
@@ -90,7 +104,8 @@ def _router(
     balance_loss: float,
     z_loss: float,
 ) -> Routed:
-    check, rule = Checks("nn.Router"), Rule(k, score, renormalize, scale, num_groups, top_groups, balance_loss, z_loss)
+    check = Checks("nn.Router", any_derivative=True)
+    rule = Rule(k, score, renormalize, scale, num_groups, top_groups, balance_loss, z_loss)
     check.tensor("x", tokens, FLOATS, "T, H")
     check.tensor("weight", weight, FLOATS, "E, H", None, tokens.shape[1])
     check.tensor("selection_bias", selection_bias, FLOATS, "E", weight.shape[0])
@@ -99,40 +114,58 @@ def _router(
     check.row_limit("T * k", tokens.shape[0] * k)
     if mask is not None:  # whatever a masked token holds must not reach the weight's gradient
         tokens = torch.where(mask.unsqueeze(1), tokens, 0)
-    if tokens.dtype in _NARROW:
+    is_transformed = has_unsupported_derivative(tokens) or has_unsupported_derivative(weight)
+    if tokens.dtype in _NARROW and not is_transformed:
         weight = weight.float() if weight.dtype == torch.float64 else weight
         return ops._route_tokens.default(tokens, weight, selection_bias, mask, *rule)[:4]
-    kind = tokens.device.type
+    kind, wide = tokens.device.type, sum_dtype(tokens.dtype)
     with torch.autocast(kind, enabled=False) if torch.amp.is_autocast_available(kind) else contextlib.nullcontext():
-        logits = tokens @ weight.to(tokens.dtype).T
+        logits = tokens.to(wide) @ weight.to(wide).T
+    if is_transformed:
+        return plain.tallied_top_k(logits, selection_bias, mask, rule)
     return ops._tallied_top_k.default(logits, selection_bias, mask, *rule)
 
 
-def _scheduled(tokens: Tensor, weight: Tensor, bias: Tensor | None, mask: Tensor | None, rule: Rule) -> Routed:
-    """For numbers that a graph holds as variables, which an op's `float` would fix. Each loss takes a call."""
+def _is_zero(factor: Any) -> bool:
+    return isinstance(factor, _NUMBERS) and factor == 0
+
+
+def _weighted_outside(tokens: Tensor, weight: Tensor, bias: Tensor | None, mask: Tensor | None, rule: Rule) -> Routed:
+    """For factors that an op's `float` would fix: tensors, and a graph's variables. Each loss takes a call."""
 
     def call(balance_loss: float, z_loss: float) -> Routed:
         unit = rule._replace(scale=1.0, balance_loss=balance_loss, z_loss=z_loss)
         return ops._router.default(tokens, weight, bias, mask, *unit)
 
-    if rule.balance_loss == 0:
-        ids, probs, z, counts = call(0.0, 0.0 if rule.z_loss == 0 else 1.0)
-        return ids, probs * rule.scale, z * rule.z_loss, counts
-    ids, probs, balance, counts = call(1.0, 0.0)
-    loss = balance * rule.balance_loss
-    if rule.z_loss != 0:
-        _, _, z, _ = call(0.0, 1.0)
-        loss = loss + z * rule.z_loss
-    return ids, probs * rule.scale, loss, counts
+    if _is_zero(rule.balance_loss):
+        ids, probs, z, counts = call(0.0, 0.0 if _is_zero(rule.z_loss) else 1.0)
+        loss = z * rule.z_loss
+    else:
+        ids, probs, balance, counts = call(1.0, 0.0)
+        loss = balance * rule.balance_loss
+        if not _is_zero(rule.z_loss):
+            _, _, z, _ = call(0.0, 1.0)
+            loss = loss + z * rule.z_loss
+    return ids, probs * rule.scale, loss.reshape(()).to(probs.dtype), counts
 
 
-def route_tokens(tokens: Tensor, weight: Tensor, bias: Tensor | None, mask: Tensor | None, rule: Rule) -> Routed:
-    """`_router` for tokens `[T, H]`. Its kernels take less time than the dispatcher, which an ordinary call skips."""
+def _routed(tokens: Tensor, weight: Tensor, bias: Tensor | None, mask: Tensor | None, rule: Rule) -> Routed:
+    factors = rule.scale, rule.balance_loss, rule.z_loss
+    if not all([isinstance(each, _NUMBERS) for each in factors]):
+        return _weighted_outside(tokens, weight, bias, mask, rule)
     unwatched = are_unwatched(tokens, weight) if bias is None else are_unwatched(tokens, weight, bias)
     if unwatched and mask is None and tokens.dtype in _NARROW and weight.dtype in (*_NARROW, torch.float32):
         count, width = tokens.shape
         if weight.shape[1:] == (width,) and is_ordinary_choice(rule, count, weight.shape[0], bias):
             return directly("_route_tokens", tokens, weight, bias, None, *rule, trains=needs_grad(tokens, weight))[:4]
-    if any_symbolic(rule.scale, rule.balance_loss, rule.z_loss) and -math.inf < rule.scale < math.inf:
-        return _scheduled(tokens, weight, bias, mask, rule)
+    if any_symbolic(*factors) and -math.inf < rule.scale < math.inf:
+        return _weighted_outside(tokens, weight, bias, mask, rule)
     return ops._router.default(tokens, weight, bias, mask, *rule)
+
+
+def route_tokens(tokens: Tensor, weight: Tensor, bias: Tensor | None, mask: Tensor | None, rule: Rule) -> Routed:
+    """`_router` for tokens `[T, H]`. Its kernels take less time than the dispatcher, which an ordinary call skips."""
+    ids, probs, loss, counts = _routed(tokens, weight, bias, mask, rule)
+    # The loss's gradient reads the counts, and autograd would not notice a caller who all-reduces them in place.
+    # `jit.trace` compares its graph with one that it makes under `no_grad`.
+    return ids, probs, loss, unshared(counts) if loss.requires_grad or torch.jit.is_tracing() else counts

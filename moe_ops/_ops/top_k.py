@@ -74,7 +74,7 @@ def _save_tallied(ctx: Any, output: tuple[Tensor, Tensor, Tensor, Tensor], logit
 
 
 @backward_of("_top_k", setup=_save)
-@backward_of("_tallied_top_k", setup=_save_tallied)
+@backward_of("_tallied_top_k", setup=_save_tallied, differentiable=True)
 def _gradient(
     ctx: Any,
     wanted: set[str],
@@ -86,6 +86,8 @@ def _gradient(
     (logits, ids, counts), rule = ctx.saved_tensors, ctx.rule
     if d_loss is None or counts is None:
         d_loss = counts = None
+    if torch.is_grad_enabled():
+        return {"logits": plain.top_k_backward(logits, ids, d_probs, d_loss, counts, rule)}
     return {"logits": detached("_top_k_backward", logits, ids, d_probs, d_loss, counts, *rule.for_backward)}
 
 

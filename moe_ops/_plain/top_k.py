@@ -1,4 +1,7 @@
-"""A router's arithmetic, in forms that keep their relative precision where scores underflow or saturate."""
+"""A router's arithmetic, in forms that keep their relative precision where scores underflow or saturate.
+
+Autograd can differentiate all of it, which gives `nn.Router` the derivatives that the kernels lack.
+"""
 
 import math
 from typing import NamedTuple
@@ -45,10 +48,13 @@ def _logs_and_slopes(logits: Tensor, score: str) -> tuple[Tensor, Tensor]:
         return logits, torch.ones_like(logits)
     if score == "sigmoid":
         return F.logsigmoid(logits), (-logits).sigmoid()
-    tail = (-logits.abs()).exp()
+    below = logits < 0
+    tail = torch.where(below, logits, -logits).exp()
     # Below zero, the softplus is taken over `exp(logits)`, which may underflow.
-    softplus = torch.where(logits < 0, torch.where(1 + tail == 1, 1, tail.log1p() / tail), logits + tail.log1p())
-    return (logits.clamp(max=0) + softplus.log()) / 2, 0.5 / (1 + tail) / softplus
+    vanishes = 1 + tail == 1
+    ratio = torch.where(vanishes, 1, tail.log1p() / torch.where(vanishes, 1, tail))
+    softplus = torch.where(below, ratio, logits + tail.log1p())
+    return (torch.where(below, logits, 0) + softplus.log()) / 2, 0.5 / (1 + tail) / softplus
 
 
 def _logsumexp(logits: Tensor) -> Tensor:
@@ -103,7 +109,7 @@ def _choose(logits: Tensor, bias: Tensor | None, rule: Rule) -> Tensor:
 
 def top_k(logits: Tensor, selection_bias: Tensor | None, rule: Rule, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     logits = _finite(logits)
-    ids = _choose(logits, selection_bias, rule).clone(memory_format=torch.contiguous_format)
+    ids = _choose(logits.detach(), selection_bias, rule).clone(memory_format=torch.contiguous_format)
     if rule.score == "softmax" and not rule.renormalize:
         probs = logits.softmax(1).gather(1, ids)
     else:
@@ -118,14 +124,15 @@ def tallied_top_k(
     logits = _finite(logits)
     ids, probs = top_k(logits, selection_bias, rule, logits.dtype)
     if mask is not None:
-        ids, probs, logits = torch.where(mask[:, None], ids, -1), torch.where(mask[:, None], probs, 0), logits[mask]
-    counts = torch.bincount(ids.flatten() + 1, minlength=logits.shape[1] + 1)[1:].int()
-    tokens, loss = max(len(logits), 1), logits.new_zeros(())
+        ids, probs = torch.where(mask[:, None], ids, -1), torch.where(mask[:, None], probs, 0)
+    routed, slots = ids[:, :1] >= 0, ids.flatten() + 1
+    counts = slots.new_zeros(logits.shape[1] + 1).index_add(0, slots, torch.ones_like(slots))[1:].int()
+    tokens, loss = routed.sum().clamp(min=1), logits.new_zeros(())
     if rule.balance_loss:
-        load = (_logs_and_slopes(logits, rule.score)[0].softmax(1) * counts).sum()
-        loss += rule.balance_loss * len(counts) / (tokens * rule.k) * load
+        load = torch.where(routed, _logs_and_slopes(logits, rule.score)[0].softmax(1) * counts, 0).sum()
+        loss = loss + load / tokens * (rule.balance_loss * len(counts) / rule.k)
     if rule.z_loss:
-        loss += rule.z_loss * _logsumexp(logits).square().sum()
+        loss = loss + rule.z_loss * torch.where(routed, _logsumexp(logits).square(), 0).sum()
     return ids, probs, loss / tokens, counts
 
 
@@ -173,8 +180,10 @@ def route_tokens_backward(
     token_dtype: torch.dtype,
     weight_dtype: torch.dtype,
     rule: Rule,
+    d_logits: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     grad = top_k_backward(logits, ids, d_probs, d_loss, counts, rule)
+    grad = grad if d_logits is None else grad + d_logits
     return (
         (grad.new_empty(0) if weight is None else grad @ weight.float()).to(token_dtype),
         (grad.new_empty(0) if tokens is None else grad.T @ tokens.float()).to(weight_dtype),

@@ -52,7 +52,8 @@ class Router(WideBuffer):
             "Router", hidden_size=hidden_size, num_experts=num_experts, top_k=top_k, num_groups=num_groups,
             top_groups=top_groups,
         )  # fmt: skip
-        check_rule(check, Rule(top_k, score, renormalize, scale, num_groups, top_groups), num_experts, "top_k")
+        number = 1.0 if isinstance(scale, Tensor) else scale
+        check_rule(check, Rule(top_k, score, renormalize, number, num_groups, top_groups), num_experts, "top_k")
         check.at_least("balance_loss", balance_loss, 0)
         check.at_least("z_loss", z_loss, 0)
         self.hidden_size, self.num_experts, self.top_k = hidden_size, num_experts, top_k

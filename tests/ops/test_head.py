@@ -302,6 +302,15 @@ def scheduled(api, x, w, labels, value, softcap):
     return loss, distance, moe_ops.token_logprobs(x, w, labels, temperature=value, **rule).logprob
 
 
+def test_the_argmax_may_be_masked_in_place_before_backward(way):
+    def entropy(x, w, target):
+        stats = way(moe_ops.token_logprobs)(x, w, target)
+        stats.argmax.masked_fill_(target < 0, -100)
+        return [stats.entropy]
+
+    assert_matches(entropy, scores_of(reference, "entropy"), head(way, (10,)), tolerance=TOLERANCE[BF16])
+
+
 def check_schedule(function, arguments, value):
     assert_matches(
         lambda *given: function(moe_ops, *given, value, 100 * value),
