@@ -74,6 +74,11 @@ class LigerFusedLinearCrossEntropyLoss(nn.Module):
         self.return_token_accuracy = return_token_accuracy
         self.return_predicted_tokens = return_predicted_tokens
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "ce_weight" not in state:  # older pickles hold a buffer
+            state["ce_weight"] = state["_buffers"].pop("ce_weight")
+        super().__setstate__(state)
+
     def _apply(self, fn: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> Any:
         if self.ce_weight is not None and not self.ce_weight.is_meta:
             moved = fn(self.ce_weight)

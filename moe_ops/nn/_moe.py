@@ -98,6 +98,11 @@ class MoE(torch.nn.Module):
         # Each rank has its own total. As a buffer, DDP would overwrite it with rank 0's before every step.
         self._total_counts = torch.zeros(num_experts, device=device, dtype=torch.int64) if track_counts else None
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "_total_counts" not in state:  # older pickles hold a buffer
+            state["_total_counts"] = state["_buffers"].pop("total_counts")
+        super().__setstate__(state)
+
     def reset_parameters(self) -> None:
         for part in (self.router, self.experts, self.shared):
             if part is not None:

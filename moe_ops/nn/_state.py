@@ -65,6 +65,12 @@ class WideBuffer(torch.nn.Module):
         self.register_state_dict_pre_hook(_before_state_dict)
         self.register_load_state_dict_pre_hook(_before_state_dict)
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if "_values" not in state:  # older pickles hold only the buffer
+            buffer = getattr(self, self._buffer_name)
+            self._register_wide_buffer(buffer, torch.device("cpu") if buffer is None else buffer.device)
+
     def __setattr__(self, name: str, value: Any) -> None:
         if name == self._buffer_name and isinstance(value, Tensor) and value.is_floating_point():
             value = value.to(sum_dtype(value.dtype))

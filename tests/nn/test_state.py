@@ -2,6 +2,7 @@
 
 import copy
 import io
+from pathlib import Path
 
 import pytest
 import torch
@@ -138,6 +139,14 @@ def test_a_whole_saved_module():
     file = io.BytesIO()
     torch.save(Stateful(), file)
     assert_intact(torch.load(io.BytesIO(file.getvalue()), weights_only=False).bfloat16(), dtype=torch.bfloat16)
+
+
+def test_modules_that_the_release_saved_whole():
+    """The file holds the children of a `Stateful`, as the release pickled them. Never regenerate it."""
+    model = Stateful(trained=False)
+    for name, child in torch.load(Path(__file__).parents[1] / "fixtures" / "modules.pt", weights_only=False).items():
+        setattr(model, name, child)
+    assert_intact(model.bfloat16(), dtype=torch.bfloat16)
 
 
 def test_from_pretrained(tmp_path):
