@@ -2,6 +2,7 @@
 
 import copy
 import datetime
+import faulthandler
 import gc
 import importlib.util
 import multiprocessing
@@ -120,7 +121,7 @@ def fuse_loss_with_fsdp2_around_a_nested_head():
     assert output.logits.shape[-1] == 0
     for ours, theirs in zip(gradients, step(stock, inputs)[1], strict=True):
         if theirs is not None:
-            assert_near(ours.full_tensor(), theirs, 2e-4)
+            assert_near(ours.to_local(), theirs.chunk(RANKS)[dist.get_rank()], 2e-4)
 
 
 SCENARIOS = [
@@ -139,6 +140,7 @@ if HAS_PEFT:
 
 def _serve(directory, rank):
     """Leaves a file for each scenario that ends: empty, or with what went wrong."""
+    faulthandler.dump_traceback_later(TIMEOUT - 10)  # shows where a rank hangs, before it is killed
     store = dist.FileStore(str(directory / "store"), RANKS)
     dist.init_process_group("gloo", store=store, rank=rank, world_size=RANKS, timeout=datetime.timedelta(seconds=60))
     for scenario in SCENARIOS:

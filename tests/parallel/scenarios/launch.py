@@ -4,6 +4,7 @@ Importing PyTorch costs more than most scenarios do, so ranks are forked, and on
 """
 
 import datetime
+import faulthandler
 import gc
 import json
 import multiprocessing
@@ -37,6 +38,7 @@ def cpu_environment():
 
 
 def _serve(directory, ranks, rank, names):
+    faulthandler.dump_traceback_later(GROUP_TIMEOUT - 10)  # shows where a rank hangs, before it is killed
     store = dist.FileStore(str(directory / f"{ranks}.store"), ranks)
     dist.init_process_group("gloo", store=store, rank=rank, world_size=ranks, timeout=COLLECTIVE_TIMEOUT)
     outcomes = {}
