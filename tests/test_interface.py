@@ -1,6 +1,7 @@
 """The direction of imports, and where private interfaces are used."""
 
 import ast
+import functools
 import importlib.util
 import re
 from pathlib import Path
@@ -29,7 +30,7 @@ def layer_of(name):
     return next((place for place, packages in enumerate(LAYERS) if within(name, packages)), -1)
 
 
-def imports():
+def _imports():
     """(module, imported name) for every import statement that can run, those inside functions included."""
     for file in sorted([*ROOT.glob("moe_ops/**/*.py"), *ROOT.glob("lowerings/**/*.py")]):
         *package, stem = file.relative_to(ROOT).with_suffix("").parts
@@ -42,6 +43,9 @@ def imports():
             elif isinstance(node, ast.ImportFrom):
                 source = importlib.util.resolve_name("." * node.level + (node.module or ""), ".".join(package))
                 yield from ((module, f"{source}.{alias.name}") for alias in node.names)
+
+
+imports = functools.cache(lambda: list(_imports()))
 
 
 def test_imports_run_one_way():

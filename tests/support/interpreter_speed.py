@@ -1,6 +1,8 @@
 """Makes Triton's interpreter faster, and leaves its results as they are."""
 
 import dataclasses
+import functools
+import inspect
 import linecache
 
 import numpy as np
@@ -29,6 +31,21 @@ def _patch_once_per_launch():
         return launch(self, *arguments, **keywords)
 
     interpreter._patch_lang, interpreter.GridExecutor.__call__ = patch_once, launch_afresh
+
+
+def _find_builtins_once():
+    """Every launch would search all of the language for them."""
+
+    @functools.cache
+    def names_in(owner):
+        return [name for name, _ in inspect.getmembers(owner, tl.core.is_builtin)]
+
+    def patch(owner, *arguments):
+        for name in names_in(owner):
+            if tl.core.is_builtin(member := getattr(owner, name)):
+                interpreter._patch_attr(owner, name, member, *arguments)
+
+    interpreter._patch_builtin = patch
 
 
 def _rewrite_once_per_source():
@@ -218,6 +235,7 @@ def _skip_needless_broadcasts():
 
 def speed_up():
     _patch_once_per_launch()
+    _find_builtins_once()
     _rewrite_once_per_source()
     _skip_overflow_checks()
     _remember_types()

@@ -1,9 +1,9 @@
 """Which tests `pytest --sample` keeps. CI runs everything on the oldest torch, and this sample on the newest.
 
 A test's cases mostly differ in sizes, dtypes, options and models, which mean the same to every release. So each test
-keeps its first case, and its first compiled one. `@pytest.mark.every_version` keeps all of a test's cases, or one more
-of them. The tests of the compiler, of the runtime and of stored data are kept whole. Those of the kernels' own
-arithmetic and addressing are left out, and so is a test or a case under `@pytest.mark.one_version`.
+keeps its first case. `@pytest.mark.every_version` keeps all of a test's cases, or one more of them, as it does to
+compile each op and set of kernels. The tests of the compiler, of the runtime and of stored data are kept whole. Those
+of the kernels' own arithmetic and addressing are left out, and so is a test or a case under `@pytest.mark.one_version`.
 """
 
 from pathlib import Path
@@ -30,7 +30,7 @@ def repeats(items):
         if item.path in LEFT_OUT or item.get_closest_marker("one_version"):
             yield item
             continue
-        key = item.path, item.originalname, path_name(item) == "compiled"
+        key = item.path, item.originalname
         is_whole = item.path in WHOLE or item.path.parent in WHOLE or item.get_closest_marker("every_version")
         if key in seen and not is_whole:
             yield item
