@@ -11,6 +11,8 @@ from .._plain.activations import CLAMPED
 from .._runtime.compat import is_static
 from .._runtime.dtypes import sum_dtype
 
+NUMBERS = (float, int)
+
 
 def refuse_tensors(op: str, **numbers: float | None) -> None:
     """PyTorch would read a one-element tensor as a number, which waits for the GPU and drops its gradient."""

@@ -11,6 +11,7 @@ import contextlib
 import functools
 import inspect
 import itertools
+import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -61,6 +62,15 @@ def composite(schema: str) -> Callable[[_Function], _Function]:
         return function
 
     return register
+
+
+def composite_pair(schema: str, *, varying: str) -> Callable[[_Function], _Function]:
+    """`composite`, and the same op under the name `varying` with a `Scalar` for each `float`.
+
+    Tracing fixes the value of a `float` argument, and leaves a `Scalar` symbolic.
+    """
+    twin = varying + re.sub(r"\bfloat\b", "Scalar", schema[schema.index("(") :])
+    return lambda function: composite(schema)(composite(twin)(function))
 
 
 def _without_autocast(device: torch.device) -> contextlib.AbstractContextManager[Any]:

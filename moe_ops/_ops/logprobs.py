@@ -13,7 +13,7 @@ from .._runtime.dtypes import sum_dtype
 from .checks import INTEGERS, Checks
 from .head import Linear, Rule, with_marks
 from .labels import as_tokens, mark, refuse_strays
-from .library import attached, composite, inner, ops, unshared
+from .library import attached, composite, composite_pair, inner, ops, unshared
 from .loss import check_labelled_head
 
 
@@ -45,17 +45,12 @@ class _Scored:
         return tuple(map(self.shaped, (stats.logprob * self.marks.weights, stats.lse, stats.entropy, argmax)))
 
 
-def _schema(name: str, number: str) -> str:
-    return (
-        f"{name}(Tensor input, Tensor linear_weight, Tensor target, Tensor? linear_bias=None, int ignore_index=-100,"
-        f" {number}? softcap=None, {number} logit_scale=1.0, {number} temperature=1.0, bool skip_ignored=False)"
-        " -> (Tensor, Tensor, Tensor, Tensor)"
-    )
-
-
-# Tracing fixes the value of a `float` argument, and leaves a `Scalar` symbolic.
-@composite(_schema("token_logprobs", "float"))
-@composite(_schema("_token_logprobs", "Scalar"))
+@composite_pair(
+    "token_logprobs(Tensor input, Tensor linear_weight, Tensor target, Tensor? linear_bias=None, int ignore_index=-100,"
+    " float? softcap=None, float logit_scale=1.0, float temperature=1.0, bool skip_ignored=False)"
+    " -> (Tensor, Tensor, Tensor, Tensor)",
+    varying="_token_logprobs",
+)
 def token_logprobs(
     input: Tensor,
     linear_weight: Tensor,

@@ -12,7 +12,7 @@ from . import logits, released_loss, summed_loss  # noqa: F401  (define the inne
 from .checks import FLOATS, INTEGERS, Checks
 from .head import Linear, Rule, on_device, with_marks
 from .labels import as_tokens, mark
-from .library import attached, composite, needs_grad
+from .library import attached, composite_pair, needs_grad
 
 
 def check_labelled_head(check: Checks, linear: Linear, target: Tensor, rule: Rule) -> None:
@@ -54,17 +54,12 @@ class Terms(NamedTuple):
         return losses + lse.square() * z_loss if z_loss > 0 else losses
 
 
-def _schema(name: str, number: str) -> str:
-    return (
-        f"{name}(Tensor input, Tensor linear_weight, Tensor target, Tensor? linear_bias=None, Tensor? weight=None,"
-        f" str reduction='mean', int ignore_index=-100, {number} label_smoothing=0.0, {number}? softcap=None,"
-        f" {number} logit_scale=1.0, {number} z_loss=0.0, bool low_memory=False, bool skip_ignored=False) -> Tensor"
-    )
-
-
-# Tracing fixes the value of a `float` argument, and leaves a `Scalar` symbolic.
-@composite(_schema("linear_cross_entropy", "float"))
-@composite(_schema("_linear_cross_entropy", "Scalar"))
+@composite_pair(
+    "linear_cross_entropy(Tensor input, Tensor linear_weight, Tensor target, Tensor? linear_bias=None,"
+    " Tensor? weight=None, str reduction='mean', int ignore_index=-100, float label_smoothing=0.0, float? softcap=None,"
+    " float logit_scale=1.0, float z_loss=0.0, bool low_memory=False, bool skip_ignored=False) -> Tensor",
+    varying="_linear_cross_entropy",
+)
 def linear_cross_entropy(
     input: Tensor,
     linear_weight: Tensor,

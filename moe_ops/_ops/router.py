@@ -12,14 +12,13 @@ from .._plain import top_k as plain
 from .._plain.top_k import Rule
 from .._runtime.compat import has_unsupported_derivative
 from .._runtime.dtypes import sum_dtype
-from .arguments import any_symbolic
+from .arguments import NUMBERS, any_symbolic
 from .checks import FLOATS, Checks
 from .library import are_unwatched, backward_of, composite, detached, directly, inner, needs_grad, ops, pin, unshared
 from .top_k import BUNDLES, GROUPS, LOSSES, SCORING, check_rule, fake_tallied_top_k, is_ordinary_choice
 
 Routed = tuple[Tensor, Tensor, Tensor, Tensor]
 _NARROW = (torch.bfloat16, torch.float16)
-_NUMBERS = (float, int)
 
 
 @inner(
@@ -127,7 +126,7 @@ def _router(
 
 
 def _is_zero(factor: Any) -> bool:
-    return isinstance(factor, _NUMBERS) and factor == 0
+    return isinstance(factor, NUMBERS) and factor == 0
 
 
 def _weighted_outside(tokens: Tensor, weight: Tensor, bias: Tensor | None, mask: Tensor | None, rule: Rule) -> Routed:
@@ -151,7 +150,7 @@ def _weighted_outside(tokens: Tensor, weight: Tensor, bias: Tensor | None, mask:
 
 def _routed(tokens: Tensor, weight: Tensor, bias: Tensor | None, mask: Tensor | None, rule: Rule) -> Routed:
     factors = rule.scale, rule.balance_loss, rule.z_loss
-    if not all([isinstance(each, _NUMBERS) for each in factors]):
+    if not all([isinstance(each, NUMBERS) for each in factors]):
         return _weighted_outside(tokens, weight, bias, mask, rule)
     unwatched = are_unwatched(tokens, weight) if bias is None else are_unwatched(tokens, weight, bias)
     if unwatched and mask is None and tokens.dtype in _NARROW and weight.dtype in (*_NARROW, torch.float32):

@@ -11,7 +11,7 @@ from .checks import Checks
 from .collectives import Peers, gather_for_all, sum_gradient
 from .head import Linear, Rule
 from .labels import mark
-from .library import composite, inner, ops
+from .library import composite_pair, inner, ops
 from .loss import Terms, check_labelled_head, check_loss_options
 
 OP = "parallel.linear_cross_entropy"
@@ -59,17 +59,12 @@ def _whole_logprob(labels: Tensor, bounds: Tensor, lse: Tensor, logprob: Tensor)
     return torch.where(labels >= 0, torch.where(owns, logprob, 0).sum(0) - torch.where(leads, ratio.log1p(), behind), 0)
 
 
-def _schema(name: str, number: str) -> str:
-    return (
-        f"{name}(Tensor input, Tensor weight_shard, Tensor target, Tensor? bias_shard, Tensor? weight, int vocab_start,"
-        f" int vocab_size, str reduction, int ignore_index, {number} label_smoothing, {number}? softcap,"
-        f" {number} logit_scale, {number} z_loss, str group, int rank, int ranks) -> Tensor"
-    )
-
-
-# Tracing fixes the value of a `float` argument, and leaves a `Scalar` symbolic.
-@composite(_schema("_sharded_loss", "float"))
-@composite(_schema("_varying_sharded_loss", "Scalar"))
+@composite_pair(
+    "_sharded_loss(Tensor input, Tensor weight_shard, Tensor target, Tensor? bias_shard, Tensor? weight,"
+    " int vocab_start, int vocab_size, str reduction, int ignore_index, float label_smoothing, float? softcap,"
+    " float logit_scale, float z_loss, str group, int rank, int ranks) -> Tensor",
+    varying="_varying_sharded_loss",
+)
 def _sharded_loss(
     input: Tensor,
     weight_shard: Tensor,

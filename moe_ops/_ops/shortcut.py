@@ -19,6 +19,7 @@ from .._runtime import devices
 from .._runtime.compat import are_unobserved
 from . import layer_gradient
 from .adapters import Adapters, FlatLoRA, unfolded
+from .arguments import NUMBERS
 from .checks import FLOATS, MAX_ROWS, Checks
 from .dtypes import cast_weight, is_transposed, operand_dtype
 from .encodings import Encodings, encodings_of
@@ -31,7 +32,6 @@ from .quantized_experts import checked_stand_ins
 
 _MASTERS = "up_master", "down_master", "gate_master"
 _KEPT = "x", "probs", *Parameters._fields, "w_gate", "activation", "alpha", "limit"
-_NUMBERS = float, int
 
 
 def _picked(kind: Any, named: dict[str, Any]) -> Any:
@@ -139,7 +139,7 @@ def _adapter_arguments(lora: Any, tensors: list[Any]) -> _Adapter | FlatLoRA | N
     """`None` stands for an unusual adapter. Its factors join `tensors`."""
     if lora is None:
         return _NO_ADAPTER
-    if type(lora) not in (LoRA, FlatLoRA) or type(lora.scale) not in _NUMBERS:
+    if type(lora) not in (LoRA, FlatLoRA) or type(lora.scale) not in NUMBERS:
         return None
     tensors += lora.a, lora.b
     return _Adapter(*lora) if type(lora) is LoRA else lora
@@ -175,9 +175,7 @@ def experts_at_once(
             return None
         extras = *extras, up.a, up.b, up.scale, down.a, down.b, down.scale, (up.folding, down.folding)
 
-    if not (
-        are_unobserved(tensors) and type(activation) is str and type(alpha) in _NUMBERS and type(limit) in _NUMBERS
-    ):
+    if not (are_unobserved(tensors) and type(activation) is str and type(alpha) in NUMBERS and type(limit) in NUMBERS):
         return None
     if not (math.isfinite(alpha) and limit >= 0):
         return None

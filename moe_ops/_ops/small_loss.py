@@ -15,6 +15,7 @@ from torch import Tensor
 from .. import _kernels
 from .._runtime import devices
 from .._runtime.compat import are_unobserved
+from .arguments import NUMBERS
 from .checks import FLOATS, Checks
 from .dense import add_product, weight_gradient
 from .dtypes import cast_weight, operand_dtype
@@ -23,7 +24,6 @@ from .library import backward_by_name, ops
 from .summed_loss import kept_rows
 
 _OP = "linear_cross_entropy"
-_NUMBERS = (int, float)
 
 
 def _check(arguments: Sequence[Any]) -> None:
@@ -99,9 +99,9 @@ class _SmallLoss(torch.autograd.Function):
 def _are_valid(rule: Rule, z_loss: float) -> bool:
     softcap, scale, _ = rule
     return (
-        (softcap is None or (type(softcap) in _NUMBERS and 0 < softcap < math.inf))
-        and (type(scale) in _NUMBERS and math.isfinite(scale))
-        and (type(z_loss) in _NUMBERS and 0 <= z_loss < math.inf)
+        (softcap is None or (type(softcap) in NUMBERS and 0 < softcap < math.inf))
+        and (type(scale) in NUMBERS and math.isfinite(scale))
+        and (type(z_loss) in NUMBERS and 0 <= z_loss < math.inf)
     )
 
 
