@@ -30,8 +30,10 @@ def layer_of(name):
     return next((place for place, packages in enumerate(LAYERS) if within(name, packages)), -1)
 
 
-def _imports():
+@functools.cache
+def imports():
     """(module, imported name) for every import statement that can run, those inside functions included."""
+    found = []
     for file in sorted([*ROOT.glob("moe_ops/**/*.py"), *ROOT.glob("lowerings/**/*.py")]):
         *package, stem = file.relative_to(ROOT).with_suffix("").parts
         module = ".".join(package if stem == "__init__" else [*package, stem])
@@ -39,13 +41,11 @@ def _imports():
         tree.body = [each for each in tree.body if not ast.unparse(each).startswith("if TYPE_CHECKING:")]
         for node in ast.walk(tree):
             if isinstance(node, ast.Import):
-                yield from ((module, alias.name) for alias in node.names)
+                found += [(module, alias.name) for alias in node.names]
             elif isinstance(node, ast.ImportFrom):
                 source = importlib.util.resolve_name("." * node.level + (node.module or ""), ".".join(package))
-                yield from ((module, f"{source}.{alias.name}") for alias in node.names)
-
-
-imports = functools.cache(lambda: list(_imports()))
+                found += [(module, f"{source}.{alias.name}") for alias in node.names]
+    return found
 
 
 def test_imports_run_one_way():

@@ -2,12 +2,10 @@
 
 import copy
 import datetime
-import faulthandler
+import functools
 import gc
 import importlib.util
-import multiprocessing
 import sys
-import time
 import traceback
 from pathlib import Path
 
@@ -18,6 +16,7 @@ from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecision, Mix
 from torch.nn.parallel import DistributedDataParallel
 
 from ..support.compare import assert_near
+from ..support.gloo import run_ranks
 from .test_state import BIAS, H, K, Stateful, assert_intact
 
 RANKS, TIMEOUT = 2, 240
@@ -140,9 +139,6 @@ if HAS_PEFT:
 
 def _serve(directory, rank):
     """Leaves a file for each scenario that ends: empty, or with what went wrong."""
-    faulthandler.dump_traceback_later(TIMEOUT - 10)  # shows where a rank hangs, before it is killed
-    store = dist.FileStore(str(directory / "store"), RANKS)
-    dist.init_process_group("gloo", store=store, rank=rank, world_size=RANKS, timeout=datetime.timedelta(seconds=60))
     for scenario in SCENARIOS:
         torch.manual_seed(0)
         try:
@@ -151,21 +147,14 @@ def _serve(directory, rank):
         except Exception:
             outcome = traceback.format_exc()
         (directory / f"{scenario.__name__}-{rank}").write_text(outcome)
-    dist.barrier()
-    dist.destroy_process_group()
 
 
 def main(directory):
     if HAS_PEFT:  # once, rather than in every rank
         importlib.import_module("peft"), importlib.import_module("tests.support.hf_models")
     gc.freeze()
-    fork, deadline = multiprocessing.get_context("fork"), time.monotonic() + TIMEOUT
-    processes = [fork.Process(target=_serve, args=(directory, rank)) for rank in range(RANKS)]
-    for process in processes:
-        process.start()
-    for process in processes:
-        process.join(max(0, deadline - time.monotonic()))
-        process.kill()
+    serve, patience = functools.partial(_serve, directory), datetime.timedelta(seconds=60)
+    run_ranks(serve, RANKS, directory / "store", collective_timeout=patience, seconds=TIMEOUT)
 
 
 if __name__ == "__main__":

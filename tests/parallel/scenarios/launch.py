@@ -4,21 +4,19 @@ Importing PyTorch costs more than most scenarios do, so ranks are forked, and on
 """
 
 import datetime
-import faulthandler
+import functools
 import gc
 import json
-import multiprocessing
 import os
 import sys
-import time
 import traceback
 from pathlib import Path
 
 import torch
-import torch.distributed as dist
 
 import moe_ops
 
+from ...support.gloo import run_ranks
 from . import SCENARIOS
 
 # The order in which the groups hand on a checkpoint.
@@ -37,10 +35,7 @@ def cpu_environment():
     return {**os.environ, **LOOPBACK, **plain, **compiler, "PYTHONPATH": path}
 
 
-def _serve(directory, ranks, rank, names):
-    faulthandler.dump_traceback_later(GROUP_TIMEOUT - 10)  # shows where a rank hangs, before it is killed
-    store = dist.FileStore(str(directory / f"{ranks}.store"), ranks)
-    dist.init_process_group("gloo", store=store, rank=rank, world_size=ranks, timeout=COLLECTIVE_TIMEOUT)
+def _serve(directory, ranks, names, rank):
     outcomes = {}
     for name in names:
         torch.manual_seed(0)
@@ -53,28 +48,19 @@ def _serve(directory, ranks, rank, names):
         # After a failure the ranks may be in different collectives. Leaving ends the others' waits.
         if outcomes[name]:
             os._exit(1)
-    dist.barrier()
-    dist.destroy_process_group()
 
 
 def _run_group(directory, ranks, names):
     """Maps each scenario to what went wrong in it, on any rank; an empty string means that it passed on all."""
-    fork = multiprocessing.get_context("fork")
-    processes = [fork.Process(target=_serve, args=(directory, ranks, rank, names)) for rank in range(ranks)]
-    for process in processes:
-        process.start()
-    deadline = time.monotonic() + GROUP_TIMEOUT
-    for process in processes:
-        process.join(max(0, deadline - time.monotonic()))
-        process.kill()
-        process.join()
+    serve, store = functools.partial(_serve, directory, ranks, names), directory / f"{ranks}.store"
+    codes = run_ranks(serve, ranks, store, collective_timeout=COLLECTIVE_TIMEOUT, seconds=GROUP_TIMEOUT)
 
     failures = dict.fromkeys(names, "")
-    for rank, process in enumerate(processes):
+    for rank, code in enumerate(codes):
         report = directory / f"{ranks}-{rank}.json"
         outcomes = json.loads(report.read_text()) if report.exists() else {}
         for name in names:
-            if outcome := outcomes.get(name, f"ended with code {process.exitcode} before finishing this"):
+            if outcome := outcomes.get(name, f"ended with code {code} before finishing this"):
                 failures[name] += f"rank {rank}: {outcome}\n"
     return failures
 
