@@ -1,6 +1,5 @@
 """Quantised checkpoints that stay packed, against transformers on the same weights dequantised."""
 
-import copy
 import json
 import weakref
 
@@ -14,13 +13,12 @@ transformers = pytest.importorskip("transformers")
 
 from safetensors.torch import load_file, save_file  # noqa: E402
 
-from moe_ops.integrations.transformers import load_packed, optimize, save_packed, unoptimize  # noqa: E402
+from moe_ops.integrations.transformers import load_packed  # noqa: E402
 
 from ..formats.test_quantized import FORMATS  # noqa: E402
 from ..support.compare import assert_near  # noqa: E402
 from ..support.hf_models import MXFP4, batch, experts_of, save_gpt_oss, stock_model  # noqa: E402
-
-PROJECTIONS = ("gate_up_proj", "down_proj")
+from ..support.packed_models import assert_compiles_whole, assert_loads_back, assert_same_tuning, detail_of_experts  # noqa: E402
 
 
 @pytest.fixture
@@ -35,51 +33,9 @@ def dequantised(folder):
     return transformers.AutoModelForCausalLM.from_pretrained(folder, **options).float()
 
 
-def factors_of(model):
-    """By the weight that they adapt, as PEFT nests its wrappers the other way around a parametrized module."""
-    wrappers = {getattr(each, "parameter_name", "q_proj"): each for each in model.modules() if hasattr(each, "lora_A")}
-    sides = [getattr(wrappers[name], side) for name in (*PROJECTIONS, "q_proj") for side in ("lora_A", "lora_B")]
-    return [side["default"].weight for side in sides]
-
-
-def assert_same_tuning(model, stock, device):
-    """`model` is on the device already: bitsandbytes' scales would not follow it there."""
-    peft = pytest.importorskip("peft")
-    targets = [f"model.layers.0.mlp.experts.{name}" for name in PROJECTIONS]
-    config = peft.LoraConfig(r=4, target_modules=["q_proj"], target_parameters=targets)
-    model, stock = (peft.get_peft_model(each, config) for each in (model, stock.to(device)))
-    assert all(entry.optimized for entry in optimize(model).entries)
-    ours, theirs = factors_of(model), factors_of(stock)
-    with torch.no_grad():
-        for mine, other in zip(ours, theirs, strict=True):
-            assert (mine.shape, mine.dtype) == (other.shape, other.dtype)
-            mine.copy_(other.normal_(0, 0.2))
-    inputs = batch(device)
-    output, expected = model(**inputs), stock(**inputs).loss
-    assert output.logits.shape[-1] == 0
-    assert_near(output.loss, expected, 1e-5)
-    for pair in zip(torch.autograd.grad(output.loss, ours), torch.autograd.grad(expected, theirs), strict=True):
-        assert_near(*pair, 1e-3)
-    with pytest.raises(NotImplementedError, match="cannot merge"):
-        model.merge_adapter()
-
-
-def assert_loads_back(model, folder, save):
-    save(model, folder)
-    again, tokens = load_packed(folder, device_map=model.device), batch(model.device)["input_ids"]
-    for each in (again, model):
-        optimize(each)
-    assert torch.equal(again(tokens).logits, model(tokens).logits)
-    return again
-
-
 def assert_saved_bit_for_bit(model, folder):
     again = assert_loads_back(model, folder, type(model).save_pretrained)
     torch.testing.assert_close(again.state_dict(), model.state_dict(), rtol=0, atol=0)
-
-
-def detail_of_experts(model):
-    return next(entry.detail for entry in optimize(model).entries if entry.kind == "experts")
 
 
 def test_gpt_oss_is_tuned_in_mxfp4(path, checkpoint):
@@ -98,6 +54,10 @@ def test_gpt_oss_is_saved_as_it_came(plain, checkpoint, tmp_path_factory):
     before, after = (load_file(each / "model.safetensors") for each in (checkpoint, folder))
     torch.testing.assert_close(after, before, rtol=0, atol=0)
     assert json.loads((folder / "config.json").read_text())["quantization_config"] == MXFP4
+
+
+def test_gpt_oss_compiles_whole(plain, checkpoint):
+    assert_compiles_whole(load_packed(checkpoint), dequantised(checkpoint))
 
 
 def test_the_benchmarks_gpt_oss_learns(plain):
@@ -301,119 +261,3 @@ def test_tensors_that_do_not_fit_are_named(tmp_path):
         save_file(state, tmp_path / "model.safetensors")
         with pytest.raises((NotImplementedError, ValueError), match=words):
             load_packed(tmp_path)
-
-
-def by_transformers(experts, name):
-    w = moe_ops.quantize_weight(getattr(experts, name), "fp8")
-    setattr(experts, name, torch.nn.Parameter(w.data))
-    setattr(experts, f"{name}_scale_inv", torch.nn.Parameter(w.scale))
-    return w.dequantize(torch.float32)
-
-
-def by_torchao(kind, granularity, *arguments, **options):
-    def quantize(experts, name):
-        ao = pytest.importorskip("torchao.quantization")
-        dense = getattr(experts, name).data
-        w = getattr(ao, kind).from_hp(dense, granularity=getattr(ao, granularity)(*arguments), **options)
-        setattr(experts, name, torch.nn.Parameter(w, requires_grad=False))
-        return w.dequantize()
-
-    return quantize
-
-
-def by_bitsandbytes(**options):
-    def quantize(experts, name):
-        pytest.importorskip("bitsandbytes.nn.parametrize").replace_parameter_4bit(experts, name, **options)
-        return getattr(experts, name)
-
-    return quantize
-
-
-def owned(quantize, family="qwen3_moe", device="cpu"):
-    """A model whose experts another library has quantised, and its twin as that library dequantises it."""
-    width = 128 if quantize is by_transformers else 64
-    sizes = {"hidden_size": width, "intermediate_size" if family == "gpt_oss" else "moe_intermediate_size": width}
-    stock = stock_model(family, device, initializer_range=0.1, **sizes)
-    model = copy.deepcopy(stock)
-    if quantize is by_transformers:
-        others = [name for name, module in model.named_modules() if isinstance(module, torch.nn.Linear)]
-        replace = transformers.integrations.replace_with_fp8_linear
-        replace(model, others, transformers.FineGrainedFP8Config())
-    for name in PROJECTIONS:
-        setattr(experts_of(model), name, copy.deepcopy(getattr(experts_of(stock), name)))
-    for name in PROJECTIONS:
-        getattr(experts_of(stock), name).data = quantize(experts_of(model), name)
-    return model, stock
-
-
-OWNERS = {
-    "transformers": ("fp8", by_transformers),
-    "torchao fp8": ("fp8", by_torchao("Float8Tensor", "PerRow")),
-    "torchao int8": ("int8", by_torchao("Int8Tensor", "PerRow")),
-    "torchao per tensor": ("int8", by_torchao("Int8Tensor", "PerTensor")),
-    "torchao transposed": ("fp8", by_torchao("Float8Tensor", "PerRow", 1), "gpt_oss"),
-    "bitsandbytes": ("nf4", by_bitsandbytes()),
-    "bitsandbytes nested": ("nf4", by_bitsandbytes(compress_statistics=True)),
-    "bitsandbytes transposed": ("nf4", by_bitsandbytes(), "gpt_oss"),
-}
-
-
-@pytest.mark.parametrize("owner", OWNERS)
-def test_another_librarys_experts_are_tuned_as_they_are(path, tmp_path, owner):
-    format, *how = OWNERS[owner]
-    model, stock = owned(*how, device=path.device)
-    keys = list(model.state_dict())
-    assert detail_of_experts(model) == f"moe_ops.experts, on {format} weights"
-    if path.name == "plain":
-        again = assert_loads_back(model, tmp_path, save_packed)
-        assert detail_of_experts(again) == detail_of_experts(model)
-    assert unoptimize(model).config._experts_implementation == "eager" and list(model.state_dict()) == keys
-    assert_same_tuning(model, stock, path.device)
-    # Blocks that run along the outputs leave the layer as separate ops.
-    path.assert_ran(*(["grouped_mm"] if owner == "bitsandbytes transposed" else ["up_projection", "narrow_wgrad"]))
-
-
-@pytest.mark.parametrize("owner", ["torchao int8", "bitsandbytes nested", None])
-def test_it_compiles_whole(plain, checkpoint, owner):
-    model, stock = owned(OWNERS[owner][1]) if owner else (load_packed(checkpoint), dequantised(checkpoint))
-    optimize(model)
-    inputs = batch()
-    assert_near(torch.compile(model, backend="eager", fullgraph=True)(**inputs).loss, stock(**inputs).loss, 1e-5)
-
-
-def asymmetric(experts, name):
-    mapping = pytest.importorskip("torchao.quantization").MappingType.ASYMMETRIC
-    return by_torchao("Int8Tensor", "PerRow", mapping_type=mapping)(experts, name)
-
-
-VARIANTS = {
-    "zero points": asymmetric,
-    "block_size=[1, 1, 32]": by_torchao("Int8Tensor", "PerGroup", 32),
-    "data in torch.float8_e5m2": by_torchao("Float8Tensor", "PerRow", float8_dtype=torch.float8_e5m2),
-    "quant_type='fp4'": by_bitsandbytes(quant_type="fp4"),
-    "blocksize=128": by_bitsandbytes(blocksize=128),
-}
-
-
-@pytest.mark.parametrize("variant", VARIANTS)
-def test_a_variant_stays_stock_and_is_named(variant):
-    model, _ = owned(VARIANTS[variant])
-    assert detail_of_experts(model).endswith(f"with {variant}") and model.config._experts_implementation == "eager"
-
-
-def test_fp8_variants(plain, tmp_path):
-    (model, stock), tokens = owned(by_transformers), batch()["input_ids"]
-    optimize(model)
-    experts = experts_of(model)
-    experts.limit = 0.1
-    assert not torch.allclose(model(tokens).logits, stock(tokens).logits, atol=1e-2)
-    experts.limit = 1e9
-    assert_near(model(tokens).logits, stock(tokens).logits, 1e-4)
-    model.lm_head.to(torch.float8_e4m3fn)
-    with pytest.raises(NotImplementedError, match=r"only the experts may be quantised, but lm_head\.weight"):
-        save_packed(model, tmp_path)
-    experts.block_size = (64, 64)
-    with pytest.raises(NotImplementedError, match=r"weight_block_size=\(64, 64\)"):
-        model(tokens)
-    experts.activation_scheme = "static"
-    assert detail_of_experts(model).endswith("activation_scheme='static'")
