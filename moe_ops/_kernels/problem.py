@@ -34,6 +34,8 @@ class Problem(NamedTuple):
     # A quantised weight's format, and its order if the main loop decodes it. Otherwise the kernel reads a dense copy.
     encoding: str | None = None
     decodes: str | None = None
+    # Its order, if TMA can read its bytes.
+    packed_order: str | None = None
 
     @property
     def group_rows(self) -> int:
@@ -58,6 +60,10 @@ class Tiles(NamedTuple):
     waves: int = 1
     # The neighbouring quantised weights that each thread decodes. With 0 it takes pairs, as the tensor cores do.
     run: int = 0
+    # Of a hand-scheduled kernel: whether its programs work as twins, and whether a warpgroup decodes the weight.
+    twins: bool = False
+    decoder: bool = False
+    rests: bool = False
 
 
 class Choice(NamedTuple):

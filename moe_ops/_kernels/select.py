@@ -235,17 +235,18 @@ _SELECTORS: dict[str, Callable[[Problem, Card], Choice]] = {
     "scaled_wgrad": _scaled_wgrad,
     "logit_stats": _logits,
     "logit_grad": _logits,
+    "split_product": _logits,
     "router": _router,
     "router_wgrad": _router,
 }
 
 
 def select(problem: Problem, card: Card) -> Choice:
-    if problem.decodes:
-        return _decoding(problem, card)
     choice = hand_scheduled(problem, card)
     if isinstance(choice, Choice):
         return choice
+    if problem.decodes:
+        return _decoding(problem, card)
     template = _SELECTORS[problem.kind](problem, card)
     return template._replace(reason=f"{template.reason}; not hand-scheduled, as {choice}") if choice else template
 
@@ -261,7 +262,9 @@ def choose(run: Runner, problem: Problem) -> Choice:
     rows, cols, depth, warps, stages, *_ = choice.tiles
     adapter = f", with an adapter of rank {problem.rank}" if problem.rank else ""
     if problem.encoding:
-        adapter += f", in {problem.encoding}{'' if problem.decodes else ' through a scratch buffer'}"
+        adapter += (
+            f", in {problem.encoding}{'' if problem.decodes or choice.tiles.decoder else ' through a scratch buffer'}"
+        )
     run.note(
         f"{problem.kind} of {problem.groups} x [{problem.depth}, {problem.cols}] for about {problem.rows} "
         f"{'gathered ' if problem.gathered else ''}rows{adapter} -> {choice.kernel}, "

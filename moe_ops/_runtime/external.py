@@ -1,14 +1,17 @@
 """A launch as text, so that compiled code can call one that no template can hold, in any later process too."""
 
+import functools
 import importlib
 import json
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+import triton
 import triton.language as tl
 
 from .eager import Executor
 from .runner import Config, Runner
+from .scoping import device_function, scope_of
 
 
 class Operand(NamedTuple):
@@ -18,19 +21,27 @@ class Operand(NamedTuple):
 
 
 def _path(value: Any) -> str:
-    return f"{value.__module__}:{value.__name__}"
+    return f"{value.__module__}:{value.__qualname__}"
+
+
+def _own(module: str) -> str:
+    if not module.startswith("moe_ops."):
+        raise ValueError(f"moe_ops: an external launch names only its own kernels and types, got one of {module}")
+    return module
 
 
 def _find(path: str) -> Any:
     module, name = path.split(":")
-    if not module.startswith("moe_ops."):
-        raise ValueError(f"moe_ops: an external launch names only its own kernels and types, got {path}")
-    return getattr(importlib.import_module(module), name)
+    found = functools.reduce(getattr, name.split("."), importlib.import_module(_own(module)))
+    _own(found.__module__)
+    return found
 
 
 def _encode(value: Any) -> Any:
     if isinstance(value, tl.dtype):
         return {"dtype": value.name}
+    if isinstance(value, triton.JITFunction):  # a format's
+        return {"function": _path(value.fn), "scope": scope_of(value)}
     if hasattr(value, "_fields"):
         return {"type": _path(type(value)), "parts": [_encode(part) for part in value]}
     return [_encode(part) for part in value] if isinstance(value, tuple) else value
@@ -43,6 +54,8 @@ def _decode(value: Any, operands: Sequence[Any]) -> Any:
         return value
     if "dtype" in value:
         return tl.dtype(value["dtype"])
+    if "function" in value:
+        return device_function(_find(value["function"]), importlib.import_module(_own(value["scope"])))
     made = _find(value["type"])(*_decode(value["parts"], operands))
     return operands[made.place] if isinstance(made, Operand) else made
 

@@ -1,10 +1,12 @@
 """The hand-scheduled 16-bit kernels, which only Hopper runs. A pretended card of few SMs gives each many tiles."""
 
 import functools
+import itertools
 import math
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 import moe_ops
 from moe_ops.__main__ import main
@@ -216,3 +218,33 @@ def test_more_than_2_to_the_31_elements(kernels):
     for actual, expected in zip(ours, (y, dx, d_probs, d_up * repeats, d_down * repeats), strict=True):
         assert_near(actual[-len(expected) :], expected, BF16)
     kernels.assert_ran(*LAYER)
+
+
+def test_an_added_weight_gradient(hopper):
+    """Twins take the first tiles, and part for the rest."""
+    make = hopper.maker()
+    left, right, offsets = make.data(3000, 504), make.data(3000, 488), make.ints([0, 700, 700, 701, 1500, 2990])
+    out = torch.randn(6, 504, 488, device="cuda")
+    ends = [0, *offsets.tolist()]
+    added = [left[a:b].double().T @ right[a:b].double() for a, b in itertools.pairwise(ends)]
+    expected = out.double() + torch.stack(added).detach()
+    moe_ops.grouped_mm_wgrad_(out, left.detach(), right.detach(), offsets)
+    assert_near(out, expected, 1e-5)
+    hopper.assert_ran("hopper_wgrad")
+
+
+@pytest.mark.parametrize("counted", [0, 1, 130, 2700, 4500])
+def test_a_loss_that_skips_ignored_tokens(hopper, counted):
+    """The rows of its three chunks are counted on the device. The weight's gradient has an odd number of tiles."""
+    make = hopper.maker()
+    x, w = make.data(4500, 248), make.data(4200, 248, scale=0.1)
+    target = torch.randint(4200, (4500,), device="cuda")
+    target[torch.randperm(4500)[counted:]] = -100
+    assert_matches(
+        functools.partial(moe_ops.linear_cross_entropy, reduction="sum", skip_ignored=True),
+        lambda x, w, target: F.cross_entropy(x @ w.T, target, reduction="sum"),
+        (x, w, target),
+        tolerance=BF16,
+    )
+    hopper.assert_ran("hopper_split_product", "hopper_wgrad")
+    assert not hopper.ran("counted_wgrad")

@@ -13,6 +13,7 @@ from triton.runtime.jit import create_function_from_signature
 
 from moe_ops._ops import library
 from moe_ops._runtime import devices
+from moe_ops._runtime.clusters import assemble_for_clusters
 from moe_ops._runtime.devices import Card
 from moe_ops._runtime.plan import Described, Planner
 
@@ -44,7 +45,9 @@ def compile_for(card, launch):
     )
     options, signature, constants, attributes = kernel._pack_args(backend, keywords, bound, specialization, options)
     source = (GluonASTSource if kernel.is_gluon() else ASTSource)(kernel, signature, constants, attributes)
-    return triton.compile(source, target=target, options=options.__dict__)
+    compiled = triton.compile(source, target=target, options=options.__dict__)
+    assemble_for_clusters(compiled)
+    return compiled
 
 
 def name_of(launch):

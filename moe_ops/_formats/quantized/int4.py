@@ -35,4 +35,4 @@ class Int4(Quantized):
 
     @staticmethod
     def tile_values(stored: tl.tensor) -> tl.tensor:
-        return whole_tile(stored) - tl.full((), 136.0, tl.bfloat16)
+        return whole_tile(stored) - tl.cast(136.0, tl.bfloat16)

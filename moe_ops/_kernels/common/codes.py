@@ -52,7 +52,7 @@ def e2m1_tile(stored: tl.tensor) -> tl.tensor:
         words = tl.inline_asm_elementwise(_E2M1, "=r,=r,=r,=r,r", [stored], tl.uint32, True, 4)
     else:
         words = ((stored.to(tl.uint32) * 0x1001 & 0x000F000F) * 0x1040) & 0x81C081C0
-    return _bf16_pairs(words) * tl.full((), 2.0**126, tl.bfloat16)
+    return _bf16_pairs(words) * tl.cast(2.0**126, tl.bfloat16)
 
 
 @triton.jit

@@ -9,9 +9,9 @@ from torch import Tensor
 from ..._formats.encoded import Encoded
 from ..._formats.fp8 import WHOLE
 from ..._runtime.runner import Runner
+from ..._runtime.scoping import device_function
 from ..common import codes
-from ..common.scoping import device_function
-from ..common.tiles import below, finished
+from ..common.tiles import HAS_PTX, below, finished
 from .loading import Operands, Right, Tile, load_rows, tile_columns
 
 # A block's side that no weight exceeds.
@@ -22,6 +22,24 @@ _ENDLESS = 2**30
 def _row_factors(w: Right, expert: tl.tensor, rows: tl.tensor, live: tl.tensor, P: tl.constexpr) -> tl.tensor:
     pointers = w.row_scales + expert * P.FACTOR_EXPERT + rows.to(tl.int64) * P.FACTOR_ROW
     return tl.load(pointers, live, other=0.0).to(tl.float32)
+
+
+@triton.jit
+def _as_fp32(values: tl.tensor) -> tl.tensor:
+    """Triton takes three instructions for a pair of bf16 values, and this two."""
+    if HAS_PTX and values.dtype == tl.bfloat16:
+        PAIR: tl.constexpr = "{ .reg .b32 both; mov.b32 both, $2; shl.b32 $0, both, 16; and.b32 $1, both, 0xffff0000; }"
+        return tl.inline_asm_elementwise(PAIR, "=r,=r,r", [values], tl.float32, True, 2)
+    else:
+        return values.to(tl.float32)
+
+
+@triton.jit
+def for_product(values: tl.tensor, factors: tl.tensor, DTYPE: tl.constexpr) -> tl.tuple:
+    """A product of two 16-bit floats is exact in fp32, so making it in their own type rounds the same."""
+    if values.dtype != DTYPE or factors.dtype != DTYPE:
+        values, factors = _as_fp32(values), factors.to(tl.float32)
+    return values, factors
 
 
 @triton.jit
@@ -57,13 +75,11 @@ def decode_block(
         factors = P.FACTORS(tl.load(scales + blocks.to(tl.int64) * P.SCALE_COL, inside, other=0.0))
         if BY_ROWS and w.row_scales is not None:
             factors = factors.to(tl.float32) * _row_factors(w, expert, rows, live, P)
-        # A product of two 16-bit floats is exact in fp32, so making it in their own type rounds the same.
-        if values.dtype != DTYPE or factors.dtype != DTYPE:
-            values, factors = values.to(tl.float32), factors.to(tl.float32)
+        values, factors = for_product(values, factors, DTYPE)
         spread = tl.broadcast_to(factors[:, :, None], (rows.shape[0], COUNT, RUN))
         values = values * tl.reshape(spread, (rows.shape[0], COLS))
     elif BY_ROWS:
-        values = values.to(tl.float32) * _row_factors(w, expert, rows, live, P)
+        values = _as_fp32(values) * _row_factors(w, expert, rows, live, P)
     if values.dtype != DTYPE:
         values = values.to(tl.float32).to(DTYPE)
     return values

@@ -14,7 +14,7 @@ from torch import Tensor
 from ..._formats.encoded import Encoded
 from ..._formats.operands import Weight
 from ..._runtime.runner import Config, Runner, block_for, cdiv
-from ..common.scoping import constants_key
+from ..._runtime.scoping import constants_key
 from ..common.tiles import below
 from ..select import window_experts
 from .decoding import coding_of, decode_block, encoded_operand

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from ..._runtime.scoping import constants_key
 from ..common.fp8 import widen  # noqa: F401
-from ..common.scoping import constants_key
 from ..common.tiles import below, slots_of
 
 

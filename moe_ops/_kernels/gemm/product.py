@@ -11,8 +11,8 @@ from ..._formats import DENSE
 from ..._formats.encoded import Encoded
 from ..._formats.operands import Rows, Weight, padded_rank
 from ..._runtime.runner import Config, Runner, map_parts
+from ..._runtime.scoping import device_function
 from ..common.fp8 import widen
-from ..common.scoping import device_function
 from ..common.tiles import sum_type
 from ..problem import Choice, Problem, Tiles
 from ..routing.schedule import locate
@@ -120,6 +120,11 @@ class Multiplication:
             return "nk"
         return "kn" if self.run.tma_reads(self.weight.data) else None
 
+    def _packed_order(self) -> str | None:
+        if self.encoded is None or not self.run.tma_reads(self.encoded.data, widest=4):
+            return None
+        return "nk" if self.encoded.transposed else "kn"
+
     def _adapter_order(self) -> str:
         adapter = self.weight.adapter
         if adapter is None or all(map(self.run.known, (adapter.b.stride(1) == self.rank, adapter.b.stride(2) == 1))):
@@ -150,9 +155,10 @@ class Multiplication:
             layout=self.layout,
             vectors=self.weight.bias is not None,
             rank=self.rank,
-            adapter_alike=self._joins(self._weight_order()),
+            adapter_alike=self._joins(self._weight_order() or self._packed_order()),
             encoding=None if self.encoded is None else self.encoded.format,
             decodes=None if self.encoded is None or self.expands else "nk" if self.encoded.transposed else "kn",
+            packed_order=self._packed_order(),
         )
 
     def arguments(self) -> dict[str, Any]:
@@ -221,13 +227,13 @@ class Multiplication:
         self, kernel: Any, choice: Choice, arguments: dict[str, Any], *, tma_store: bool = False, **for_inductor: Any
     ) -> None:
         """Launches `kernel`, or the hand-scheduled one that `choice` puts in its place."""
-        if self.expands:
+        if self.expands and not choice.tiles.decoder:
             self._launch_windows(kernel, choice, arguments, tma_store)
         elif choice.hand_scheduled:
             from ..hopper.launching import launch_product
 
             product, updates = self.constants(choice.tiles), for_inductor.get("updates", ())
-            launch_product(self.run, choice, arguments, product, self._weight_order(), updates)
+            launch_product(self.run, choice, arguments, product, self._weight_order() or self._packed_order(), updates)
         else:
             self.run.launch(kernel, arguments, self.configs(choice, tma_store=tma_store), **for_inductor)
 

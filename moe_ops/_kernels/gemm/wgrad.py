@@ -144,7 +144,7 @@ def wgrad_kernel(
 
     dealt = 0
     if G.FLATTEN:
-        dealt = dealt_tiles(queue, G.E, TILES_EACH)
+        dealt = dealt_tiles(queue, tl.arange(0, 128), G.E, TILES_EACH)
         for turn in tl.range(tl.program_id(0), dealt, tl.num_programs(0), flatten=True):
             own = queued_tile(queue, turn, G)
             store_gradient(result, _sum_tile(lefts, rights, own, True, G), own, G)
@@ -171,9 +171,17 @@ def wgrad_problem(groups: Groups, sides: tuple[Rows, Rows], out_dtype: torch.dty
     )
 
 
+def takes_tma_sums(run: Runner, out: Tensor) -> bool:
+    """Whether TMA can add to a stack of matrices. In 16 bits it would round twice."""
+    _, rows, cols = out.shape
+    dense = all(run.known(a == b) for a, b in zip(out.stride(), (rows * cols, cols, 1), strict=True))
+    return out.dtype == torch.float32 and dense and run.tma_reads(out, widest=4)
+
+
 def _launch(groups: Groups, sides: tuple[Rows, Rows], out: Tensor, store: str) -> None:
     run, (left, right) = groups.run, sides
-    choice = choose(run, wgrad_problem(groups, sides, out.dtype)._replace(fused=store == "add"))
+    fused = store == "add" and not takes_tma_sums(run, out)
+    choice = choose(run, wgrad_problem(groups, sides, out.dtype)._replace(fused=fused))
     arguments = dict(
         left=left_of(run, left),
         right=left_of(run, right),

@@ -9,9 +9,20 @@ from ..._runtime.runner import Config, Runner
 from ..common.tiles import banded, open_groups, sum_type
 from ..gemm.loading import Left
 from ..gemm.product import left_of, precision
-from ..gemm.wgrad import Corner, Gradient, Result, Side, load_side, store_gradient
+from ..gemm.wgrad import (
+    Corner,
+    Gradient,
+    Result,
+    Side,
+    load_side,
+    store_gradient,
+    takes_tma_sums,
+    wgrad_add,
+    wgrad_problem,
+)
 from ..problem import Problem
-from ..select import choose
+from ..routing.schedule import Groups
+from ..select import choose, select
 from .operands import counted_rows
 
 
@@ -42,6 +53,10 @@ def counted_wgrad_kernel(
 
 def add_counted_wgrad(run: Runner, total: Tensor, left: Tensor, right: Tensor, count: Tensor) -> None:
     (classes, width), left_tma, right_tma = total.shape, run.tma_reads(left), run.tma_reads(right)
+    stack, groups = total.reshape((1, classes, width)), Groups(run, count, left.shape[0])
+    as_group = wgrad_problem(groups, (Rows(left), Rows(right)), total.dtype)
+    if takes_tma_sums(run, stack) and select(as_group, run.card).hand_scheduled:
+        return wgrad_add(run, stack, left, right, count)
     # The tiles of a dense product with this result, which are never those of a hand-scheduled kernel.
     problem = Problem(
         kind="logit_grad",

@@ -11,7 +11,7 @@ from ..common.tiles import banded, quarters, store_tile
 from ..gemm.loading import Left, Operands, Right, load_rows, load_weights, open_rows, open_weights
 from ..gemm.product import Multiplication
 from ..select import choose
-from .operands import counted_rows, dense_tile, times
+from .operands import counted_rows, dense_tile, depth_splits, times
 
 
 @triton.jit(do_not_specialize=["num_rows"])
@@ -74,15 +74,6 @@ def scale_rows(
     return out
 
 
-@triton.jit
-def _depth_splits(end: tl.tensor, ROOM: tl.constexpr, P: tl.constexpr) -> tl.tuple:
-    """How many parts the depth is cut into, and the steps in each. Few rows take many, to keep every program busy."""
-    STEPS: tl.constexpr = (P.K + P.BK - 1) // P.BK
-    wished = tl.maximum(tl.minimum(ROOM // tl.maximum(tl.cdiv(end, P.BM), 1), STEPS // 8), 1)
-    steps = (STEPS + wished - 1) // wished
-    return (STEPS + steps - 1) // steps, steps
-
-
 @triton.jit(do_not_specialize=["x_rows"])
 def split_product_kernel(
     x: Left, w: Right, count: tl.tensor, parts: tl.tensor, x_rows: tl.tensor, ROOM: tl.constexpr, P: tl.constexpr
@@ -93,7 +84,7 @@ def split_product_kernel(
     operands = Operands(x, w, x_rows, open_rows(x, x_rows, P), open_weights(w, P))
     end = counted_rows(count, x_rows)
     row_tiles = tl.cdiv(end, P.BM)
-    splits, steps = _depth_splits(end, ROOM, P)
+    splits, steps = depth_splits(row_tiles, ROOM, STEPS)
     for index in range(tl.program_id(0), splits * row_tiles * COL_TILES, tl.num_programs(0)):
         split = index // (row_tiles * COL_TILES)
         row_tile, col_tile = banded(index % (row_tiles * COL_TILES), row_tiles, COL_TILES, 16)
@@ -122,7 +113,7 @@ def add_splits_kernel(
     P: tl.constexpr,
 ) -> None:
     end = counted_rows(count, num_rows)
-    splits, _ = _depth_splits(end, ROOM, P)
+    splits, _ = depth_splits(tl.cdiv(end, P.BM), ROOM, (P.K + P.BK - 1) // P.BK)
     height = (tl.cdiv(end, P.BM) * P.BM).to(tl.int64)
     rows = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
     written = rows < (num_rows if FIRST else end)
@@ -141,13 +132,12 @@ def add_splits_kernel(
 def add_counted_product(run: Runner, total: Tensor, a: Tensor, b: Tensor, count: Tensor, first: bool) -> None:
     num_rows, width = total.shape
     product = Multiplication(run, Rows(a), Weight(b))
-    # These tiles are the plain product's, and never those of a hand-scheduled kernel.
-    choice = choose(run, product.problem("logit_grad", total.dtype))
+    choice = choose(run, product.problem("split_product", total.dtype))
     tiles = choice.tiles
     room = max(1, 4 * run.card.sms * tiles.residents // cdiv(width, tiles.cols))
     parts = run.empty((run.larger(cdiv(num_rows, tiles.rows), room) * tiles.rows, width), total.dtype)
     arguments = dict(product.arguments(), count=count, parts=parts, ROOM=room)
-    run.launch(split_product_kernel, arguments, product.configs(choice))
+    product.launch(split_product_kernel, choice, arguments)
 
     cols = block_for(width, 2048)
     arguments = dict(parts=parts, count=count, total=total, num_rows=num_rows, FIRST=first, ROOM=room)

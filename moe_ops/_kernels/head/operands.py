@@ -32,6 +32,14 @@ def counted_rows(live: tl.tensor, num_rows: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def depth_splits(row_tiles: tl.tensor, room: tl.tensor, STEPS: tl.constexpr) -> tl.tuple:
+    """How many parts the depth is cut into, and the steps in each. Few rows take many, to keep every program busy."""
+    wished = tl.maximum(tl.minimum(room // tl.maximum(row_tiles, 1), STEPS // 8), 1)
+    steps = (STEPS + wished - 1) // wished
+    return (STEPS + steps - 1) // steps, steps
+
+
+@triton.jit
 def dense_tile(row_tile: tl.tensor, col_tile: tl.tensor, end: tl.tensor, P: tl.constexpr) -> Tile:
     first = row_tile * P.BM
     rows = first + tl.arange(0, P.BM)

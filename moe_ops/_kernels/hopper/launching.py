@@ -10,13 +10,15 @@ from ..problem import Choice, Tiles
 from .block_mm import block_mm
 from .epilogues import hopper_down_backward_kernel, hopper_up_projection_kernel
 from .loader import Sources
+from .packed import Coding
 from .pipeline import Schedule
-from .stores import hopper_product_kernel, hopper_wgrad_kernel
+from .stores import hopper_product_kernel, hopper_split_product_kernel, hopper_wgrad_kernel
 
 _ACTIVATING = "num_slots", "clamp", "A"
 # Each kernel, and the arguments that it takes as they are.
 _PRODUCTS = {
     "hopper_product": (hopper_product_kernel, ("out", "num_rows")),
+    "hopper_split_product": (hopper_split_product_kernel, ("parts",)),
     "hopper_up_projection": (hopper_up_projection_kernel, ("weights", "hidden", "out", "num_rows", *_ACTIVATING)),
     "hopper_down_backward": (hopper_down_backward_kernel, ("hidden", "weights", "out", *_ACTIVATING)),
 }
@@ -27,14 +29,18 @@ def _piece(tiles: Tiles, out: Any) -> int:
     return (512 if tiles.stages == 3 else 256) // out.element_size()
 
 
+def _programs(run: Runner, tiles: Tiles) -> int:
+    return run.card.sms // 2 * 2 if tiles.twins else run.card.sms
+
+
 def launch_product(
     run: Runner, choice: Choice, arguments: dict[str, Any], product: Product, order: str | None, updates: Sequence[str]
 ) -> None:
     """`order` is the weight's. `product.W_LOAD` does not tell it where the Triton kernel would use pointers."""
     if choice.kernel == "block_mm":
-        return block_mm(run, choice.tiles, arguments, product)
+        return block_mm(run, choice.tiles, arguments, product, _programs(run, choice.tiles))
     (kernel, names), x, w = _PRODUCTS[choice.kernel], arguments["x"], arguments["w"]
-    hands_over, dense_depth = kernel is not hopper_product_kernel, order == "nk"
+    tiles, stores, dense_depth = choice.tiles, choice.kernel.endswith("product"), order == "nk"
     assert dense_depth or not product.PAIRED, "the halves of a paired tile are rows of the stored weight"
     schedule = Schedule(
         E=product.E,
@@ -44,19 +50,26 @@ def launch_product(
         TOP_K=0 if x.slot_of_row is None else product.TOP_K,
         DENSE_DEPTH=dense_depth,
         PAIRED=product.PAIRED,
-        HANDS_OVER=hands_over,
-        PIECE=0 if hands_over else _piece(choice.tiles, arguments["out"]),
+        HANDS_OVER=not (stores or tiles.decoder),
+        PIECE=_piece(tiles, arguments[names[0]]) if stores else 0,
         TRANSPOSED=False,
-        STAGES=choice.tiles.stages,
+        STAGES=tiles.stages,
         RANK=product.RANK,
         SPLIT=w.gate is not None,
+        TWINS=tiles.twins,
+        RESTS=tiles.rests,
+        PARTIAL=arguments.get("ROOM", 0),
+        DECODES=tiles.decoder,
     )
-    right_stride = w.strides[2 if dense_depth else 1]
-    sources = Sources(x.data, x.strides[0], x.slot_of_row, w.data, w.strides[0], right_stride, arguments["table"])
+    strides = (None, None) if tiles.decoder else (w.strides[0], w.strides[2 if dense_depth else 1])
+    work = arguments["count" if schedule.PARTIAL else "table"]
+    sources = Sources(x.data, x.strides[0], x.slot_of_row, w.data, *strides, work)
     sources = sources._replace(projected=x.adapter, factor=w.adapter, gate=w.gate)
+    sources = sources._replace(scales=w.scales, row_scales=w.row_scales)
+    coding = Coding._make(getattr(product, name) for name in Coding._fields) if tiles.decoder else None
     given = {name: arguments[name] for name in names}
     given.update(sources=sources, left_rows=arguments["x_rows"], bias=w.bias)
-    run.launch(kernel, given, [Config(run.card.sms, dict(S=schedule))], updates=updates)
+    run.launch(kernel, given, [Config(_programs(run, tiles), dict(Q=coding, S=schedule))], updates=updates)
 
 
 def launch_wgrad(run: Runner, choice: Choice, arguments: dict[str, Any], gradient: Gradient) -> None:
@@ -76,7 +89,10 @@ def launch_wgrad(run: Runner, choice: Choice, arguments: dict[str, Any], gradien
         PIECE=_piece(choice.tiles, out),
         TRANSPOSED=transposed,
         STAGES=choice.tiles.stages,
+        TWINS=choice.tiles.twins,
+        ADDS=gradient.STORE == "add",
     )
     sources = Sources(left.data, left.strides[0], left.slot_of_row, right.data, 0, right.strides[0], arguments["queue"])
     given = dict(sources=sources, left_rows=arguments[f"{near}_rows"], out=out)
-    run.launch(hopper_wgrad_kernel, given, [Config(run.card.sms, dict(S=schedule))], updates=("sources_work",))
+    config = Config(_programs(run, choice.tiles), dict(S=schedule))
+    run.launch(hopper_wgrad_kernel, given, [config], updates=("sources_work", "out"))

@@ -16,6 +16,8 @@ from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 from triton.language import debug_barrier
 
+from . import twins
+
 # The loader may be so many tiles ahead of the finisher.
 PLACES = gl.constexpr(4)
 _EVERY_THREAD = gl.constexpr(gl.BlockedLayout([4], [32], [4], [0]))
@@ -42,6 +44,16 @@ class Schedule(NamedTuple):
     RANK: int = 0
     # Whether the two halves of a paired weight are two tensors.
     SPLIT: bool = False
+    TWINS: bool = False
+    # Whether a multiplier without rows leaves the tensor cores alone.
+    RESTS: bool = False
+    # Whether the sums are added to what the result holds.
+    ADDS: bool = False
+    # If each tile takes only a part of the reduction, the row tiles that the parts have room for. A tile's place then
+    # has its number of steps for an expert.
+    PARTIAL: int = 0
+    # Whether a decoder supplies the right operand. It takes the finisher's registers, and the multipliers its work.
+    DECODES: bool = False
 
 
 class Place(NamedTuple):
@@ -61,6 +73,8 @@ class Ring(NamedTuple):
     places: Any
     posted: Any
     taken: Any
+    # How many of its tiles a program takes together with its twin.
+    rounds: Any
 
 
 @gluon.jit
@@ -79,16 +93,18 @@ def arrive(barrier: gl.shared_memory_descriptor) -> None:
 
 
 @gluon.jit
-def open_ring(DTYPE: gl.constexpr, S: gl.constexpr) -> Ring:
+def open_ring(rounds: gl.tensor, DTYPE: gl.constexpr, S: gl.constexpr) -> Ring:
+    RIGHTS: gl.constexpr = 2 if S.DECODES else S.STAGES
     SWIZZLED: gl.constexpr = gl.NVMMASharedLayout(128, 16, 2)
     lefts = gl.allocate_shared_memory(DTYPE, (S.STAGES, 64, 128) if S.WGRAD else (S.STAGES, 128, 64), SWIZZLED)
-    rights = gl.allocate_shared_memory(DTYPE, (S.STAGES, 256, 64) if S.DENSE_DEPTH else (S.STAGES, 64, 256), SWIZZLED)
+    rights = gl.allocate_shared_memory(DTYPE, (RIGHTS, 256, 64) if S.DENSE_DEPTH else (RIGHTS, 64, 256), SWIZZLED)
     places = gl.allocate_shared_memory(gl.int32, (PLACES, 4), gl.SwizzledSharedLayout(1, 1, 1, [0]))
     # Each of the loader's threads arrives when its gathered rows are in.
-    filled, freed = barriers(S.STAGES, 129 if S.TOP_K else 1), barriers(S.STAGES, 2)
-    posted, taken = barriers(PLACES, 1), barriers(PLACES, 3 if S.HANDS_OVER else 2)
+    filled = barriers(S.STAGES, (129 if S.TOP_K else 1) + (1 if S.DECODES else 0))
+    freed = barriers(S.STAGES, 4 if S.TWINS else 2)
+    posted, taken = barriers(PLACES, 1), barriers(PLACES, 3 if S.HANDS_OVER or S.DECODES else 2)
     hopper.fence_async_shared()
-    return Ring(lefts, rights, filled, freed, places, posted, taken)
+    return Ring(lefts, rights, filled, freed, places, posted, taken, rounds)
 
 
 @gluon.jit
@@ -125,6 +141,8 @@ def take(ring: Ring, count: gl.tensor) -> Place:
 def steps_of(place: Place, S: gl.constexpr) -> gl.tensor:
     if S.WGRAD:
         return (place.end - place.first + 63) // 64
+    elif S.PARTIAL:
+        return place.expert
     else:
         return (S.K + 63) // 64 + (S.RANK + 63) // 64
 
@@ -143,7 +161,8 @@ def weight_columns(place: Place, lanes: gl.tensor, S: gl.constexpr) -> gl.tensor
 def _first_sums(bias: gl.tensor, place: Place, DTYPE: gl.constexpr, S: gl.constexpr) -> gl.tensor:
     """Starting from the bias needs no registers beside the sums'."""
     # An instruction 256 wide needs 154 registers in every thread at launch, which allows three warpgroups at most.
-    SUMS: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 128 if S.HANDS_OVER else 256, 16])
+    WIDTH: gl.constexpr = 128 if S.HANDS_OVER or S.DECODES else 256
+    SUMS: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, WIDTH, 16])
     total = gl.zeros((64, 256), gl.float32, SUMS)
     if bias is not None:
         cols = weight_columns(place, gl.arange(0, 256, gl.SliceLayout(0, SUMS)), S)
@@ -153,24 +172,32 @@ def _first_sums(bias: gl.tensor, place: Place, DTYPE: gl.constexpr, S: gl.conste
 
 
 @gluon.jit
+def _free(ring: Ring, stage: gl.tensor, count: gl.tensor, S: gl.constexpr) -> None:
+    arrive(ring.freed.index(stage))
+    if S.TWINS:
+        twins.tell_twin(ring.freed.index(stage), count < ring.rounds if S.WGRAD else True)
+
+
+@gluon.jit
 def _sum_steps(
-    ring: Ring, total: gl.tensor, turn: gl.tensor, steps: gl.tensor, ROW: gl.constexpr, S: gl.constexpr
+    ring: Ring, total: gl.tensor, turns: gl.tuple, count: gl.tensor, ROW: gl.constexpr, S: gl.constexpr
 ) -> gl.tensor:
     pending = hopper.warpgroup_mma_init(total)
-    for step in range(turn, turn + steps):
+    for step in range(turns[0], turns[1]):
         stage = step % S.STAGES
         mbarrier.wait(ring.filled.index(stage), step // S.STAGES % 2)
         if S.WGRAD:
             left = ring.lefts.index(stage).slice(ROW, 64, dim=1).permute((1, 0))
         else:
             left = ring.lefts.index(stage).slice(ROW, 64)
-        right = ring.rights.index(stage).permute((1, 0)) if S.DENSE_DEPTH else ring.rights.index(stage)
+        stored = ring.rights.index(step % ring.rights.shape[0])
+        right = stored.permute((1, 0)) if S.DENSE_DEPTH else stored
         if S.TOP_K:  # gathered rows come by ordinary copies, which the tensor cores do not see by themselves
             hopper.fence_async_shared()
         pending = hopper.warpgroup_mma(left, right, pending, is_async=True)
         # Waiting at once frees the stage a step sooner, and the other multiplier keeps the tensor cores busy.
         pending = hopper.warpgroup_mma_init(hopper.warpgroup_mma_wait(0, (pending,)))
-        arrive(ring.freed.index(stage))
+        _free(ring, stage, count, S)
     return hopper.warpgroup_mma_wait(0, (pending,))
 
 
@@ -183,14 +210,21 @@ def multiply(
     It multiplies even where a group has no such rows. Resting would let the programs drift apart, and they would no
     longer find each other's tiles in L2.
     """
+    if S.TWINS:
+        twins.meet()
     turn, count = 0, 0
     place = take(ring, count)
     while place.expert >= 0:
         steps = steps_of(place, S)
-        total = _sum_steps(ring, _first_sums(bias, place, ring.lefts.dtype, S), turn, steps, ROW, S)
+        busy = gl.where(place.first + ROW < place.end, steps, 0) if S.RESTS and ROW else steps
+        total = _sum_steps(ring, _first_sums(bias, place, ring.lefts.dtype, S), (turn, turn + busy), count, ROW, S)
+        if S.RESTS and ROW:
+            for step in range(turn + busy, turn + steps):
+                mbarrier.wait(ring.filled.index(step % S.STAGES), step // S.STAGES % 2)
+                _free(ring, step % S.STAGES, count, S)
         SINK(sink, total, place, count, ROW, S)
         turn = (turn + steps) % (2 * S.STAGES)
         count += 1
         place = take(ring, count)
-    if not S.HANDS_OVER:  # shared memory must outlive the stores that read it
+    if S.PIECE:  # shared memory must outlive the stores that read it
         hopper.tma.store_wait(0)

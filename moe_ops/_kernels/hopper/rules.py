@@ -10,11 +10,17 @@ _JOBS = {
     "up_projection": (3, "the activation runs beside the next tile's product"),
     "down_backward": (3, "the activation's gradient runs beside the next tile's product"),
     "wgrad": (4, "a warpgroup of its own gathers the tokens"),
+    "split_product": (4, "a warpgroup of its own loads ahead"),
 }
+# From so many rows in a group, most tiles have a neighbour with which to share their loads.
+_TWIN_ROWS = 256
+_FEW_ROWS = 32
 
 
 def _tile_sides(problem: Problem) -> tuple[int, int]:
     """The sizes of the result along a tile's short side and along its long one."""
+    if problem.kind == "split_product":
+        return problem.rows * cdiv(problem.depth, 512), problem.cols
     if problem.kind != "wgrad":
         return max(problem.rows, 128 * problem.groups), problem.cols
     short, long = (problem.cols, problem.depth) if problem.gathered == "right" else (problem.depth, problem.cols)
@@ -31,7 +37,7 @@ def _obstacle(problem: Problem, card: Card) -> str:
     height, width = _tile_sides(problem)
     if width <= 128 or cdiv(width, 256) * 256 > 1.2 * cdiv(width, 128) * 128:
         return "a tile 256 wide would be wasted"
-    few_rows = problem.kind != "wgrad" and problem.group_rows <= 32
+    few_rows = problem.kind != "wgrad" and problem.group_rows <= _FEW_ROWS
     if few_rows or cdiv(height, 128) * cdiv(width, 256) < card.sms:
         return "there are too few rows"
     return ""
@@ -48,16 +54,38 @@ def _obstacle_in_16_bits(problem: Problem) -> str:
     return ""
 
 
+def _has_twins(problem: Problem, card: Card) -> bool:
+    if problem.kind == "wgrad":
+        height, width = _tile_sides(problem)
+        row_tiles = height // (128 * problem.groups)
+        # Twins share an expert, so an odd number of tiles wastes one.
+        if row_tiles == 1 or (row_tiles * cdiv(width, 256)) in range(1, 32, 2):
+            return False
+    return card.sms > 1 and problem.group_rows >= _TWIN_ROWS
+
+
+def _with_decoder(problem: Problem, card: Card) -> Choice | str:
+    dense = problem._replace(other_order=problem.packed_order, fused=False)
+    tiles = Tiles(128, 256, 64, 4, 3, decoder=True, rests=True)
+    choice = Choice(f"hopper_{problem.kind}", tiles, "a warpgroup of its own decodes the weight", hand_scheduled=True)
+    return _obstacle(dense, card) or _obstacle_in_16_bits(dense) or choice
+
+
 def hand_scheduled(problem: Problem, card: Card) -> Choice | str:
     """The choice, or else what stands in its way. That is empty if there is no such kernel for the problem."""
     if card.capability != 90 or problem.kind not in _JOBS or problem.out_width == 8:
         return ""
     if problem.summing == "blockwise":
         reason = "two warpgroups take turns to multiply and to scale"
-        choice = Choice("block_mm", Tiles(128, 256, 128, 4, 4), reason, hand_scheduled=True)
+        choice = Choice(
+            "block_mm", Tiles(128, 256, 128, 4, 4, twins=_has_twins(problem, card)), reason, hand_scheduled=True
+        )
         return _obstacle(problem, card) or (choice if problem.other_order == "nk" else "its reduction is not dense")
     if problem.width != 2:
         return ""
+    if problem.encoding and (isinstance(decoding := _with_decoder(problem, card), Choice) or problem.decodes):
+        return decoding
     stages, reason = _JOBS[problem.kind]
-    choice = Choice(f"hopper_{problem.kind}", Tiles(128, 256, 64, 4, stages), reason, hand_scheduled=True)
+    tiles = Tiles(128, 256, 64, 4, stages, twins=_has_twins(problem, card))
+    choice = Choice(f"hopper_{problem.kind}", tiles, reason, hand_scheduled=True)
     return _obstacle(problem, card) or _obstacle_in_16_bits(problem) or choice

@@ -75,11 +75,15 @@ def place_in_band(entry: tl.tuple, tile: tl.tensor, COL_TILES: tl.constexpr, BM:
 
 
 @triton.jit
+def table_entry(table: tl.tensor, row_tile: tl.tensor) -> tl.tuple:
+    entry = table + 4 * (1 + row_tile)
+    return tl.load(entry), tl.load(entry + 1), tl.load(entry + 2), tl.load(entry + 3)
+
+
+@triton.jit
 def locate(table: tl.tensor, tile: tl.tensor, COL_TILES: tl.constexpr, BM: tl.constexpr) -> tl.tuple:
     """The expert, first row, group end and column tile of the `tile`-th output tile."""
-    entry = table + 4 * (1 + tile // COL_TILES)
-    numbers = tl.load(entry), tl.load(entry + 1), tl.load(entry + 2), tl.load(entry + 3)
-    return place_in_band(numbers, tile, COL_TILES, BM)
+    return place_in_band(table_entry(table, tile // COL_TILES), tile, COL_TILES, BM)
 
 
 @triton.jit
@@ -113,15 +117,15 @@ def largest_group(queue: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def dealt_tiles(queue: tl.tensor, E: tl.constexpr, TILES_EACH: tl.constexpr) -> tl.tensor:
+def dealt_tiles(queue: tl.tensor, lanes: tl.tensor, E: tl.constexpr, TILES_EACH: tl.constexpr) -> tl.tensor:
     """How many tiles to deal out in turn, leaving enough to be drawn for the programs to finish together.
 
     Dealing in falling order of cost puts programs at most (first cost - last cost) apart.
     """
     largest = largest_group(queue).to(tl.float32)
-    dealt = tl.zeros((128,), tl.int32)
-    for base in range(0, E, 128):
-        ranks = base + tl.arange(0, 128)
+    dealt = 0 * lanes
+    for base in range(0, E, lanes.shape[0]):
+        ranks = base + lanes
         entries = queue + 4 * (1 + ranks)
         cost = (tl.load(entries + 2, ranks < E, other=0) - tl.load(entries + 1, ranks < E, other=0)).to(tl.float32)
         later = tl.load(entries + 3, ranks < E, other=0).to(tl.float32)

@@ -13,9 +13,15 @@ def device_function(function: Callable[..., Any] | None, scope: types.ModuleType
     """A format's method, compiled with the names of a module in scope."""
     if function is None:
         return None
-    scoped = types.FunctionType(function.__code__, {**vars(scope), "__name__": function.__module__})
+    names = {**vars(scope), "__name__": function.__module__, "__scope__": scope.__name__}
+    scoped = types.FunctionType(function.__code__, names)
     scoped.__qualname__, scoped.__annotations__ = function.__qualname__, function.__annotations__
     return triton.jit(scoped)
+
+
+def scope_of(compiled: Any) -> str:
+    """The name of the module that `device_function` was given."""
+    return compiled.fn.__globals__["__scope__"]
 
 
 def constants_key(constants: tuple[Any, ...]) -> str:

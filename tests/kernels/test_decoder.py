@@ -1,0 +1,91 @@
+"""Quantised weights in the hand-scheduled kernels. A pretended card of few SMs gives each many tiles."""
+
+import pytest
+import torch
+
+import moe_ops
+from moe_ops import QuantizedWeight
+
+from ..formats.test_quantized import BF16, FORMATS, FP32, check_layer, layer, merged, quantized
+from ..support import reference
+from ..support.compare import TOLERANCE, assert_matches
+from ..support.launches import needs_gluon, pretending_card
+
+pytestmark = [pytest.mark.gpu, needs_gluon()]
+LAYER = ("hopper_up_projection", "hopper_down_backward", "hopper_product")
+# No width fills its last tile or step.
+SIZES = (5, 480, 736)
+
+
+@pytest.fixture(autouse=True)
+def _few_sms():
+    with pretending_card("cuda", sms=5):
+        yield
+
+
+def check_product(path, w):
+    """Empty groups, one row, a tile's first half alone, and rows past the end."""
+    m = path.maker(BF16)
+    offsets = m.ints([0, 1, 65, 65, 200, 801, 887])
+    assert_matches(
+        lambda x, bias: moe_ops.grouped_mm(x, w.mT, offsets, bias),
+        lambda x, bias: reference.grouped_mm(x, merged(w).mT, offsets, bias),
+        (m.data(900, w.shape[2]), m.data(7, w.shape[1])),
+        tolerance=TOLERANCE[BF16],
+    )
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_the_layer(kernels, format):
+    check_layer(kernels, *layer(kernels.maker(BF16), (format, format), 700, sizes=SIZES))
+    kernels.assert_ran(*LAYER)
+    assert not kernels.ran("expand")
+
+
+@pytest.mark.parametrize(
+    ("formats", "dtype", "activation"),
+    [(("mxfp4", "fp8"), BF16, "swiglu_oss"), (("nf4", "int4"), torch.float16, "swiglu")],
+)
+def test_adapters_and_biases(kernels, formats, dtype, activation):
+    check_layer(kernels, *layer(kernels.maker(dtype), formats, 700, extras=True, sizes=SIZES, activation=activation))
+    kernels.assert_ran(*LAYER)
+    assert not kernels.ran("expand")
+
+
+def test_compiled_code_calls_them(kernels):
+    inputs, weights, options = layer(kernels.maker(BF16), ("nvfp4", "int8"), 700, extras=True, sizes=SIZES)
+    with torch.compiler.config.patch(force_disable_caches=True):
+        check_layer(lambda function: torch.compile(function, fullgraph=True), inputs, weights, options)
+    kernels.assert_ran(*LAYER)
+    assert not kernels.ran("expand")
+
+
+@pytest.mark.parametrize(
+    ("format", "scale_shape", "global_shape"),
+    [("fp8", (7, 456, 1), None), ("fp8", (7, 1, 1), None), ("int4", (7, 456, 4), None), ("nvfp4", None, (7, 456))],
+)
+def test_other_scales_and_their_strides(kernels, format, scale_shape, global_shape):
+    w = quantized(kernels.maker(BF16), format, 456, 480, 7)
+    scale = w.scale if scale_shape is None else (torch.rand(scale_shape, device="cuda") + 0.5) * w.scale.max()
+    global_scale = global_shape and (torch.rand(global_shape, device="cuda") + 0.5) * w.global_scale[:, None]
+    check_product(kernels, QuantizedWeight(format, w.data, scale.mT.contiguous().mT, global_scale))
+    assert kernels.launched.count("hopper_product") == 2 and not kernels.ran("expand")
+
+
+def test_a_reduction_of_one_step(kernels):
+    check_product(kernels, quantized(kernels.maker(BF16), "mxfp4", 456, 32, 7))
+    kernels.assert_ran("hopper_product")
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_every_weight_is_the_dequantised_one(kernels, format):
+    """An identity matrix reads the weights out, forward and backward. The bytes are random, but for fp8's NaN."""
+    w = quantized(kernels.maker(BF16), format, 512, 512, 1)
+    stored = w.data.view(torch.uint8).random_(256)
+    if format == "fp8":
+        stored.masked_fill_(stored % 128 == 127, 0)
+    x = torch.eye(512, dtype=BF16, device="cuda", requires_grad=True)
+    y = moe_ops.grouped_mm(x, w.mT, torch.tensor([512], dtype=torch.int32, device="cuda"))
+    dense = w.dequantize(FP32)[0].to(BF16)
+    assert torch.equal(y, dense.T) and torch.equal(torch.autograd.grad(y, x, x.detach())[0], dense)
+    assert kernels.launched.count("hopper_product") == 2 and not kernels.ran("expand")
