@@ -60,10 +60,11 @@ class Tiles(NamedTuple):
     waves: int = 1
     # The neighbouring quantised weights that each thread decodes. With 0 it takes pairs, as the tensor cores do.
     run: int = 0
+    # The most that a thread may use, where a few more would cost a resident.
+    registers: int | None = None
     # Of a hand-scheduled kernel: whether its programs work as twins, and whether a warpgroup decodes the weight.
     twins: bool = False
     decoder: bool = False
-    rests: bool = False
 
 
 class Choice(NamedTuple):

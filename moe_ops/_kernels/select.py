@@ -16,8 +16,8 @@ _PERMUTE_COST = 2048
 FEW_TOKENS, FEW_SLOTS = 16, 256
 # Above so many rows in a group, decoding a quantised weight once costs less than decoding it for each tile of rows.
 _DECODING_ROWS = 256
-# The most that is decoded at a time, unless one expert is larger.
-_SCRATCH_BYTES = 256 << 20
+# The most that is decoded at a time, unless one expert is larger. Each further window ends on a partly idle card.
+_SCRATCH_BYTES = 384 << 20
 
 
 def _is_roomy(card: Card) -> bool:
@@ -135,11 +135,11 @@ def _streaming_tiles(problem: Problem, card: Card, rows: int) -> Tiles:
     """Tiles of two warps, whose products take both operands from registers, and of which many share an SM."""
     packed, long = FORMATS[problem.encoding or ""].packing > 1, problem.depth >= 1024
     if packed and rows > 8:
-        cols, depth = 128, 128
+        cols, depth, registers = 128, 128, 168
     else:
-        cols, depth = 32 if long and not packed else 64, 256 if long else 128
+        cols, depth, registers = 32 if long and not packed else 64, 256 if long else 128, None
     run = 32 if packed and problem.depth > 64 else 0
-    return Tiles(rows, cols, depth, 2, 3 if long or rows > 8 else 4, residents=8, waves=4, run=run)
+    return Tiles(rows, cols, depth, 2, 3 if long or rows > 8 else 4, residents=8, waves=4, run=run, registers=registers)
 
 
 def _decoding(problem: Problem, card: Card) -> Choice:

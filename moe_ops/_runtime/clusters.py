@@ -37,6 +37,7 @@ def clustered_ptx(ptx: str) -> str:
 @guarded(lambda compiled: None)
 def assemble_for_clusters(compiled: Any) -> None:
     """Replaces the machine code of a kernel that has such comments, before it is loaded."""
+    from triton.backends.nvidia.compiler import get_ptx_version_from_options
     from triton.compiler import make_backend
     from triton.runtime.cache import get_cache_manager
 
@@ -46,6 +47,9 @@ def assemble_for_clusters(compiled: Any) -> None:
     cache = get_cache_manager(hashlib.sha256((compiled.hash + ptx).encode()).hexdigest())
     path = cache.get_file("clustered.cubin")
     if path is None:
+        # Inductor changes the assembler while a process runs, so cached PTX may name a version newer than this one's.
+        version = get_ptx_version_from_options(metadata, metadata.target.arch)
+        ptx = re.sub(r"\.version \S+", f".version {version // 10}.{version % 10}", ptx, count=1)
         cubin = make_backend(metadata.target).make_cubin(ptx, {}, metadata, metadata.target.arch)
         path = cache.put(cubin, "clustered.cubin")
     with open(path, "rb") as file:

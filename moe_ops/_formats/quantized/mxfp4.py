@@ -20,6 +20,7 @@ class Mxfp4(Quantized):
     data_dtype = torch.uint8
     scale_dtypes = (torch.uint8,)
     packing = 2
+    tile_exponent = 126
     blocks = ((1, 32),)
 
     def values(self, data: Tensor) -> Tensor:

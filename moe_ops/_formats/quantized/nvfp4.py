@@ -20,6 +20,7 @@ class Nvfp4(Quantized):
     data_dtype = torch.uint8
     scale_dtypes = (torch.float8_e4m3fn,)
     packing = 2
+    tile_exponent = 126
     blocks = ((1, 16),)
     has_global_scale = True
 

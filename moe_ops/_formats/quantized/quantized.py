@@ -46,6 +46,8 @@ class Quantized:
 
     # From a tile of the data's bytes to its weights before scaling.
     tile_values: Any
+    # The power of two that `tile_values` leaves out. With a global scale, the blocks' scales must be below 2 ** 9.
+    tile_exponent = 0
 
     @staticmethod
     def tile_factors(scales: tl.tensor) -> tl.tensor:

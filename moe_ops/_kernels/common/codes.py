@@ -47,12 +47,12 @@ def _bf16_pairs(words: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def e2m1_tile(stored: tl.tensor) -> tl.tensor:
-    """Low nibble first. A code's sign becomes bf16's, and the rest the end of its exponent, whose bias is 126 more."""
+    """Over 2 ** 126, low nibble first. A code's sign becomes bf16's, and the rest the end of its exponent."""
     if HAS_PTX:
         words = tl.inline_asm_elementwise(_E2M1, "=r,=r,=r,=r,r", [stored], tl.uint32, True, 4)
     else:
         words = ((stored.to(tl.uint32) * 0x1001 & 0x000F000F) * 0x1040) & 0x81C081C0
-    return _bf16_pairs(words) * tl.cast(2.0**126, tl.bfloat16)
+    return _bf16_pairs(words)
 
 
 @triton.jit

@@ -42,6 +42,16 @@ def read_number(value: tl.tensor, PLACE: tl.constexpr, DTYPE: tl.constexpr) -> t
 
 
 @triton.jit
+def as_fp32(values: tl.tensor) -> tl.tensor:
+    """Triton takes three instructions for a pair of bf16 values, and this two."""
+    if HAS_PTX and values.dtype == tl.bfloat16:
+        PAIR: tl.constexpr = "{ .reg .b32 both; mov.b32 both, $2; shl.b32 $0, both, 16; and.b32 $1, both, 0xffff0000; }"
+        return tl.inline_asm_elementwise(PAIR, "=r,=r,r", [values], tl.float32, True, 2)
+    else:
+        return values.to(tl.float32)
+
+
+@triton.jit
 def store_tile(
     out: tl.tensor, rows: tl.tensor, cols: tl.tensor, value: tl.tensor, mask: tl.tensor, width: tl.constexpr
 ) -> None:

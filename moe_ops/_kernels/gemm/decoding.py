@@ -11,11 +11,13 @@ from ..._formats.fp8 import WHOLE
 from ..._runtime.runner import Runner
 from ..._runtime.scoping import device_function
 from ..common import codes
-from ..common.tiles import HAS_PTX, below, finished
+from ..common.tiles import HAS_PTX, as_fp32, below, finished
 from .loading import Operands, Right, Tile, load_rows, tile_columns
 
 # A block's side that no weight exceeds.
 _ENDLESS = 2**30
+# Where a row's scale waits for the sums, the blocks' scales take a format's exponent, but for so much that waits too.
+_LATE = tl.constexpr(8)
 
 
 @triton.jit
@@ -25,20 +27,17 @@ def _row_factors(w: Right, expert: tl.tensor, rows: tl.tensor, live: tl.tensor, 
 
 
 @triton.jit
-def _as_fp32(values: tl.tensor) -> tl.tensor:
-    """Triton takes three instructions for a pair of bf16 values, and this two."""
-    if HAS_PTX and values.dtype == tl.bfloat16:
-        PAIR: tl.constexpr = "{ .reg .b32 both; mov.b32 both, $2; shl.b32 $0, both, 16; and.b32 $1, both, 0xffff0000; }"
-        return tl.inline_asm_elementwise(PAIR, "=r,=r,r", [values], tl.float32, True, 2)
-    else:
-        return values.to(tl.float32)
+def raised(values: tl.tensor, EXPONENT: tl.constexpr) -> tl.tensor:
+    if EXPONENT:
+        values *= tl.cast(2.0**EXPONENT, values.dtype)
+    return values
 
 
 @triton.jit
 def for_product(values: tl.tensor, factors: tl.tensor, DTYPE: tl.constexpr) -> tl.tuple:
     """A product of two 16-bit floats is exact in fp32, so making it in their own type rounds the same."""
     if values.dtype != DTYPE or factors.dtype != DTYPE:
-        values, factors = _as_fp32(values), factors.to(tl.float32)
+        values, factors = as_fp32(values), factors.to(tl.float32)
     return values, factors
 
 
@@ -66,6 +65,8 @@ def decode_block(
     else:
         pointers = data + rows.to(tl.int64) * P.DATA_ROW + places.to(tl.int64) * P.DATA_COL
     values = P.VALUES(tl.load(pointers, live & below(places, P.IN // P.PER_BYTE, BYTES), other=0.0))
+    if BY_ROWS or w.row_scales is None:
+        values = raised(values, P.EXPONENT)
     if w.scales is not None:
         RUN: tl.constexpr = P.BLOCK_COLS if P.BLOCK_COLS < COLS else COLS
         COUNT: tl.constexpr = COLS // RUN
@@ -75,11 +76,15 @@ def decode_block(
         factors = P.FACTORS(tl.load(scales + blocks.to(tl.int64) * P.SCALE_COL, inside, other=0.0))
         if BY_ROWS and w.row_scales is not None:
             factors = factors.to(tl.float32) * _row_factors(w, expert, rows, live, P)
+        elif w.row_scales is not None and P.EXPONENT:
+            factors = raised(factors, P.EXPONENT - _LATE)
+            if HAS_PTX:  # keeps LLVM from pairing the values anew
+                values = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [values], tl.bfloat16, True, 2)
         values, factors = for_product(values, factors, DTYPE)
         spread = tl.broadcast_to(factors[:, :, None], (rows.shape[0], COUNT, RUN))
         values = values * tl.reshape(spread, (rows.shape[0], COLS))
     elif BY_ROWS:
-        values = _as_fp32(values) * _row_factors(w, expert, rows, live, P)
+        values = as_fp32(values) * _row_factors(w, expert, rows, live, P)
     if values.dtype != DTYPE:
         values = values.to(tl.float32).to(DTYPE)
     return values
@@ -134,7 +139,9 @@ def multiply_decoding(operands: Operands, tile: Tile, P: tl.constexpr) -> tl.ten
                 right = load_rows(operands, tile, step * P.BK, P)
             total = finished(tl.dot(left, tl.trans(right), total, input_precision=P.PRECISION, out_dtype=P.SUM))
         if operands.w.row_scales is not None:
-            total *= _row_factors(operands.w, expert, rows, live, P).to(P.SUM)
+            total = raised(total, _LATE if P.EXPONENT else 0) * _row_factors(operands.w, expert, rows, live, P).to(
+                P.SUM
+            )
         return tl.trans(total)
 
 
@@ -161,6 +168,7 @@ def coding_of(run: Runner, w: Encoded) -> dict[str, Any]:
     return dict(
         VALUES=device_function(coding.tile_values, codes),
         FACTORS=device_function(coding.tile_factors, codes),
+        EXPONENT=coding.tile_exponent,
         IN=w._stored_shape[2],
         PER_BYTE=coding.packing // coding.data_dtype.itemsize,
         BLOCK_ROWS=rows,

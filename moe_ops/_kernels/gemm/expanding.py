@@ -38,6 +38,7 @@ class Expansion(NamedTuple):
     BN: int
     VALUES: Any
     FACTORS: Any
+    EXPONENT: int
     IN: int
     PER_BYTE: int
     BLOCK_ROWS: int

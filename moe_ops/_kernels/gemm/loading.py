@@ -66,6 +66,7 @@ class Product(NamedTuple):
     # A quantised weight's device functions and sizes, and whether the reduction runs along its `out`.
     VALUES: Any = None
     FACTORS: Any = None
+    EXPONENT: int = 0
     IN: int = 0
     PER_BYTE: int = 0
     BLOCK_ROWS: int = 0

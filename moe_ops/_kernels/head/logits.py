@@ -245,8 +245,11 @@ def partial_results(
     tokens, vocabulary = head.x.shape[0], head.w.shape[0]
     # Under a cap, these would spill a wide tile's registers.
     crowded = head.cap is not None and "moment" in fields and (exps is not None or "total" in fields)
-    product, choice, arguments = plan_head(run, "logit_stats", head, narrow=crowded or class_weight is not None)
-    tiles, stored = choice.tiles, raw if exps is None else exps
+    stored, narrow = raw if exps is None else exps, crowded or class_weight is not None
+    tma_store = stored is not None and head.x.element_size() == 2 and run.tma_reads(stored, widest=4)
+    only_exps = tma_store and raw is None and not fields and head.cap is None and head.labels is not None
+    product, choice, arguments = plan_head(run, "logit_stats", head, narrow, only_exps=only_exps)
+    tiles = choice.tiles
     width = vocabulary if stored is None else stored.shape[1]
     col_tiles = cdiv(width, tiles.cols)
     span = _span(col_tiles, cdiv(run.hint(tokens), tiles.rows), run.card.sms) if stored is None else 1
@@ -257,6 +260,5 @@ def partial_results(
         run.empty((tokens, splits), sum_dtype(head.x.dtype)) if name in made else None for name in Partials._fields
     )
     arguments.update(class_weight=run.dense(class_weight), partials=partials, exps=exps, raw=raw, L=layout)
-    tma_store = stored is not None and head.x.element_size() == 2 and run.tma_reads(stored, widest=4)
-    run.launch(logit_stats_kernel, arguments, product.configs(choice, tma_store=tma_store))
+    product.launch(logit_stats_kernel, choice, arguments, tma_store=tma_store)
     return partials, layout

@@ -122,10 +122,14 @@ def through_cap(grad: tl.tensor, uncapped: tl.tensor, cap: tl.tensor) -> tl.tens
 
 
 @triton.jit
-def load_labels(labels: tl.tensor, rows: tl.tensor, live: tl.tensor, N: tl.constexpr) -> tl.tensor:
-    """int32 labels, with -1 for any outside the vocabulary."""
-    wide = tl.load(labels + rows, live, other=-1)
+def valid_labels(wide: tl.tensor, N: tl.constexpr) -> tl.tensor:
+    """In int32, with -1 for any outside the vocabulary."""
     return tl.where((wide >= 0) & (wide < N), wide, -1).to(tl.int32)
+
+
+@triton.jit
+def load_labels(labels: tl.tensor, rows: tl.tensor, live: tl.tensor, N: tl.constexpr) -> tl.tensor:
+    return valid_labels(tl.load(labels + rows, live, other=-1), N)
 
 
 def settings_of(run: Runner, head: Head) -> Settings:
@@ -136,11 +140,15 @@ def product_of(run: Runner, head: Head) -> Multiplication:
     return Multiplication(run, Rows(head.x), Weight(head.w.mT, head.bias))
 
 
-def plan_head(run: Runner, kind: str, head: Head, narrow: bool) -> tuple[Multiplication, Choice, dict[str, Any]]:
+def plan_head(
+    run: Runner, kind: str, head: Head, narrow: bool, *, only_exps: bool = False
+) -> tuple[Multiplication, Choice, dict[str, Any]]:
     """The product, the choice of tiles, and the arguments that every head kernel takes.
 
     `narrow` is for an epilogue that reads a vector along the columns, or has no registers for a wide tile.
+    `only_exps` is for the one that a hand-scheduled kernel has too.
     """
     product = product_of(run, head)
-    choice = choose(run, product.problem(kind)._replace(vectors=narrow or head.bias is not None))
+    vectors = narrow or head.bias is not None
+    choice = choose(run, product.problem(kind)._replace(vectors=vectors, fused=vectors or not only_exps))
     return product, choice, dict(product.arguments(), head=settings_of(run, head))

@@ -7,18 +7,21 @@ from ..._runtime.runner import Config, Runner
 from ..gemm.loading import Product
 from ..gemm.wgrad import Gradient
 from ..problem import Choice, Tiles
-from .block_mm import block_mm
+from .block_mm import block_mm_kernel
 from .epilogues import hopper_down_backward_kernel, hopper_up_projection_kernel
 from .loader import Sources
+from .logits import hopper_logit_stats_kernel
 from .packed import Coding
 from .pipeline import Schedule
 from .stores import hopper_product_kernel, hopper_split_product_kernel, hopper_wgrad_kernel
 
 _ACTIVATING = "num_slots", "clamp", "A"
-# Each kernel, and the arguments that it takes as they are.
+# Each kernel, and the arguments that it takes as they are. Unless it has an activation, it stores into the first.
 _PRODUCTS = {
+    "block_mm": (block_mm_kernel, ("out",)),
     "hopper_product": (hopper_product_kernel, ("out", "num_rows")),
     "hopper_split_product": (hopper_split_product_kernel, ("parts",)),
+    "hopper_logit_stats": (hopper_logit_stats_kernel, ("exps", "head", "partials", "L")),
     "hopper_up_projection": (hopper_up_projection_kernel, ("weights", "hidden", "out", "num_rows", *_ACTIVATING)),
     "hopper_down_backward": (hopper_down_backward_kernel, ("hidden", "weights", "out", *_ACTIVATING)),
 }
@@ -37,10 +40,8 @@ def launch_product(
     run: Runner, choice: Choice, arguments: dict[str, Any], product: Product, order: str | None, updates: Sequence[str]
 ) -> None:
     """`order` is the weight's. `product.W_LOAD` does not tell it where the Triton kernel would use pointers."""
-    if choice.kernel == "block_mm":
-        return block_mm(run, choice.tiles, arguments, product, _programs(run, choice.tiles))
     (kernel, names), x, w = _PRODUCTS[choice.kernel], arguments["x"], arguments["w"]
-    tiles, stores, dense_depth = choice.tiles, choice.kernel.endswith("product"), order == "nk"
+    tiles, stores, dense_depth = choice.tiles, "A" not in names, order == "nk"
     assert dense_depth or not product.PAIRED, "the halves of a paired tile are rows of the stored weight"
     schedule = Schedule(
         E=product.E,
@@ -57,12 +58,13 @@ def launch_product(
         RANK=product.RANK,
         SPLIT=w.gate is not None,
         TWINS=tiles.twins,
-        RESTS=tiles.rests,
-        PARTIAL=arguments.get("ROOM", 0),
+        PARTIAL=0 if "table" in arguments else arguments.get("ROOM", 1),
         DECODES=tiles.decoder,
     )
+    if kernel is block_mm_kernel:
+        return run.launch(kernel, arguments, [Config(_programs(run, tiles), dict(S=schedule))])
     strides = (None, None) if tiles.decoder else (w.strides[0], w.strides[2 if dense_depth else 1])
-    work = arguments["count" if schedule.PARTIAL else "table"]
+    work = arguments["head"].live if "head" in arguments else arguments["count" if schedule.PARTIAL else "table"]
     sources = Sources(x.data, x.strides[0], x.slot_of_row, w.data, *strides, work)
     sources = sources._replace(projected=x.adapter, factor=w.adapter, gate=w.gate)
     sources = sources._replace(scales=w.scales, row_scales=w.row_scales)

@@ -2,7 +2,8 @@
 
 A program has a warpgroup for each role. The *loader* takes 128 x 256 tiles from a work list, posts each one's `Place`,
 and fills a ring of stages. Two *multipliers* sum 64 rows each. They either store their sums through TMA, or hand them
-to a *finisher*, which runs an epilogue while they go on to the next tile.
+to a *finisher*, which runs an epilogue while they go on to the next tile. For a quantised weight a *decoder* takes the
+finisher's registers, and the multipliers its work.
 
 Every buffer has two barriers, one for "full" and one for "free". A new barrier counts as having ended an odd phase, so
 the first round's wait for a free buffer returns at once.
@@ -45,15 +46,12 @@ class Schedule(NamedTuple):
     # Whether the two halves of a paired weight are two tensors.
     SPLIT: bool = False
     TWINS: bool = False
-    # Whether a multiplier without rows leaves the tensor cores alone.
-    RESTS: bool = False
+    DECODES: bool = False
     # Whether the sums are added to what the result holds.
     ADDS: bool = False
     # If each tile takes only a part of the reduction, the row tiles that the parts have room for. A tile's place then
     # has its number of steps for an expert.
     PARTIAL: int = 0
-    # Whether a decoder supplies the right operand. It takes the finisher's registers, and the multipliers its work.
-    DECODES: bool = False
 
 
 class Place(NamedTuple):
@@ -158,7 +156,7 @@ def weight_columns(place: Place, lanes: gl.tensor, S: gl.constexpr) -> gl.tensor
 
 
 @gluon.jit
-def _first_sums(bias: gl.tensor, place: Place, DTYPE: gl.constexpr, S: gl.constexpr) -> gl.tensor:
+def first_sums(bias: gl.tensor, place: Place, DTYPE: gl.constexpr, S: gl.constexpr) -> gl.tensor:
     """Starting from the bias needs no registers beside the sums'."""
     # An instruction 256 wide needs 154 registers in every thread at launch, which allows three warpgroups at most.
     WIDTH: gl.constexpr = 128 if S.HANDS_OVER or S.DECODES else 256
@@ -172,18 +170,23 @@ def _first_sums(bias: gl.tensor, place: Place, DTYPE: gl.constexpr, S: gl.conste
 
 
 @gluon.jit
-def _free(ring: Ring, stage: gl.tensor, count: gl.tensor, S: gl.constexpr) -> None:
-    arrive(ring.freed.index(stage))
+def free(
+    freed: gl.shared_memory_descriptor, S: gl.constexpr, together: gl.tensor = True, exists: gl.tensor = True
+) -> None:
+    """A multiplier is done with a stage, if it `exists`."""
+    debug_barrier()
+    mbarrier.arrive(freed, pred=exists)
     if S.TWINS:
-        twins.tell_twin(ring.freed.index(stage), count < ring.rounds if S.WGRAD else True)
+        twins.tell_twin(freed, together, exists)
 
 
 @gluon.jit
-def _sum_steps(
+def sum_steps(
     ring: Ring, total: gl.tensor, turns: gl.tuple, count: gl.tensor, ROW: gl.constexpr, S: gl.constexpr
 ) -> gl.tensor:
     pending = hopper.warpgroup_mma_init(total)
     for step in range(turns[0], turns[1]):
+        gl.assume(step >= 0)
         stage = step % S.STAGES
         mbarrier.wait(ring.filled.index(stage), step // S.STAGES % 2)
         if S.WGRAD:
@@ -192,12 +195,12 @@ def _sum_steps(
             left = ring.lefts.index(stage).slice(ROW, 64)
         stored = ring.rights.index(step % ring.rights.shape[0])
         right = stored.permute((1, 0)) if S.DENSE_DEPTH else stored
-        if S.TOP_K:  # gathered rows come by ordinary copies, which the tensor cores do not see by themselves
+        if S.TOP_K or S.DECODES:  # the tensor cores do not see ordinary copies and stores by themselves
             hopper.fence_async_shared()
         pending = hopper.warpgroup_mma(left, right, pending, is_async=True)
         # Waiting at once frees the stage a step sooner, and the other multiplier keeps the tensor cores busy.
         pending = hopper.warpgroup_mma_init(hopper.warpgroup_mma_wait(0, (pending,)))
-        _free(ring, stage, count, S)
+        free(ring.freed.index(stage), S, count < ring.rounds if S.WGRAD else True)
     return hopper.warpgroup_mma_wait(0, (pending,))
 
 
@@ -207,7 +210,7 @@ def multiply(
 ) -> None:
     """The multiplier of each tile's 64 rows from `ROW` on. `SINK` takes its sums.
 
-    It multiplies even where a group has no such rows. Resting would let the programs drift apart, and they would no
+    Where a group has no such rows, it rests only beside a decoder. Elsewhere the programs would drift apart, and no
     longer find each other's tiles in L2.
     """
     if S.TWINS:
@@ -216,12 +219,12 @@ def multiply(
     place = take(ring, count)
     while place.expert >= 0:
         steps = steps_of(place, S)
-        busy = gl.where(place.first + ROW < place.end, steps, 0) if S.RESTS and ROW else steps
-        total = _sum_steps(ring, _first_sums(bias, place, ring.lefts.dtype, S), (turn, turn + busy), count, ROW, S)
-        if S.RESTS and ROW:
+        busy = gl.where(place.first + ROW < place.end, steps, 0) if S.DECODES and ROW else steps
+        total = sum_steps(ring, first_sums(bias, place, ring.lefts.dtype, S), (turn, turn + busy), count, ROW, S)
+        if S.DECODES and ROW:
             for step in range(turn + busy, turn + steps):
                 mbarrier.wait(ring.filled.index(step % S.STAGES), step // S.STAGES % 2)
-                _free(ring, step % S.STAGES, count, S)
+                free(ring.freed.index(step % S.STAGES), S)
         SINK(sink, total, place, count, ROW, S)
         turn = (turn + steps) % (2 * S.STAGES)
         count += 1

@@ -10,11 +10,14 @@ _JOBS = {
     "up_projection": (3, "the activation runs beside the next tile's product"),
     "down_backward": (3, "the activation's gradient runs beside the next tile's product"),
     "wgrad": (4, "a warpgroup of its own gathers the tokens"),
+    "logit_stats": (4, "a warpgroup of its own loads ahead"),
     "split_product": (4, "a warpgroup of its own loads ahead"),
 }
 # From so many rows in a group, most tiles have a neighbour with which to share their loads.
 _TWIN_ROWS = 256
-_FEW_ROWS = 32
+# With fewer rows in a group, Triton's small tiles decode faster. With more, a scratch buffer costs less than decoding
+# for each tile of rows.
+_DECODER_ROWS = range(24, 641)
 
 
 def _tile_sides(problem: Problem) -> tuple[int, int]:
@@ -37,7 +40,7 @@ def _obstacle(problem: Problem, card: Card) -> str:
     height, width = _tile_sides(problem)
     if width <= 128 or cdiv(width, 256) * 256 > 1.2 * cdiv(width, 128) * 128:
         return "a tile 256 wide would be wasted"
-    few_rows = problem.kind != "wgrad" and problem.group_rows <= _FEW_ROWS
+    few_rows = problem.kind != "wgrad" and problem.group_rows <= 32 and not problem.decodes
     if few_rows or cdiv(height, 128) * cdiv(width, 256) < card.sms:
         return "there are too few rows"
     return ""
@@ -47,7 +50,7 @@ def _obstacle_in_16_bits(problem: Problem) -> str:
     if problem.fused:
         return "more work joins its epilogue"
     gated = problem.kind == "up_projection" and problem.layout != "ungated"
-    if problem.depth % 8 or problem.cols % (16 if gated else 8):
+    if problem.depth % 8 or problem.cols % (16 if gated else 1 if problem.kind == "logit_stats" else 8):
         return "its widths are not multiples of 16 bytes"
     if problem.kind == "up_projection" and problem.layout == "halves" and problem.other_order != "nk":
         return "gate and up are not rows of the stored weight"
@@ -61,12 +64,16 @@ def _has_twins(problem: Problem, card: Card) -> bool:
         # Twins share an expert, so an odd number of tiles wastes one.
         if row_tiles == 1 or (row_tiles * cdiv(width, 256)) in range(1, 32, 2):
             return False
+    if problem.kind == "down_backward" and problem.depth <= 2048:
+        return False  # the finisher sets the pace, and twins would wait for each other's
     return card.sms > 1 and problem.group_rows >= _TWIN_ROWS
 
 
 def _with_decoder(problem: Problem, card: Card) -> Choice | str:
-    dense = problem._replace(other_order=problem.packed_order, fused=False)
-    tiles = Tiles(128, 256, 64, 4, 3, decoder=True, rests=True)
+    if problem.group_rows not in _DECODER_ROWS:
+        return "its groups do not suit a decoder"
+    dense = problem._replace(other_order=problem.packed_order, decodes=problem.packed_order, fused=False)
+    tiles = Tiles(128, 256, 64, 4, 3, decoder=True)
     choice = Choice(f"hopper_{problem.kind}", tiles, "a warpgroup of its own decodes the weight", hand_scheduled=True)
     return _obstacle(dense, card) or _obstacle_in_16_bits(dense) or choice
 

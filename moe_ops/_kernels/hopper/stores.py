@@ -1,79 +1,97 @@
 """The products whose multipliers store their own sums: the grouped GEMM and the weight gradient."""
 
-from typing import Any
-
-from triton._C.libtriton import ir
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language._core import builtin
-from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import tma
-from triton.language import debug_barrier
 
-from ..common.tiles import group_corner, halves, quarters
+from . import twins
 from .decoder import run_decoding
-from .loader import Sources, dealt_rounds, load_groups, load_parts, load_rows, open_groups
-from .pipeline import Place, multiply, open_ring
+from .loader import Sources, open_groups
+from .pieces import open_sink, pieces_of, store_piece
+from .pipeline import Place, Ring, first_sums, open_ring, steps_of, sum_steps, take
 from .rows import zero_rows
-
-
-@builtin
-def _add_by_tma(target: Any, corner: Any, block: Any, _semantic: Any = None) -> None:
-    """Gluon has the operation, but no function for it."""
-    places = _semantic._convert_to_ir_values(corner, require_i64=False)
-    _semantic.builder.create_async_tma_reduce(ir.DESCRIPTOR_REDUCE_KIND.ADD, target.handle, places, block.handle)
+from .walks import dealt_rounds, load_groups, load_parts, load_rows
 
 
 @gluon.jit
 def _store(
     sink: gl.tuple, total: gl.tensor, place: Place, count: gl.tensor, ROW: gl.constexpr, S: gl.constexpr
 ) -> None:
-    target, staging = sink
-    buffer, narrow = staging.index(ROW // 64), total.to(target.dtype)
-    pieces = (narrow,) if S.PIECE == 256 else halves(narrow) if S.PIECE == 128 else quarters(narrow)
+    pieces = pieces_of(total, sink[0].dtype, S)
     for piece in gl.static_range(256 // S.PIECE):
-        row, col = (place.corner >> 16) * 128 + ROW, (place.corner & 0xFFFF) * 256 + piece * S.PIECE
-        if not S.WGRAD:
-            corner = group_corner(place.first + ROW, place.end, col)
-        else:
-            corner = (place.expert, col, row) if S.TRANSPOSED else (place.expert, row, col)
-        value = gl.permute(pieces[piece], (1, 0)) if S.TRANSPOSED else pieces[piece]
-        tma.store_wait(0)
-        debug_barrier()
-        buffer.store(value)
-        hopper.fence_async_shared()
-        debug_barrier()
-        block = buffer._reinterpret(target.dtype, target.block_type.shape, target.layout)
-        if not S.ADDS:
-            tma.async_copy_shared_to_global(target, corner, block)
-        elif place.first < place.end:
-            _add_by_tma(target, corner, block)
+        store_piece(sink, pieces[piece], place, piece, ROW, S)
 
 
 @gluon.jit
-def _run(
+def _multiply_and_store(
+    ring: Ring,
+    bias: gl.tensor,
+    sink: gl.tuple,
+    extra: gl.tuple,
+    PREPARE: gl.constexpr,
+    EPILOGUE: gl.constexpr,
+    ROW: gl.constexpr,
+    S: gl.constexpr,
+) -> None:
+    """As `multiply`. A tile's last piece stays in registers until the middle of the next, when the buffer is free.
+
+    `EPILOGUE` changes the sums, given `extra` and what `PREPARE` has loaded half a tile earlier.
+    """
+    LAST: gl.constexpr = 256 // S.PIECE - 1
+    if S.TWINS:
+        twins.meet()
+    turn, count = 0, 0
+    place = take(ring, count)
+    # Triton would not carry `before` through the loop if it began as `place`.
+    before = Place(0, 0, 0, 0)
+    held = pieces_of(first_sums(None, place, ring.lefts.dtype, S), sink[0].dtype, S)[LAST]
+    while place.expert >= 0:
+        steps = steps_of(place, S)
+        middle = turn + steps // 2
+        total = sum_steps(ring, first_sums(bias, place, ring.lefts.dtype, S), (turn, middle), count, ROW, S)
+        if count > 0:
+            store_piece(sink, held, before, LAST, ROW, S)
+        if EPILOGUE is not None:
+            loaded = PREPARE(extra, total, place, ROW)
+        total = sum_steps(ring, total, (middle, turn + steps), count, ROW, S)
+        if EPILOGUE is not None:
+            total = EPILOGUE(extra, loaded, total, place, ROW, S)
+        pieces = pieces_of(total, sink[0].dtype, S)
+        for piece in gl.static_range(LAST):
+            store_piece(sink, pieces[piece], place, piece, ROW, S)
+        before, held = place, pieces[LAST]
+        turn, count = (turn + steps) % (2 * S.STAGES), count + 1
+        place = take(ring, count)
+    if count > 0:
+        store_piece(sink, held, before, LAST, ROW, S)
+    tma.store_wait(0)  # shared memory must outlive the stores that read it
+
+
+@gluon.jit
+def run_storing(
     sources: Sources,
     left_rows: gl.tensor,
     bias: gl.tensor,
     target: tma.tensor_descriptor,
-    Q: gl.constexpr,
     S: gl.constexpr,
+    Q: gl.constexpr = None,
+    extra: gl.tuple = None,
+    PREPARE: gl.constexpr = None,
+    EPILOGUE: gl.constexpr = None,
 ) -> None:
-    LAYOUT: gl.constexpr = gl.NVMMASharedLayout(128, target.dtype.primitive_bitwidth, 2)
-    staging = gl.allocate_shared_memory(target.dtype, (2, S.PIECE, 64) if S.TRANSPOSED else (2, 64, S.PIECE), LAYOUT)
+    sink = open_sink(target, S)
     ring = open_ring(dealt_rounds(sources.work, S) if S.WGRAD else 0, sources.left.dtype.element_ty, S)
-    sink = (target, staging)
     if S.DECODES:
         run_decoding(ring, sources, left_rows, bias, sink, _store, Q, S)
     else:
         gl.warp_specialize(
             [
-                (multiply, (ring, bias, sink, gl.constexpr(_store), gl.constexpr(0), S)),
-                (multiply, (ring, bias, sink, gl.constexpr(_store), gl.constexpr(64), S)),
+                (_multiply_and_store, (ring, bias, sink, extra, PREPARE, EPILOGUE, gl.constexpr(0), S)),
+                (_multiply_and_store, (ring, bias, sink, extra, PREPARE, EPILOGUE, gl.constexpr(64), S)),
                 (load_groups if S.WGRAD else load_parts if S.PARTIAL else load_rows, (ring, sources, left_rows, S)),
             ],
             [4, 4],  # warps, and then registers per thread, of all but the first
-            [200, 104],
+            [200, 104] if S.TOP_K else [216, 72],
         )
 
 
@@ -88,12 +106,12 @@ def hopper_product_kernel(
     S: gl.constexpr,
 ) -> None:
     zero_rows(out, gl.load(sources.work + 1), num_rows, S.N)
-    _run(sources, left_rows, bias, open_groups(out, S.N, S.N, S.PIECE), Q, S)
+    run_storing(sources, left_rows, bias, open_groups(out, S.N, S.N, S.PIECE), S, Q)
 
 
 @gluon.jit(do_not_specialize=["left_rows"])
 def hopper_split_product_kernel(sources: Sources, left_rows: gl.tensor, parts: gl.tensor, S: gl.constexpr) -> None:
-    _run(sources, left_rows, None, open_groups(parts, S.N, S.N, S.PIECE), None, S)
+    run_storing(sources, left_rows, None, open_groups(parts, S.N, S.N, S.PIECE), S)
 
 
 @gluon.jit(do_not_specialize=["left_rows"])
@@ -107,4 +125,4 @@ def hopper_wgrad_kernel(sources: Sources, left_rows: gl.tensor, out: gl.tensor, 
         [1, S.PIECE, 64] if S.TRANSPOSED else [1, 64, S.PIECE],
         gl.NVMMASharedLayout(128, out.dtype.element_ty.primitive_bitwidth, 3),
     )
-    _run(sources, left_rows, None, target, None, S)
+    run_storing(sources, left_rows, None, target, S)

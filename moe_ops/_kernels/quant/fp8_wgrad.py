@@ -142,7 +142,7 @@ def scaled_wgrad_kernel(
 
     dealt = 0
     if G.FLATTEN:
-        dealt = tl.where(largest_group(queue) <= G.RUN, dealt_tiles(queue, G.E, TILES // G.E), 0)
+        dealt = tl.where(largest_group(queue) <= G.RUN, dealt_tiles(queue, tl.arange(0, 128), G.E, TILES // G.E), 0)
         for turn in tl.range(tl.program_id(0), dealt, tl.num_programs(0), flatten=True):
             own = queued_tile(queue, turn, G)
             steps = own.end - own.start
