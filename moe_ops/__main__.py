@@ -56,13 +56,21 @@ def _samples() -> dict[str, Sample]:
 
 
 def _hand_scheduled_samples(sms: int) -> dict[str, Sample]:
-    """Each product has a tile for every SM, so the hand-scheduled kernels take it."""
-    tokens, width = 40 * sms, 256
-    x, ids, probs = torch.randn(tokens, width), torch.randint(sms, (tokens, k)), torch.rand(tokens, k)
-    w_up, w_down = (torch.randn(sms, rows, width) / width**0.5 for rows in (2 * width, width))
-    product = x, w_down.mT, 40 * torch.arange(1, sms + 1)
+    """Each product has a tile for every SM, and its groups the rows that the hand-scheduled kernels ask for."""
+    tokens, width, experts = 80 * sms, 256, sms // 2
+    x, ids, probs = torch.randn(tokens, width), torch.randint(experts, (tokens, k)), torch.rand(tokens, k)
+    w_up, w_down = (torch.randn(experts, rows, width) / width**0.5 for rows in (2 * width, width))
+    packed = [moe_ops.quantize_weight(w, format) for w, format in ((w_up, "mxfp4"), (w_down, "fp8"))]
+    product = x, w_up[: sms // 4].mT, 320 * torch.arange(1, sms // 4 + 1)
+    head = x[:384], w_up.flatten(0, 1), torch.randint(2 * width * experts, (384,))
+
+    def quantized(x: Tensor, ids: Tensor, probs: Tensor) -> Tensor:
+        return moe_ops.experts(x, ids, probs, packed[0].to(x.device), packed[1].to(x.device))
+
     return {
         "experts, large": Sample(moe_ops.experts, (x, ids, probs, w_up, w_down)),
+        "quantised experts, large": Sample(quantized, (x, ids, probs)),
+        "the loss, large": Sample(functools.partial(moe_ops.linear_cross_entropy, skip_ignored=True), head),
         "fp8 blocks, large": Sample(functools.partial(moe_ops.grouped_mm, fp8="block"), product, fp8=True),
     }
 

@@ -13,8 +13,8 @@ def meta(*shape, dtype=BF16, trained=False):
     return torch.empty(shape, dtype=dtype, device="meta", requires_grad=trained)
 
 
-def labelled(function, fields=None, *, dtype=BF16, frozen=False, **options):
-    x, w = meta(T, H, dtype=dtype, trained=True), meta(V, H, dtype=dtype, trained=not frozen)
+def labelled(function, fields=None, *, dtype=BF16, frozen=False, classes=V, **options):
+    x, w = meta(T, H, dtype=dtype, trained=True), meta(classes, H, dtype=dtype, trained=not frozen)
     result = function(x, w, meta(T, dtype=torch.int64), **options)
     sum(each.sum() for each in ([getattr(result, name) for name in fields.split()] if fields else [result])).backward()
 
@@ -35,6 +35,7 @@ def divergence(dtype=BF16, **options):
 
 QUICK = {
     "skipping loss": lambda: loss(skip_ignored=True),
+    "skipping loss, aligned": lambda: loss(skip_ignored=True, classes=V - 1),
     "frozen head": lambda: scores(frozen=True, temperature=0.7),
     "divergence": lambda: divergence(beta=0.5),
 }

@@ -7,6 +7,7 @@ sanitizer fills Triton's cache sooner. `tests/kernels/test_bounds.py` runs the s
 """
 
 import sys
+from unittest import mock
 
 import torch
 
@@ -138,6 +139,29 @@ def hand_scheduled_layers(device):
     with pretending_card(device, sms=3):
         layers(device, 248, 232)
         products(device, 248, 232)
+        quantized_layers(device, 224, 224)
+
+
+def twins(device):
+    """The same kernels in clusters, which larger groups select."""
+    with pretending_card(device, sms=2), mock.patch("moe_ops._kernels.hopper.rules._TWIN_ROWS", 0):
+        layers(device, 248, 232)
+        products(device, 248, 232)
+        x, w, labels = data(device, 2200, 248), data(device, 700, 248), torch.randint(700, (2200,), device=device)
+        labels[-300:], labels[0] = -100, 2**32
+        moe_ops.linear_cross_entropy(x, w, labels, skip_ignored=True).backward()
+
+
+def repeats(device, count=1000):
+    """Steps with changing routing must equal their first results, although the sanitizer changes all timing."""
+    inputs = data(device, 400, 256), data(device, 400, 2), data(device, E, 512, 256), data(device, E, 256, 256)
+    routings = [(torch.rand(400, 2, device=device) ** power * (E + 0.2)).long() for power in (1, 1, 2, 4, 16)]
+    firsts = {}
+    with pretending_card(device, sms=4):
+        for turn in torch.randint(len(routings), (count,)).tolist():
+            y = moe_ops.experts(inputs[0], routings[turn], *inputs[1:])
+            results = torch.cat([each.flatten() for each in (y, *torch.autograd.grad(y, inputs, inputs[0]))]).detach()
+            assert torch.equal(results, firsts.setdefault(turn, results))
 
 
 def losses(device, width, vocabulary):
@@ -159,7 +183,7 @@ CASES = {"routing": (routing, ())} | {
     for name, widths in WIDTHS.items()
 }
 # The interpreter cannot run these kernels.
-GPU_CASES = {"large_block_products": (large_block_products, ()), "hand_scheduled_layers": (hand_scheduled_layers, ())}
+GPU_CASES = {case.__name__: (case, ()) for case in (large_block_products, hand_scheduled_layers, twins, repeats)}
 
 if __name__ == "__main__":
     from moe_ops._runtime import plan

@@ -7,6 +7,7 @@ import moe_ops
 from moe_ops import QuantizedWeight
 
 from ..formats.test_quantized import BF16, FORMATS, FP32, check_layer, layer, merged, quantized
+from ..formats.test_quantized_owners import assert_same, every_code
 from ..support import reference
 from ..support.compare import TOLERANCE, assert_matches
 from ..support.launches import needs_gluon, pretending_card
@@ -89,3 +90,27 @@ def test_every_weight_is_the_dequantised_one(kernels, format):
     dense = w.dequantize(FP32)[0].to(BF16)
     assert torch.equal(y, dense.T) and torch.equal(torch.autograd.grad(y, x, x.detach())[0], dense)
     assert kernels.launched.count("hopper_product") == 2 and not kernels.ran("expand")
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_every_code_under_extreme_scales(kernels, format):
+    """Each expert is eight copies of one row, so their mean shows it, with its NaNs where they are."""
+    w = every_code(format).to("cuda")
+    data, scale = (
+        each.view(torch.uint8).transpose(0, 1).repeat(1, 8, 1).view(each.dtype) for each in (w.data, w.scale)
+    )
+    w = QuantizedWeight(format, data, scale, None if w.global_scale is None else w.global_scale.expand(32))
+    x, offsets = torch.full((32 * 32, 8), 1 / 8, dtype=BF16, device="cuda"), 32 * torch.arange(1, 33, device="cuda")
+    assert_same(moe_ops.grouped_mm(x, w, offsets)[::32], w.dequantize(BF16)[:, 0])
+    kernels.assert_ran("hopper_product")
+
+
+def test_repeats_with_changing_routing(kernels):
+    (x, _, probs), weights, _ = layer(kernels.maker(BF16), ("mxfp4", "fp8"), 700, sizes=SIZES)
+    routings = [(torch.rand(700, 2, device="cuda") ** power * 5.2).long() for power in (1, 2, 4, 16)]
+    firsts = {}
+    for turn in torch.randint(len(routings), (1000,)).tolist():
+        y = moe_ops.experts(x, routings[turn], probs, *weights)
+        results = torch.cat([y, *torch.autograd.grad(y, (x, probs), x)], 1).detach()
+        assert torch.equal(results, firsts.setdefault(turn, results))
+    kernels.assert_ran(*LAYER)

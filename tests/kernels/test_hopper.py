@@ -197,7 +197,7 @@ def test_compiled_code_calls_them_between_templates_at_any_token_count(hopper):
 
 def test_the_self_check_covers_them(kernels, capsys):
     assert main([]) == 0
-    assert capsys.readouterr().out.count(" Gluon   ok ") == 2
+    assert capsys.readouterr().out.count(" Gluon   ok ") == 4
     kernels.assert_ran(*HAND_SCHEDULED)
 
 
@@ -246,5 +246,5 @@ def test_a_loss_that_skips_ignored_tokens(hopper, counted):
         (x, w, target),
         tolerance=BF16,
     )
-    hopper.assert_ran("hopper_split_product", "hopper_wgrad")
-    assert not hopper.ran("counted_wgrad")
+    hopper.assert_ran("hopper_logit_stats", "hopper_split_product", "hopper_wgrad")
+    assert "counted_wgrad" not in hopper.launched

@@ -33,6 +33,8 @@ def check_card(capability, lines):
     missing = set() if capability == 90 else {"down_backward"}
     if capability != 90 or not triton.__version__.startswith(GLUON_RELEASES):
         missing |= HAND_SCHEDULED
+    else:
+        missing |= {"counted_wgrad"}
     assert {kernel for _, kernel, _ in lines} == KERNELS - missing
     products = {title: features for title, kernel, features in lines if kernel == "grouped_mm"}
     assert ("cp.async.bulk.tensor" in products["row recipe"]) == (capability >= 90)

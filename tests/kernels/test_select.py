@@ -13,6 +13,7 @@ from moe_ops._kernels.select import select  # noqa: E402
 
 H100, RTX_3090 = Card(90, 132, 232448, True), Card(86, 82, 101376, False)
 LARGE = Problem("product", 128, 131072, 768, 2048, 2, 2, aligned_rows=True, other_order="nk")
+MXFP4 = dict(encoding="mxfp4", packed_order="nk")
 
 
 @pytest.mark.parametrize(
@@ -28,6 +29,10 @@ LARGE = Problem("product", 128, 131072, 768, 2048, 2, 2, aligned_rows=True, othe
         (dict(aligned_rows=False), H100, "grouped_mm", "TMA cannot read"),
         (dict(cols=128), H100, "grouped_mm", "256 wide would be wasted"),
         (dict(rank=16), H100, "grouped_mm", "its adapter"),
+        (MXFP4 | dict(rows=16384, decodes="nk"), H100, "hopper_product", "decodes the weight"),
+        (MXFP4 | dict(rows=1024, decodes="nk"), H100, "grouped_mm", "the main loop decodes"),
+        (MXFP4 | dict(rows=16384, decodes="nk", packed_order=None), H100, "grouped_mm", "the main loop decodes"),
+        (MXFP4, H100, "hopper_product", "loads ahead"),
         (dict(width=4, out_width=4), H100, "grouped_mm", "small tiles"),
     ],
 )
@@ -35,6 +40,21 @@ def test_the_kernel_and_the_reason(changes, card, kernel, reason):
     choice = select(LARGE._replace(**changes), card)
     assert choice.kernel == kernel
     assert reason in choice.reason
+
+
+@pytest.mark.parametrize(
+    ("changes", "twins"),
+    [
+        ({}, True),
+        (dict(rows=16384), False),
+        (dict(kind="down_backward"), False),
+        (dict(kind="wgrad"), True),
+        (dict(kind="wgrad", depth=384, cols=768), False),
+    ],
+)
+def test_twins_need_tiles_to_share(changes, twins):
+    choice = select(LARGE._replace(**changes), H100)
+    assert choice.hand_scheduled and choice.tiles.twins == twins
 
 
 @pytest.mark.parametrize("kind", ["product", "up_projection", "down_backward", "logit_stats"])

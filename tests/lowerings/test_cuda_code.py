@@ -14,7 +14,7 @@ import torch.nn.functional as F
 import moe_ops
 
 from ..support import HAS_GPU, HAS_TRITON
-from ..support.kernel_names import HAND_SCHEDULED
+from ..support.kernel_names import HAND_SCHEDULED, HAND_SCHEDULED_LAYER
 from ..support.paths import op_calls_in
 
 pytestmark = pytest.mark.skipif(HAS_GPU or not HAS_TRITON, reason="stands in for a GPU, and needs Triton")
@@ -104,7 +104,7 @@ def test_generated_code(described):
     assert launches["fp64"][:-1] == launches["unbacked"] == ["schedule", "grouped_mm"]
     if pytest.importorskip("triton").__version__.startswith(GLUON_RELEASES):
         # No template holds a Gluon kernel, so those launches are calls, and the rest stay templates.
-        assert {*launches["layer"], "block_mm"} == HAND_SCHEDULED | others
+        assert set(launches["layer"]) == HAND_SCHEDULED_LAYER | others
         assert len(launches["layer"]) == 12
         assert (launches["none"], launches["blocks"]) == (["schedule", "hopper_product"], ["schedule", "block_mm"])
     for name, graph in described.items():

@@ -7,13 +7,17 @@ JOBS = {
     "grouped_mm": {"grouped_mm", "hopper_product"},
     "up_projection": {"up_projection", "hopper_up_projection"},
     "wgrad": {"wgrad", "hopper_wgrad"},
+    "counted_wgrad": {"counted_wgrad", "hopper_wgrad"},
+    "logit_stats": {"logit_stats", "hopper_logit_stats"},
+    "split_product": {"split_product", "hopper_split_product"},
 }
 # What one compiled call of `route` or `route_mask` launches.
 ROUTE_TEMPLATES = ["count", "place"]
 # The loss's chunk loops launch these themselves, in compiled code too.
 LOOP_KERNELS = {"logit_stats", "finish_exps", "logit_grad", "scale_rows"}
 # No template holds these, so compiled code calls them.
-HAND_SCHEDULED = {"block_mm", "hopper_product", "hopper_up_projection", "hopper_down_backward", "hopper_wgrad"}
+HAND_SCHEDULED_LAYER = {"hopper_product", "hopper_up_projection", "hopper_down_backward", "hopper_wgrad"}
+HAND_SCHEDULED = {*HAND_SCHEDULED_LAYER, "block_mm", "hopper_logit_stats", "hopper_split_product"}
 
 
 def kernels_for(job):

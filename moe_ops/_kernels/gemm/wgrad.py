@@ -172,9 +172,9 @@ def wgrad_problem(groups: Groups, sides: tuple[Rows, Rows], out_dtype: torch.dty
 
 
 def takes_tma_sums(run: Runner, out: Tensor) -> bool:
-    """Whether TMA can add to a stack of matrices. In 16 bits it would round twice."""
-    _, rows, cols = out.shape
-    dense = all(run.known(a == b) for a, b in zip(out.stride(), (rows * cols, cols, 1), strict=True))
+    """Whether a hand-scheduled kernel can add to a stack, or to a lone matrix. In 16 bits it would round twice."""
+    rows, cols = out.shape[-2:]
+    dense = all(run.known(a == b) for a, b in zip(out.stride()[::-1], (1, cols, rows * cols), strict=False))
     return out.dtype == torch.float32 and dense and run.tma_reads(out, widest=4)
 
 
@@ -194,8 +194,8 @@ def _launch(groups: Groups, sides: tuple[Rows, Rows], out: Tensor, store: str) -
     def config(tiles: Tiles) -> Config:
         constants = Gradient(
             E=groups.experts,
-            M=out.shape[1],
-            N=out.shape[2],
+            M=out.shape[-2],
+            N=out.shape[-1],
             TOP_K=max(left.top_k, right.top_k),
             LEFT_TMA=left.slot_of_row is None and run.tma_reads(left.data),
             RIGHT_TMA=right.slot_of_row is None and run.tma_reads(right.data),
@@ -235,6 +235,6 @@ def wgrad(run: Runner, sides: tuple[Rows, Rows], offsets: Tensor, out_dtype: tor
 def wgrad_add(run: Runner, out: Tensor, left: Tensor, right: Tensor, offsets: Tensor) -> None:
     if run.is_empty(left, right):
         return
-    if run.known(out.stride(1) == 1) and not run.known(out.stride(2) == 1):
+    if run.known(out.stride(-2) == 1) and not run.known(out.stride(-1) == 1):
         out, left, right = out.mT, right, left
     _launch(Groups(run, offsets, left.shape[0]), (Rows(left), Rows(right)), out, "add")

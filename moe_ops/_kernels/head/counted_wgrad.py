@@ -53,10 +53,9 @@ def counted_wgrad_kernel(
 
 def add_counted_wgrad(run: Runner, total: Tensor, left: Tensor, right: Tensor, count: Tensor) -> None:
     (classes, width), left_tma, right_tma = total.shape, run.tma_reads(left), run.tma_reads(right)
-    stack, groups = total.reshape((1, classes, width)), Groups(run, count, left.shape[0])
-    as_group = wgrad_problem(groups, (Rows(left), Rows(right)), total.dtype)
-    if takes_tma_sums(run, stack) and select(as_group, run.card).hand_scheduled:
-        return wgrad_add(run, stack, left, right, count)
+    as_group = wgrad_problem(Groups(run, count, left.shape[0]), (Rows(left), Rows(right)), total.dtype)
+    if takes_tma_sums(run, total) and select(as_group, run.card).hand_scheduled:
+        return wgrad_add(run, total, left, right, count)
     # The tiles of a dense product with this result, which are never those of a hand-scheduled kernel.
     problem = Problem(
         kind="logit_grad",

@@ -18,7 +18,7 @@ from .stores import hopper_product_kernel, hopper_split_product_kernel, hopper_w
 _ACTIVATING = "num_slots", "clamp", "A"
 # Each kernel, and the arguments that it takes as they are. Unless it has an activation, it stores into the first.
 _PRODUCTS = {
-    "block_mm": (block_mm_kernel, ("out",)),
+    "block_mm": (block_mm_kernel, ("out", "x", "w", "table", "x_rows", "num_rows")),
     "hopper_product": (hopper_product_kernel, ("out", "num_rows")),
     "hopper_split_product": (hopper_split_product_kernel, ("parts",)),
     "hopper_logit_stats": (hopper_logit_stats_kernel, ("exps", "head", "partials", "L")),
@@ -36,41 +36,53 @@ def _programs(run: Runner, tiles: Tiles) -> int:
     return run.card.sms // 2 * 2 if tiles.twins else run.card.sms
 
 
+def _sources(arguments: dict[str, Any], schedule: Schedule) -> Sources:
+    x, w = arguments["x"], arguments["w"]
+    return Sources(
+        left=x.data,
+        left_stride=x.strides[0],
+        slot_of_row=x.slot_of_row,
+        right=w.data,
+        expert_stride=None if schedule.DECODES else w.strides[0],
+        right_stride=None if schedule.DECODES else w.strides[2 if schedule.DENSE_DEPTH else 1],
+        work=arguments["head"].live if "head" in arguments else arguments["count" if schedule.PARTIAL else "table"],
+        projected=x.adapter,
+        factor=w.adapter,
+        gate=w.gate,
+        scales=w.scales,
+        row_scales=w.row_scales,
+    )
+
+
 def launch_product(
     run: Runner, choice: Choice, arguments: dict[str, Any], product: Product, order: str | None, updates: Sequence[str]
 ) -> None:
     """`order` is the weight's. `product.W_LOAD` does not tell it where the Triton kernel would use pointers."""
-    (kernel, names), x, w = _PRODUCTS[choice.kernel], arguments["x"], arguments["w"]
-    tiles, stores, dense_depth = choice.tiles, "A" not in names, order == "nk"
-    assert dense_depth or not product.PAIRED, "the halves of a paired tile are rows of the stored weight"
+    (kernel, names), tiles = _PRODUCTS[choice.kernel], choice.tiles
+    activates = "A" in names
+    assert order == "nk" or not product.PAIRED, "the halves of a paired tile are rows of the stored weight"
     schedule = Schedule(
         E=product.E,
         K=product.K,
         N=product.N,
         WGRAD=False,
-        TOP_K=0 if x.slot_of_row is None else product.TOP_K,
-        DENSE_DEPTH=dense_depth,
+        TOP_K=0 if arguments["x"].slot_of_row is None else product.TOP_K,
+        DENSE_DEPTH=order == "nk",
         PAIRED=product.PAIRED,
-        HANDS_OVER=not (stores or tiles.decoder),
-        PIECE=_piece(tiles, arguments[names[0]]) if stores else 0,
+        HANDS_OVER=activates and not tiles.decoder,
+        PIECE=0 if activates else _piece(tiles, arguments[names[0]]),
         TRANSPOSED=False,
         STAGES=tiles.stages,
         RANK=product.RANK,
-        SPLIT=w.gate is not None,
+        SPLIT=arguments["w"].gate is not None,
         TWINS=tiles.twins,
-        PARTIAL=0 if "table" in arguments else arguments.get("ROOM", 1),
         DECODES=tiles.decoder,
+        PARTIAL=0 if "table" in arguments else arguments.get("ROOM", 1),
     )
-    if kernel is block_mm_kernel:
-        return run.launch(kernel, arguments, [Config(_programs(run, tiles), dict(S=schedule))])
-    strides = (None, None) if tiles.decoder else (w.strides[0], w.strides[2 if dense_depth else 1])
-    work = arguments["head"].live if "head" in arguments else arguments["count" if schedule.PARTIAL else "table"]
-    sources = Sources(x.data, x.strides[0], x.slot_of_row, w.data, *strides, work)
-    sources = sources._replace(projected=x.adapter, factor=w.adapter, gate=w.gate)
-    sources = sources._replace(scales=w.scales, row_scales=w.row_scales)
-    coding = Coding._make(getattr(product, name) for name in Coding._fields) if tiles.decoder else None
     given = {name: arguments[name] for name in names}
-    given.update(sources=sources, left_rows=arguments["x_rows"], bias=w.bias)
+    if kernel is not block_mm_kernel:
+        given.update(sources=_sources(arguments, schedule), left_rows=arguments["x_rows"], bias=arguments["w"].bias)
+    coding = Coding._make(getattr(product, name) for name in Coding._fields) if tiles.decoder else None
     run.launch(kernel, given, [Config(_programs(run, tiles), dict(Q=coding, S=schedule))], updates=updates)
 
 

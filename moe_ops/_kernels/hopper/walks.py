@@ -12,7 +12,7 @@ from ..head.operands import counted_rows, depth_splits
 from ..routing.schedule import dealt_tiles, largest_group, place_in_band
 from . import twins
 from .loader import Job, Sources, fill, load_slots, open_adapter, open_operands, open_stack
-from .packed import Packed, fetch, open_bytes
+from .packed import fetch, open_bytes
 from .pipeline import Place, Ring, post, steps_of, unpacked
 
 _ONE_EACH = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))
@@ -46,7 +46,7 @@ def _close(ring: Ring, turn: gl.tensor, count: gl.tensor, S: gl.constexpr) -> No
 
 @gluon.jit
 def load_rows(
-    ring: Ring, sources: Sources, left_rows: gl.tensor, S: gl.constexpr, packed: Packed = None, Q: gl.constexpr = None
+    ring: Ring, sources: Sources, left_rows: gl.tensor, S: gl.constexpr, packed: gl.tuple = None, Q: gl.constexpr = None
 ) -> None:
     """The tiles of a table are dealt out in turn. If their number is odd, the last twin takes one without rows."""
     COL_TILES: gl.constexpr = (S.N + 255) // 256
