@@ -147,7 +147,7 @@ def twins(device):
     with pretending_card(device, sms=2), mock.patch("moe_ops._kernels.hopper.rules._TWIN_ROWS", 0):
         layers(device, 248, 232)
         products(device, 248, 232)
-        x, w, labels = data(device, 2200, 248), data(device, 700, 248), torch.randint(700, (2200,), device=device)
+        x, w, labels = data(device, 2200, 248), data(device, 712, 248), torch.randint(712, (2200,), device=device)
         labels[-300:], labels[0] = -100, 2**32
         moe_ops.linear_cross_entropy(x, w, labels, skip_ignored=True).backward()
 

@@ -220,6 +220,26 @@ def test_more_than_2_to_the_31_elements(kernels):
     kernels.assert_ran(*LAYER)
 
 
+@pytest.mark.parametrize("in_clusters", [True, False])
+def test_twins_are_right_in_clusters_and_without(hopper, in_clusters, monkeypatch):
+    """This width gives every product twins. Triton's own dispatch would launch them without clusters."""
+    from moe_ops._runtime import clusters, launch
+
+    rewritten = []
+
+    def assemble(compiled):
+        if in_clusters:
+            clusters.assemble_for_clusters(compiled)
+        if "hopper" in compiled.name:
+            rewritten.append(compiled.kernel != compiled.asm["cubin"])
+
+    monkeypatch.setattr(launch, "assemble_for_clusters", assemble)
+    arguments = layer_arguments(hopper.maker(), width=2296 if in_clusters else 2288)
+    assert_matches(moe_ops.experts, reference.experts, arguments, tolerance=BF16)
+    hopper.assert_ran(*LAYER)
+    assert set(rewritten) == {in_clusters}
+
+
 def test_an_added_weight_gradient(hopper):
     """Twins take the first tiles, and part for the rest."""
     make = hopper.maker()
