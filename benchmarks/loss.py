@@ -73,7 +73,7 @@ def step(name: str) -> Iterator[Row]:
         peaks["moe_ops, 4T tokens"] = peak_mib(_step(moe_ops.linear_cross_entropy, *_inputs(4 * T, w)))
     grad, rows, weight = randn(T, V), x.detach(), w.detach()
     floor = {"floor": lambda: [(rows @ weight.T).shape, (grad @ weight).shape, (grad.T @ rows).shape]}
-    ms = compare_ms(floor | works, runs=2, rounds=2) | compare_ms(peers, runs=3, rounds=1)
+    ms = compare_ms(floor | works, runs=12, rounds=3) | compare_ms(peers, runs=3, rounds=1)
     for label in ms | peaks:
         yield {
             "table": "Linear cross-entropy, step",

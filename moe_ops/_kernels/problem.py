@@ -60,8 +60,8 @@ class Tiles(NamedTuple):
     waves: int = 1
     # The neighbouring quantised weights that each thread decodes. With 0 it takes pairs, as the tensor cores do.
     run: int = 0
-    # The most that a thread may use, where a few more would cost a resident.
-    registers: int | None = None
+    # Whether a step that reads half a line of each row fetches the next step's half into L2 too.
+    whole_lines: bool = False
     # Of a hand-scheduled kernel: whether its programs work as twins, and whether a warpgroup decodes the weight.
     twins: bool = False
     decoder: bool = False

@@ -135,11 +135,12 @@ def _streaming_tiles(problem: Problem, card: Card, rows: int) -> Tiles:
     """Tiles of two warps, whose products take both operands from registers, and of which many share an SM."""
     packed, long = FORMATS[problem.encoding or ""].packing > 1, problem.depth >= 1024
     if packed and rows > 8:
-        cols, depth, registers = 128, 128, 168
+        cols, depth = 128, 128
     else:
-        cols, depth, registers = 32 if long and not packed else 64, 256 if long else 128, None
+        cols, depth = 32 if long and not packed else 64, 256 if long else 128
     run = 32 if packed and problem.depth > 64 else 0
-    return Tiles(rows, cols, depth, 2, 3 if long or rows > 8 else 4, residents=8, waves=4, run=run, registers=registers)
+    lines = packed and card.capability == 90 and not problem.kind.startswith("few_")
+    return Tiles(rows, cols, depth, 2, 3 if long or rows > 8 else 4, residents=8, waves=4, run=run, whole_lines=lines)
 
 
 def _decoding(problem: Problem, card: Card) -> Choice:

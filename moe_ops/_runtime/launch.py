@@ -12,9 +12,9 @@ import torch
 import triton
 import triton.language as tl
 
-from .clusters import assemble_for_clusters
 from .compat import guarded
 from .devices import interpreting
+from .ptx import reassemble
 from .runner import Config, map_parts
 
 
@@ -96,7 +96,7 @@ def _loaded_binary(launch: Launch) -> Binary | None:
     compiled = launch.kernel.warmup(grid=(1, 1, 1), **launch.keywords(launch.examples.values()))
     if compiled is None:  # the interpreter compiles nothing
         return None
-    assemble_for_clusters(compiled)
+    reassemble(compiled, launch.config.whole_lines)
     # As in Inductor's code, there are no launch hooks and no metadata for them.
     run = compiled.run  # loads it
     binary = Binary(

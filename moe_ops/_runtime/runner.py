@@ -21,12 +21,12 @@ class Config(NamedTuple):
     constants: Mapping[str, Any]
     warps: int = 4
     stages: int = 1
-    # The most that a thread may use. Inductor's templates cannot be told.
-    registers: int | None = None
+    # See `ptx.with_whole_lines`.
+    whole_lines: bool = False
 
     def options(self) -> dict[str, Any]:
         # Triton 3.9 warns unless told whether to fuse multiplications with additions, and 3.10 will not by default.
-        return dict(num_warps=self.warps, num_stages=self.stages, maxnreg=self.registers, enable_fp_fusion=True)
+        return dict(num_warps=self.warps, num_stages=self.stages, enable_fp_fusion=True)
 
 
 class Runner(ABC):

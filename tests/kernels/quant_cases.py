@@ -36,7 +36,7 @@ def product(format, rows):
 _GPT_OSS = dict(inner=2880, rank=16, activation="swiglu_oss")
 QUICK = {
     "quantised product through scratch": functools.partial(product, "nvfp4", 8192),
-    "quantised product": functools.partial(product, "mxfp4", 128),
+    "quantised product": functools.partial(product, "mxfp4", 64),
     "quantised product with a decoder": functools.partial(product, "int4", 4096),
 }
 OTHERS = {

@@ -184,6 +184,7 @@ def main(arguments):
                     f"sm_{capability} {verdict}: {title}: {name_of(launch)}:",
                     f"{launch.config.stages} stages, {binary.metadata.shared} bytes",
                     *(word for word in FEATURES if word in binary.asm["ptx"]),
+                    *["reassembled"] * (binary.kernel != binary.asm["cubin"]),
                     flush=True,
                 )
     return failures

@@ -223,17 +223,17 @@ def test_more_than_2_to_the_31_elements(kernels):
 @pytest.mark.parametrize("in_clusters", [True, False])
 def test_twins_are_right_in_clusters_and_without(hopper, in_clusters, monkeypatch):
     """This width gives every product twins. Triton's own dispatch would launch them without clusters."""
-    from moe_ops._runtime import clusters, launch
+    from moe_ops._runtime import launch, ptx
 
     rewritten = []
 
-    def assemble(compiled):
+    def assemble(compiled, whole_lines):
         if in_clusters:
-            clusters.assemble_for_clusters(compiled)
+            ptx.reassemble(compiled, whole_lines)
         if "hopper" in compiled.name:
             rewritten.append(compiled.kernel != compiled.asm["cubin"])
 
-    monkeypatch.setattr(launch, "assemble_for_clusters", assemble)
+    monkeypatch.setattr(launch, "reassemble", assemble)
     arguments = layer_arguments(hopper.maker(), width=2296 if in_clusters else 2288)
     assert_matches(moe_ops.experts, reference.experts, arguments, tolerance=BF16)
     hopper.assert_ran(*LAYER)

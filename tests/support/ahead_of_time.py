@@ -13,9 +13,9 @@ from triton.runtime.jit import create_function_from_signature
 
 from moe_ops._ops import library
 from moe_ops._runtime import devices
-from moe_ops._runtime.clusters import assemble_for_clusters
 from moe_ops._runtime.devices import Card
 from moe_ops._runtime.plan import Described, Planner
+from moe_ops._runtime.ptx import reassemble
 
 CARDS = {
     80: Card(80, 108, 166912, False),
@@ -46,7 +46,7 @@ def compile_for(card, launch):
     options, signature, constants, attributes = kernel._pack_args(backend, keywords, bound, specialization, options)
     source = (GluonASTSource if kernel.is_gluon() else ASTSource)(kernel, signature, constants, attributes)
     compiled = triton.compile(source, target=target, options=options.__dict__)
-    assemble_for_clusters(compiled)
+    reassemble(compiled, launch.config.whole_lines)
     return compiled
 
 

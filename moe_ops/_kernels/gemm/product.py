@@ -219,7 +219,7 @@ class Multiplication:
                 dict(P=self.constants(tiles, tma_store=tma_store)),
                 tiles.warps,
                 tiles.stages,
-                tiles.registers,
+                tiles.whole_lines,
             )
             for tiles in (choice.tiles, *choice.variants)
         ]

@@ -1,8 +1,8 @@
-"""The rewriting of PTX for clusters of two programs."""
+"""The rewriting of PTX."""
 
 import pytest
 
-from moe_ops._runtime.clusters import MULTICAST, REMOTE, clustered_ptx
+from moe_ops._runtime.ptx import MULTICAST, REMOTE, in_clusters
 
 LOAD = "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
 ARRIVAL = "@%p3 mbarrier.arrive.shared::cta.b64 _, [%r9];"
@@ -11,7 +11,7 @@ ARRIVAL = "@%p3 mbarrier.arrive.shared::cta.b64 _, [%r9];"
 def test_only_the_instruction_after_a_comment_changes():
     load = f"@%p1 {LOAD} [%r1], [%rd1, {{%r2, %r3}}], [%r4];"
     lines = ["", ".reqntid 384", f"{MULTICAST} %rs7", load, load, ARRIVAL, f"{REMOTE} %r5", "bar.sync 2, 128;", ARRIVAL]
-    assert clustered_ptx("\n".join(lines)).splitlines() == [
+    assert in_clusters("\n".join(lines)).splitlines() == [
         "",
         ".explicitcluster",
         ".reqnctapercluster 2, 1, 1",
@@ -25,4 +25,4 @@ def test_only_the_instruction_after_a_comment_changes():
 @pytest.mark.parametrize("rest", ["ret;", f"$L__BB0_2:\n{ARRIVAL}", f"@%p1 bra $L__BB0_2;\n{ARRIVAL}"])
 def test_a_comment_that_has_lost_its_instruction_is_refused(rest):
     with pytest.raises(AssertionError, match="no instruction follows"):
-        clustered_ptx(f"{REMOTE} %r5\n{rest}")
+        in_clusters(f"{REMOTE} %r5\n{rest}")
