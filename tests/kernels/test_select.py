@@ -28,6 +28,7 @@ MXFP4 = dict(encoding="mxfp4", packed_order="nk")
         (dict(fused=True), H100, "grouped_mm", "more work joins its epilogue"),
         (dict(aligned_rows=False), H100, "grouped_mm", "TMA cannot read"),
         (dict(cols=128), H100, "grouped_mm", "256 wide would be wasted"),
+        (dict(kind="wgrad", groups=1, depth=5_000_000), H100, "wgrad", "does not fit"),
         (dict(rank=16), H100, "grouped_mm", "its adapter"),
         (MXFP4 | dict(rows=16384, decodes="nk"), H100, "hopper_product", "decodes the weight"),
         (MXFP4 | dict(rows=1024, decodes="nk"), H100, "grouped_mm", "the main loop decodes"),

@@ -247,7 +247,8 @@ def partial_results(
     crowded = head.cap is not None and "moment" in fields and (exps is not None or "total" in fields)
     stored, narrow = raw if exps is None else exps, crowded or class_weight is not None
     tma_store = stored is not None and head.x.element_size() == 2 and run.tma_reads(stored, widest=4)
-    only_exps = tma_store and raw is None and not fields and head.cap is None and head.labels is not None
+    is_bare = head.cap is None and head.scale is None and head.labels is not None
+    only_exps = is_bare and tma_store and raw is None and not fields
     product, choice, arguments = plan_head(run, "logit_stats", head, narrow, only_exps=only_exps)
     tiles = choice.tiles
     width = vocabulary if stored is None else stored.shape[1]

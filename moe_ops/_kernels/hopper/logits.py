@@ -1,4 +1,4 @@
-"""The summed loss's product, for a head without bias or cap. It writes what `logit_stats_kernel` does there."""
+"""The summed loss's product, for a head without bias, scale or cap. It writes what `logit_stats_kernel` does there."""
 
 from typing import Any, NamedTuple
 
@@ -6,7 +6,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from ..head.logits import Partials, stored_shift
-from ..head.operands import Settings, is_column, power, times, valid_labels
+from ..head.operands import Settings, is_column, power, valid_labels
 from .loader import Sources, open_groups
 from .pipeline import Place
 from .stores import run_storing
@@ -14,7 +14,6 @@ from .stores import run_storing
 
 class Exponentiate(NamedTuple):
     labels: Any
-    scale: Any
     peak: Any
     mass: Any
 
@@ -37,7 +36,7 @@ def _exponentials(
     COL_TILES: gl.constexpr = (S.N + 255) // 256
     rows = _own_rows(total, place, ROW)
     lanes = gl.arange(0, 256, gl.SliceLayout(0, total.type.layout))[None, :]
-    masked, own = times(total, extra.scale), valid_labels(labels, S.N) - place.corner * 256
+    masked, own = total, valid_labels(labels, S.N) - place.corner * 256
     # Most tiles have neither a label nor the edge.
     if (gl.min(own.to(gl.uint32)) < 256) | (place.corner == S.N // 256):
         exists = (lanes < S.N % 256) | (place.corner < S.N // 256)
@@ -61,6 +60,6 @@ def hopper_logit_stats_kernel(
     S: gl.constexpr,
 ) -> None:
     gl.static_assert(L.SPLITS == (S.N + 255) // 256)
-    extra = Exponentiate(head.labels, head.scale, partials.peak, partials.mass)
+    extra = Exponentiate(head.labels, partials.peak, partials.mass)
     target = open_groups(exps, L.WIDTH, L.WIDTH, S.PIECE)
     run_storing(sources, left_rows, None, target, S, None, extra, _load_labels, _exponentials)

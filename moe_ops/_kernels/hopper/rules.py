@@ -40,6 +40,8 @@ def _obstacle(problem: Problem, card: Card) -> str:
     height, width = _tile_sides(problem)
     if width <= 128 or cdiv(width, 256) * 256 > 1.2 * cdiv(width, 128) * 128:
         return "a tile 256 wide would be wasted"
+    if width >= 256 << 16 or (problem.kind == "wgrad" and height // problem.groups >= 128 << 15):
+        return "a tile's place does not fit its 32 bits"
     few_rows = problem.kind != "wgrad" and problem.group_rows <= 32 and not problem.decodes
     if few_rows or cdiv(height, 128) * cdiv(width, 256) < card.sms:
         return "there are too few rows"
@@ -65,7 +67,7 @@ def _has_twins(problem: Problem, card: Card) -> bool:
         if row_tiles == 1 or (row_tiles * cdiv(width, 256)) in range(1, 32, 2):
             return False
     if problem.kind == "down_backward" and problem.depth <= 2048:
-        return False  # the finisher sets the pace, and twins would wait for each other's
+        return False  # the finisher sets the pace, and twins would each wait for the other's
     return card.sms > 1 and problem.group_rows >= _TWIN_ROWS
 
 
@@ -84,14 +86,15 @@ def hand_scheduled(problem: Problem, card: Card) -> Choice | str:
         return ""
     if problem.summing == "blockwise":
         reason = "two warpgroups take turns to multiply and to scale"
-        choice = Choice(
-            "block_mm", Tiles(128, 256, 128, 4, 4, twins=_has_twins(problem, card)), reason, hand_scheduled=True
-        )
+        tiles = Tiles(128, 256, 128, 4, 4, twins=_has_twins(problem, card))
+        choice = Choice("block_mm", tiles, reason, hand_scheduled=True)
         return _obstacle(problem, card) or (choice if problem.other_order == "nk" else "its reduction is not dense")
     if problem.width != 2:
         return ""
-    if problem.encoding and (isinstance(decoding := _with_decoder(problem, card), Choice) or problem.decodes):
-        return decoding
+    if problem.encoding:
+        decoding = _with_decoder(problem, card)
+        if isinstance(decoding, Choice) or problem.decodes:  # otherwise a dense kernel reads the scratch buffer
+            return decoding
     stages, reason = _JOBS[problem.kind]
     tiles = Tiles(128, 256, 64, 4, stages, twins=_has_twins(problem, card))
     choice = Choice(f"hopper_{problem.kind}", tiles, reason, hand_scheduled=True)
