@@ -1,6 +1,6 @@
-"""Decodes tiles of a quantised weight, and multiplies by them. `P` has the fields that `coding_of` returns."""
+"""Decodes tiles of a quantised weight, and multiplies by them. `P` has the fields of a `Coding`."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
@@ -9,7 +9,7 @@ from torch import Tensor
 from ..._formats.encoded import Encoded
 from ..._formats.fp8 import WHOLE
 from ..._runtime.runner import Runner
-from ..._runtime.scoping import device_function
+from ..._runtime.scoping import constants_key, device_function
 from ..common import codes
 from ..common.tiles import HAS_PTX, as_fp32, below, finished
 from .loading import Operands, Right, Tile, load_rows, tile_columns
@@ -18,6 +18,30 @@ from .loading import Operands, Right, Tile, load_rows, tile_columns
 _ENDLESS = 2**30
 # Where a row's scale waits for the sums, the blocks' scales take a format's exponent, but for so much that waits too.
 _LATE = tl.constexpr(8)
+
+
+class Coding(NamedTuple):
+    """How a weight is stored. The strides are constants, which Triton 3.6 could lose in a nested tuple."""
+
+    VALUES: Any
+    FACTORS: Any
+    EXPONENT: int
+    IN: int
+    PER_BYTE: int
+    BLOCK_ROWS: int
+    BLOCK_COLS: int
+    DATA_EXPERT: int
+    DATA_ROW: int
+    DATA_COL: int
+    SCALE_EXPERT: int
+    SCALE_ROW: int
+    SCALE_COL: int
+    FACTOR_EXPERT: int
+    FACTOR_ROW: int
+
+    @property
+    def cache_key(self) -> str:
+        return constants_key(self)
 
 
 @triton.jit
@@ -161,11 +185,11 @@ def _strides(tensor: Tensor | None) -> list[int]:
     return [*(0 if size == 1 else int(step) for size, step in pairs), 0, 0, 0][:3]
 
 
-def coding_of(run: Runner, w: Encoded) -> dict[str, Any]:
+def coding_of(run: Runner, w: Encoded) -> Coding:
     coding, (rows, cols) = w._coding, (_ENDLESS if side == WHOLE else side for side in w._block)
     data = _strides(run.like(w.data.shape, w.data.dtype) if _needs_copy(run, w.data) else w.data)
     scales, factors = map(_strides, _scales_of(w))
-    return dict(
+    return Coding(
         VALUES=device_function(coding.tile_values, codes),
         FACTORS=device_function(coding.tile_factors, codes),
         EXPONENT=coding.tile_exponent,

@@ -14,7 +14,6 @@ from torch import Tensor
 from ..._formats.encoded import Encoded
 from ..._formats.operands import Weight
 from ..._runtime.runner import Config, Runner, block_for, cdiv
-from ..._runtime.scoping import constants_key
 from ..common.tiles import below
 from ..select import window_experts
 from .decoding import coding_of, decode_block, encoded_operand
@@ -36,25 +35,6 @@ class Expansion(NamedTuple):
     ADAPTER: int
     BM: int
     BN: int
-    VALUES: Any
-    FACTORS: Any
-    EXPONENT: int
-    IN: int
-    PER_BYTE: int
-    BLOCK_ROWS: int
-    BLOCK_COLS: int
-    DATA_EXPERT: int
-    DATA_ROW: int
-    DATA_COL: int
-    SCALE_EXPERT: int
-    SCALE_ROW: int
-    SCALE_COL: int
-    FACTOR_EXPERT: int
-    FACTOR_ROW: int
-
-    @property
-    def cache_key(self) -> str:
-        return constants_key(self)
 
 
 @triton.jit
@@ -85,10 +65,10 @@ def _copy_share(source: tl.tensor, target: tl.tensor, piece: tl.tensor, PIECES: 
 
 @triton.jit
 def expand_kernel(
-    w: Right, table: tl.tensor, previous: tl.tensor, listed: tl.tensor, window: Window, P: tl.constexpr
+    w: Right, table: tl.tensor, previous: tl.tensor, listed: tl.tensor, window: Window, P: tl.constexpr, Q: tl.constexpr
 ) -> None:
     """It learns its place from the `previous` window's table, so that one compiled kernel serves every window."""
-    ACROSS: tl.constexpr = (P.IN + P.BN - 1) // P.BN
+    ACROSS: tl.constexpr = (Q.IN + P.BN - 1) // P.BN
     PIECES: tl.constexpr = (P.OUT + P.BM - 1) // P.BM * ACROSS
     if tl.program_id(0) == 0:
         _list_window(table, previous, listed, P.SPAN)
@@ -98,8 +78,8 @@ def expand_kernel(
         rows = (piece // ACROSS * P.BM + tl.arange(0, P.BM))[:, None]
         cols = (piece % ACROSS * P.BN + tl.arange(0, P.BN))[None, :]
         live = below(rows, P.OUT, P.BM)
-        values = decode_block(w, expert, rows, live, piece % ACROSS, P.BN, window.data.dtype.element_ty, True, P)
-        tl.store(window.data + (place * P.OUT + rows) * P.IN + cols, values, live & below(cols, P.IN, P.BN))
+        values = decode_block(w, expert, rows, live, piece % ACROSS, P.BN, window.data.dtype.element_ty, True, Q)
+        tl.store(window.data + (place * P.OUT + rows) * Q.IN + cols, values, live & below(cols, Q.IN, P.BN))
         if w.bias is not None:
             _copy_share(w.bias + expert * P.BIAS, window.bias + place * P.BIAS, piece, PIECES, P.BIAS)
         if w.adapter is not None:
@@ -122,8 +102,8 @@ def windows(
         None if adapter is None else run.empty(factor_shape, dtype),
     )
     across = block_for(cols, 256, 32)
-    constants = Expansion(experts, span, rows, width, width * rank, 8192 // across, across, **coding_of(run, w))
-    config = Config(span * cdiv(rows, constants.BM) * cdiv(cols, across), dict(P=constants))
+    constants = Expansion(experts, span, rows, width, width * rank, 8192 // across, across)
+    config = Config(span * cdiv(rows, constants.BM) * cdiv(cols, across), dict(P=constants, Q=coding_of(run, w)))
     source = encoded_operand(run, w)._replace(bias=bias, adapter=adapter and adapter.b)
     previous = run.zeros((1, 4), torch.int32)
     for _ in range(cdiv(experts, span)):

@@ -74,7 +74,7 @@ class Product(NamedTuple):
     BACK: bool = False
     # The neighbouring weights that each thread decodes, or 0 to take them as the tensor cores deal them.
     RUN: int = 0
-    # The strides of its data, its scales and its rows' factors, which Triton 3.6 could lose in a nested tuple.
+    # The rest of its `Coding`.
     DATA_EXPERT: int = 0
     DATA_ROW: int = 0
     DATA_COL: int = 0

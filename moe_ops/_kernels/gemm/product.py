@@ -178,7 +178,9 @@ class Multiplication:
         x, format, order = self.rows.data, self.weight.format, self._weight_order()
         widens = x.element_size() == 1 and widens_fp8(self.run.card, self.summing)
         coding = (
-            {} if self.encoded is None else dict(coding_of(self.run, self.encoded), BACK=not self.encoded.transposed)
+            {}
+            if self.encoded is None
+            else dict(coding_of(self.run, self.encoded)._asdict(), BACK=not self.encoded.transposed)
         )
         # Making a descriptor would take a short-lived program longer than its loads and stores.
         tma_loads = tma_loads and not coding and tiles.waves == 1

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..._runtime.runner import Config, Runner
+from ..gemm.decoding import Coding
 from ..gemm.loading import Product
 from ..gemm.wgrad import Gradient
 from ..problem import Choice, Tiles
@@ -11,7 +12,6 @@ from .block_mm import block_mm_kernel
 from .epilogues import hopper_down_backward_kernel, hopper_up_projection_kernel
 from .loader import Sources
 from .logits import hopper_logit_stats_kernel
-from .packed import Coding
 from .pipeline import Schedule
 from .stores import hopper_product_kernel, hopper_split_product_kernel, hopper_wgrad_kernel
 
