@@ -144,9 +144,8 @@ def identity_of(launch):
 def variant_of(launch):
     """What decides a kernel's instructions and its shared memory: its tiles, its way of summing, and its dtypes."""
     parts = _parts_of(launch)
-    settings = [
-        part for name, part in parts.items() if name.endswith(("BM", "BN", "BK", "PRECISION", "WIDEN", "DECODE"))
-    ]
+    deciding = ("BM", "BN", "BK", "PRECISION", "WIDEN", "DECODE", "DECODES", "ADDS")
+    settings = [part for name, part in parts.items() if name.endswith(deciding)]
     dtypes = frozenset(part.dtype for part in parts.values() if isinstance(part, Pointer)) - {torch.int32, torch.int64}
     return name_of(launch), launch.config.warps, launch.config.stages, dtypes, *settings
 

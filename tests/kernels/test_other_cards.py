@@ -40,8 +40,9 @@ def check_card(capability, lines):
     assert ("cp.async.bulk.tensor" in products["row recipe"]) == (capability >= 90)
     assert ("wgmma" in products["row recipe"]) == (capability == 90)
     reassembled = {kernel for _, kernel, features in lines if "reassembled" in features}
-    assert reassembled == (
-        {"grouped_mm", *HAND_SCHEDULED} - missing - {"hopper_down_backward"} if capability == 90 else set()
-    )
+    expected = {"grouped_mm", *HAND_SCHEDULED} - {"hopper_down_backward", *missing}
+    assert reassembled == (expected if capability == 90 else set())
+    if "hopper_product" not in missing:
+        assert ["quantised product with a decoder", "hopper_product"] in [line[:2] for line in lines]
     if capability in (89, 120):  # their fp8 product sums in too few bits
         assert "e4m3.e4m3" in products["row recipe"] and "e4m3.e4m3" not in products["promoted"]
