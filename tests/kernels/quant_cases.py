@@ -37,7 +37,7 @@ _GPT_OSS = dict(inner=2880, rank=16, activation="swiglu_oss")
 QUICK = {
     "quantised product through scratch": functools.partial(product, "nvfp4", 8192),
     "quantised product": functools.partial(product, "mxfp4", 64),
-    "quantised product with a decoder": functools.partial(product, "int4", 4096),
+    "quantised product with a decoder": functools.partial(product, "int4", 4608),
 }
 OTHERS = {
     **{f"{format} token": functools.partial(layer, format, 1) for format in FORMATS},
