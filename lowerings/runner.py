@@ -172,7 +172,9 @@ class TemplateRunner(Runner):
         for value in values.values():
             self.node_of(value)
         inputs = {name: value.stored() for name, value in values.items()}
-        if kernel.fn.__module__.startswith(_HAND_SCHEDULED):
+        # Nor can a template's PTX be edited. That is worth a call wherever one could be made, unless it loses a fusion.
+        edited = configs[0].whole_lines and result is None and self.card.tma and not self.card.no_gluon
+        if edited or kernel.fn.__module__.startswith(_HAND_SCHEDULED):
             return _call_externally(kernel, arguments, configs[0], inputs, written)
 
         symbols: list[sympy.Expr] = []

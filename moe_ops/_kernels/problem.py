@@ -26,7 +26,7 @@ class Problem(NamedTuple):
     layout: str | None = None
     # Whether the epilogue reads a vector along the columns.
     vectors: bool = False
-    # Whether Inductor has pointwise work to add to the epilogue, or the result is added to what is there.
+    # Whether the epilogue has work that no hand-scheduled kernel does, such as pointwise ops that Inductor adds.
     fused: bool = False
     # The rank of an adapter whose product joins the reduction, and whether it can be loaded as the weight is.
     rank: int = 0

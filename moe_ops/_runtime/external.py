@@ -63,7 +63,7 @@ def _decode(value: Any, operands: Sequence[Any]) -> Any:
 def describe(kernel: Any, arguments: Mapping[str, Any], config: Config) -> str:
     """`arguments` and the number of programs hold an `Operand` for whatever is known only at run time."""
     named = {name: _encode(value) for name, value in {**arguments, **config.constants}.items()}
-    shape = _encode((config.programs, config.warps, config.stages))
+    shape = _encode((config.programs, config.warps, config.stages, config.whole_lines))
     return json.dumps({"kernel": _path(kernel.fn), "arguments": named, "shape": shape}, separators=(",", ":"))
 
 
@@ -72,8 +72,8 @@ def executor_for(description: str, count: int) -> Executor:
     launch = json.loads(description)
 
     def program(run: Runner, operands: Sequence[Any]) -> None:
-        programs, warps, stages = _decode(launch["shape"], operands)
+        programs, *options = _decode(launch["shape"], operands)
         arguments = {name: _decode(value, operands) for name, value in launch["arguments"].items()}
-        run.launch(_find(launch["kernel"]), arguments, [Config(programs, {}, warps, stages)])
+        run.launch(_find(launch["kernel"]), arguments, [Config(programs, {}, *options)])
 
     return Executor(program, dict.fromkeys(range(count), 0))

@@ -13,6 +13,9 @@ from torch import Tensor
 
 from .devices import Card
 
+# The descriptors of groups wrap around at 2**34 elements, and the hand-scheduled gather keeps a stride in 35 bits.
+_TMA_STRIDE = 2**34
+
 
 class Config(NamedTuple):
     """One way to launch a kernel: the number of programs, and the constants that shape their work."""
@@ -107,6 +110,8 @@ class Runner(ABC):
         if not (self.card.tma and width <= widest and self.aligned(tensor)):
             return False
         *outer, inner = tensor.stride()
+        if any(self.known(stride >= _TMA_STRIDE) for stride in outer):
+            return False
         return self.known(inner == 1) and all(
             self.known(stride * width % 16 == 0) and self.known(stride > 0) for stride in outer
         )

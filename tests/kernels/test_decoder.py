@@ -11,6 +11,7 @@ from ..formats.test_quantized_owners import assert_same, every_code
 from ..support import reference
 from ..support.compare import TOLERANCE, assert_matches
 from ..support.launches import needs_gluon, pretending_card
+from ..support.paths import running_on
 
 pytestmark = [pytest.mark.gpu, needs_gluon()]
 LAYER = ("hopper_up_projection", "hopper_down_backward", "hopper_product")
@@ -59,6 +60,13 @@ def test_compiled_code_calls_them(kernels):
         check_layer(lambda function: torch.compile(function, fullgraph=True), inputs, weights, options)
     kernels.assert_ran(*LAYER)
     assert not kernels.ran("expand")
+
+
+def test_compiled_code_calls_the_kernels_that_fetch_whole_lines():
+    with running_on("compiled") as path, torch.compiler.config.patch(force_disable_caches=True):
+        inputs, weights, options = layer(path.maker(BF16), ("nvfp4", "int4"), 20, sizes=SIZES)
+        check_layer(path, inputs, weights, options)
+    assert {"up_projection", "grouped_mm"} <= set(path.launched)
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 import itertools
 
 import pytest
+import torch
 
 from moe_ops._runtime import devices
 from moe_ops._runtime.devices import Card
@@ -10,6 +11,7 @@ from moe_ops._runtime.devices import Card
 triton = pytest.importorskip("triton")
 from moe_ops._kernels.problem import Problem  # noqa: E402
 from moe_ops._kernels.select import select  # noqa: E402
+from moe_ops._runtime.plan import Described, Planner  # noqa: E402
 
 H100, RTX_3090 = Card(90, 132, 232448, True), Card(86, 82, 101376, False)
 LARGE = Problem("product", 128, 131072, 768, 2048, 2, 2, aligned_rows=True, other_order="nk")
@@ -64,6 +66,12 @@ def test_the_stages_fit_a_small_card(kind):
         choice = select(LARGE._replace(kind=kind, rows=rows, cols=cols, width=width), RTX_3090)
         for tiles in (choice.tiles, *choice.variants):
             assert max(tiles.stages - 1, 1) * (tiles.rows + tiles.cols) * tiles.depth * width <= RTX_3090.shared_memory
+
+
+@pytest.mark.parametrize(("stride", "fits"), [(2**34 - 8, True), (2**34, False), (2**35, False)])
+def test_rows_too_far_apart_for_a_descriptor_take_pointers(stride, fits):
+    rows = Described("x", (2, 64), (stride, 1), torch.bfloat16, True)
+    assert Planner(torch.device("meta"), H100).tma_reads(rows) == fits
 
 
 def test_gluon_needs_a_checked_release_and_can_be_turned_off(monkeypatch):

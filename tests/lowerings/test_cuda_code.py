@@ -68,9 +68,15 @@ def describe_all():
     blocks += [tensor(*shape, dtype=torch.float32) for shape in ((T, H // 128), (8, H // 128, 2 * I // 128))]
     blocks.append(tensor(8, dtype=torch.int32))
 
+    def packed(x, data, scale, offsets):
+        return (moe_ops.grouped_mm(x, moe_ops.QuantizedWeight("mxfp4", data, scale).mT, offsets),)
+
+    codes = [tensor(E, I, H // each, dtype=torch.uint8) for each in (2, 32)]
     found = {name: describe(product(epilogue), *operands) for name, epilogue in EPILOGUES.items()}
     found |= {"layer": describe(step, *routed), "blocks": describe(scaled, *blocks)}
     found["unbacked"] = describe(product(EPILOGUES["none"]), *operands, unbacked=[T])
+    few_rows = fake_cuda.wrapper_code(packed, tensor(4 * E, H), *codes, tensor(E, dtype=torch.int32))
+    found["hinted"] = {"launches": explain._launches(few_rows), "ops": op_calls_in(few_rows), "compiled": []}
     devices.card_of.cache_clear()
     with mock.patch.dict(os.environ, MOE_OPS_DISABLE_GLUON="1"):
         found |= {"layer, no Gluon": describe(step, *routed), "blocks, no Gluon": describe(scaled, *blocks)}
@@ -107,7 +113,9 @@ def test_generated_code(described):
         assert set(launches["layer"]) == HAND_SCHEDULED_LAYER | others
         assert len(launches["layer"]) == 12
         assert (launches["none"], launches["blocks"]) == (["schedule", "hopper_product"], ["schedule", "block_mm"])
-    for name, graph in described.items():
+        assert (launches["hinted"], described["hinted"]["ops"]) == (["schedule", "grouped_mm"], ["_launch"])
+    for name in described.keys() - {"hinted"}:
+        graph = described[name]
         calls = sum(each in HAND_SCHEDULED for each in launches[name])
         assert graph["ops"] == ["_launch"] * calls, name
         assert graph["compiled"] or calls, name

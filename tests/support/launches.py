@@ -20,6 +20,8 @@ class Launch(NamedTuple):
     arguments: dict
     # Only the interpreter receives tensors.
     tensors: dict
+    # Whether its PTX gets a cache hint, for which compiled code calls it.
+    hinted: bool
 
 
 @contextlib.contextmanager
@@ -36,7 +38,7 @@ def watching_launches(notice):
             map_parts(given.setdefault, name, argument)
         others = {name: value for name, value in planned.items() if not isinstance(value, launch.Pointer)}
         tensors = {name: value for name, value in given.items() if isinstance(value, torch.Tensor)}
-        notice(Launch(self.kernel.fn.__name__.removesuffix("_kernel"), others, tensors))
+        notice(Launch(self.kernel.fn.__name__.removesuffix("_kernel"), others, tensors, self.config.whole_lines))
         call(self, programs, stream, *arguments)
 
     with mock.patch.object(launch.Launch, "__call__", watched):

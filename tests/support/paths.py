@@ -33,6 +33,7 @@ class Path:
     graphs: list = field(default_factory=list)
     # Inner ops that have a program, and ran their plain version.
     fell_back: set = field(default_factory=set)
+    _hinted: set = field(default_factory=set)
     _allowed: set = field(default_factory=set)
     _needs_a_kernel: bool = True
 
@@ -58,7 +59,7 @@ class Path:
             assert not seen and not self.templates(), "kernels ran on the plain path"
             return
         if self.name == "compiled":
-            outside = seen - LOOP_KERNELS - HAND_SCHEDULED
+            outside = seen - LOOP_KERNELS - HAND_SCHEDULED - self._hinted
             assert not outside, f"{outside} ran outside the compiled code"
             seen |= self.templates()
         missing = [job for job in jobs if not kernels_for(job) & seen]
@@ -100,6 +101,10 @@ def _recording(path):
         _open[-1].allow_no_kernel()  # it launches from C++, unseen
         return call_package(package, *arguments, **keywords)
 
+    def note_launch(launch):
+        _open[-1].launched.append(launch.name)
+        _open[-1]._hinted.update([launch.name] * launch.hinted)
+
     def note_plain(op, device):
         if device.type == _open[-1].device:
             _open[-1].fell_back.add(op)
@@ -110,7 +115,7 @@ def _recording(path):
             stack.enter_context(mock.patch.object(AOTICompiledModel, "__call__", note_package))
             stack.enter_context(launches.watching_plain_versions(note_plain))
             if HAS_TRITON:
-                stack.enter_context(launches.watching_launches(lambda launch: _open[-1].launched.append(launch.name)))
+                stack.enter_context(launches.watching_launches(note_launch))
         _open.append(path)
         stack.callback(_open.pop)
         yield

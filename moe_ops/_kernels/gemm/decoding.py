@@ -1,4 +1,4 @@
-"""Decodes tiles of a quantised weight, and multiplies by them. `P` has the fields of a `Coding`."""
+"""Decodes tiles of a quantised weight, and multiplies by them. `P` is a `Product`, and `Q` a `Coding`."""
 
 from typing import Any, NamedTuple
 
@@ -45,8 +45,8 @@ class Coding(NamedTuple):
 
 
 @triton.jit
-def _row_factors(w: Right, expert: tl.tensor, rows: tl.tensor, live: tl.tensor, P: tl.constexpr) -> tl.tensor:
-    pointers = w.row_scales + expert * P.FACTOR_EXPERT + rows.to(tl.int64) * P.FACTOR_ROW
+def _row_factors(w: Right, expert: tl.tensor, rows: tl.tensor, live: tl.tensor, Q: tl.constexpr) -> tl.tensor:
+    pointers = w.row_scales + expert * Q.FACTOR_EXPERT + rows.to(tl.int64) * Q.FACTOR_ROW
     return tl.load(pointers, live, other=0.0).to(tl.float32)
 
 
@@ -75,40 +75,40 @@ def decode_block(
     COLS: tl.constexpr,
     DTYPE: tl.constexpr,
     BY_ROWS: tl.constexpr,
-    P: tl.constexpr,
+    Q: tl.constexpr,
 ) -> tl.tensor:
     """The `start`-th run of `COLS` weights in the stored `rows`, which lack their rows' scales unless `BY_ROWS`.
 
     Rows that are not `live` are zeros. Columns past the end hold what the code 0 means.
     """
-    BYTES: tl.constexpr = COLS // P.PER_BYTE
+    BYTES: tl.constexpr = COLS // Q.PER_BYTE
     places = (start * BYTES + tl.arange(0, BYTES))[None, :]
-    data = w.data + expert * P.DATA_EXPERT
+    data = w.data + expert * Q.DATA_EXPERT
     if w.data.dtype.element_ty == tl.int32:
-        pointers = data.to(tl.pointer_type(tl.uint8)) + rows.to(tl.int64) * P.DATA_ROW * 4 + places
+        pointers = data.to(tl.pointer_type(tl.uint8)) + rows.to(tl.int64) * Q.DATA_ROW * 4 + places
     else:
-        pointers = data + rows.to(tl.int64) * P.DATA_ROW + places.to(tl.int64) * P.DATA_COL
-    values = P.VALUES(tl.load(pointers, live & below(places, P.IN // P.PER_BYTE, BYTES), other=0.0))
+        pointers = data + rows.to(tl.int64) * Q.DATA_ROW + places.to(tl.int64) * Q.DATA_COL
+    values = Q.VALUES(tl.load(pointers, live & below(places, Q.IN // Q.PER_BYTE, BYTES), other=0.0))
     if BY_ROWS or w.row_scales is None:
-        values = raised(values, P.EXPONENT)
+        values = raised(values, Q.EXPONENT)
     if w.scales is not None:
-        RUN: tl.constexpr = P.BLOCK_COLS if P.BLOCK_COLS < COLS else COLS
+        RUN: tl.constexpr = Q.BLOCK_COLS if Q.BLOCK_COLS < COLS else COLS
         COUNT: tl.constexpr = COLS // RUN
-        blocks = (start * COUNT // (P.BLOCK_COLS // RUN) + tl.arange(0, COUNT))[None, :]
-        scales = w.scales + expert * P.SCALE_EXPERT + (rows // P.BLOCK_ROWS).to(tl.int64) * P.SCALE_ROW
-        inside = live & below(blocks, (P.IN + P.BLOCK_COLS - 1) // P.BLOCK_COLS, COUNT)
-        factors = P.FACTORS(tl.load(scales + blocks.to(tl.int64) * P.SCALE_COL, inside, other=0.0))
+        blocks = (start * COUNT // (Q.BLOCK_COLS // RUN) + tl.arange(0, COUNT))[None, :]
+        scales = w.scales + expert * Q.SCALE_EXPERT + (rows // Q.BLOCK_ROWS).to(tl.int64) * Q.SCALE_ROW
+        inside = live & below(blocks, (Q.IN + Q.BLOCK_COLS - 1) // Q.BLOCK_COLS, COUNT)
+        factors = Q.FACTORS(tl.load(scales + blocks.to(tl.int64) * Q.SCALE_COL, inside, other=0.0))
         if BY_ROWS and w.row_scales is not None:
-            factors = factors.to(tl.float32) * _row_factors(w, expert, rows, live, P)
-        elif w.row_scales is not None and P.EXPONENT:
-            factors = raised(factors, P.EXPONENT - _LATE)
+            factors = factors.to(tl.float32) * _row_factors(w, expert, rows, live, Q)
+        elif w.row_scales is not None and Q.EXPONENT:
+            factors = raised(factors, Q.EXPONENT - _LATE)
             if HAS_PTX:  # keeps LLVM from pairing the values anew
                 values = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [values], tl.bfloat16, True, 2)
         values, factors = for_product(values, factors, DTYPE)
         spread = tl.broadcast_to(factors[:, :, None], (rows.shape[0], COUNT, RUN))
         values = values * tl.reshape(spread, (rows.shape[0], COLS))
     elif BY_ROWS:
-        values = as_fp32(values) * _row_factors(w, expert, rows, live, P)
+        values = as_fp32(values) * _row_factors(w, expert, rows, live, Q)
     if values.dtype != DTYPE:
         values = values.to(tl.float32).to(DTYPE)
     return values
@@ -141,12 +141,13 @@ def multiply_decoding(operands: Operands, tile: Tile, P: tl.constexpr) -> tl.ten
     """A tile of `x @ w`."""
     DTYPE: tl.constexpr = operands.x.data.dtype.element_ty
     STEPS: tl.constexpr = (P.K + P.BK - 1) // P.BK
+    Q: tl.constexpr = P.CODING
     expert = tl.cast(tile.expert, tl.int64)
     if P.BACK:
         total = tl.zeros((P.BM, P.BN), P.SUM)
         for step in range(STEPS):
             rows = (step * P.BK + tl.arange(0, P.BK))[:, None]
-            right = decode_block(operands.w, expert, rows, below(rows, P.K, P.BK), tile.col, P.BN, DTYPE, True, P)
+            right = decode_block(operands.w, expert, rows, below(rows, P.K, P.BK), tile.col, P.BN, DTYPE, True, Q)
             left = load_rows(operands, tile, step * P.BK, P)
             total = tl.dot(left, right, total, input_precision=P.PRECISION, out_dtype=P.SUM)
         return total
@@ -156,16 +157,15 @@ def multiply_decoding(operands: Operands, tile: Tile, P: tl.constexpr) -> tl.ten
         rows, live = tl.reshape(cols, (P.BN,))[:, None], tl.reshape(inside, (P.BN,))[:, None]
         total = tl.zeros((P.BN, P.BM), P.SUM)
         for step in range(STEPS):
-            left = decode_block(operands.w, expert, rows, live, step, P.BK, DTYPE, False, P)
+            left = decode_block(operands.w, expert, rows, live, step, P.BK, DTYPE, False, Q)
             if P.RUN:
                 left, right = _dealt(left, P), _dealt_rows(operands, tile, step * P.BK, P)
             else:
                 right = load_rows(operands, tile, step * P.BK, P)
             total = finished(tl.dot(left, tl.trans(right), total, input_precision=P.PRECISION, out_dtype=P.SUM))
         if operands.w.row_scales is not None:
-            total = raised(total, _LATE if P.EXPONENT else 0) * _row_factors(operands.w, expert, rows, live, P).to(
-                P.SUM
-            )
+            total = raised(total, _LATE if Q.EXPONENT else 0)
+            total *= _row_factors(operands.w, expert, rows, live, Q).to(P.SUM)
         return tl.trans(total)
 
 

@@ -63,26 +63,11 @@ class Product(NamedTuple):
     RANK: int = 0
     JOINED: bool = False
     ADAPTER_ORDER: str = "nk"  # or "kn"
-    # A quantised weight's device functions and sizes, and whether the reduction runs along its `out`.
-    VALUES: Any = None
-    FACTORS: Any = None
-    EXPONENT: int = 0
-    IN: int = 0
-    PER_BYTE: int = 0
-    BLOCK_ROWS: int = 0
-    BLOCK_COLS: int = 0
+    # A quantised weight's `Coding`, and whether the reduction runs along its `out`.
+    CODING: Any = None
     BACK: bool = False
     # The neighbouring weights that each thread decodes, or 0 to take them as the tensor cores deal them.
     RUN: int = 0
-    # The rest of its `Coding`.
-    DATA_EXPERT: int = 0
-    DATA_ROW: int = 0
-    DATA_COL: int = 0
-    SCALE_EXPERT: int = 0
-    SCALE_ROW: int = 0
-    SCALE_COL: int = 0
-    FACTOR_EXPERT: int = 0
-    FACTOR_ROW: int = 0
 
     @property
     def cache_key(self) -> str:

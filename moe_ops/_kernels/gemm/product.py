@@ -35,7 +35,7 @@ def multiply(operands: Operands, tile: Tile, P: tl.constexpr) -> tl.tensor:
     """A tile of `x @ w + bias`, with the format's scales and the adapter's product."""
     STEPS: tl.constexpr = (P.K + P.BK - 1) // P.BK + ((P.RANK + P.BK - 1) // P.BK if P.JOINED else 0)
     total = tl.zeros((P.BM, P.BN), P.SUM)
-    if P.VALUES is not None:
+    if P.CODING is not None:
         if STEPS > 0:
             total = multiply_decoding(operands, tile, P)
     elif STEPS > 0:
@@ -177,13 +177,8 @@ class Multiplication:
     def constants(self, tiles: Tiles, *, tma_store: bool = False, tma_loads: bool = True) -> Product:
         x, format, order = self.rows.data, self.weight.format, self._weight_order()
         widens = x.element_size() == 1 and widens_fp8(self.run.card, self.summing)
-        coding = (
-            {}
-            if self.encoded is None
-            else dict(coding_of(self.run, self.encoded)._asdict(), BACK=not self.encoded.transposed)
-        )
         # Making a descriptor would take a short-lived program longer than its loads and stores.
-        tma_loads = tma_loads and not coding and tiles.waves == 1
+        tma_loads = tma_loads and self.encoded is None and tiles.waves == 1
         reads_weights = tma_loads and (order == "nk" or (order == "kn" and not self.paired))
         reads_weights &= self.weight.gate is None  # a tile is one load, which no descriptor spreads over two tensors
         joined = reads_weights and self._joins(order)
@@ -209,8 +204,9 @@ class Multiplication:
             RANK=self.rank,
             JOINED=joined,
             ADAPTER_ORDER=self._adapter_order(),
+            CODING=None if self.encoded is None else coding_of(self.run, self.encoded),
+            BACK=self.encoded is not None and not self.encoded.transposed,
             RUN=tiles.run,
-            **coding,
         )
 
     def configs(self, choice: Choice, *, tma_store: bool = False) -> list[Config]:

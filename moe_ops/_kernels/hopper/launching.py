@@ -1,10 +1,9 @@
 """Launches the hand-scheduled kernels, on the arguments of the Triton kernels that they stand in for."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 from ..._runtime.runner import Config, Runner
-from ..gemm.decoding import Coding
 from ..gemm.loading import Product
 from ..gemm.wgrad import Gradient
 from ..problem import Choice, Tiles
@@ -15,15 +14,29 @@ from .logits import hopper_logit_stats_kernel
 from .pipeline import Schedule
 from .stores import hopper_product_kernel, hopper_split_product_kernel, hopper_wgrad_kernel
 
-_ACTIVATING = "num_slots", "clamp", "A"
-# Each kernel, and the arguments that it takes as they are. Unless it has an activation, it stores into the first.
+
+class _Kernel(NamedTuple):
+    function: Any
+    # The argument that its multipliers store into, or `None` if it applies an activation.
+    target: str | None
+    # The other arguments that it takes as they are.
+    others: tuple[str, ...]
+    # Its `Sources.work` among the arguments, and its `Schedule.PARTIAL`.
+    walk: Callable[[dict[str, Any]], tuple[Any, int]] = lambda given: (given["table"], 0)
+
+
+_ACTIVATING = "hidden", "weights", "out", "num_slots", "clamp", "A"
 _PRODUCTS = {
-    "block_mm": (block_mm_kernel, ("out", "x", "w", "table", "x_rows", "num_rows")),
-    "hopper_product": (hopper_product_kernel, ("out", "num_rows")),
-    "hopper_split_product": (hopper_split_product_kernel, ("parts",)),
-    "hopper_logit_stats": (hopper_logit_stats_kernel, ("exps", "head", "partials", "L")),
-    "hopper_up_projection": (hopper_up_projection_kernel, ("weights", "hidden", "out", "num_rows", *_ACTIVATING)),
-    "hopper_down_backward": (hopper_down_backward_kernel, ("hidden", "weights", "out", *_ACTIVATING)),
+    "block_mm": _Kernel(block_mm_kernel, "out", ("x", "w", "table", "x_rows", "num_rows")),
+    "hopper_product": _Kernel(hopper_product_kernel, "out", ("num_rows",)),
+    "hopper_split_product": _Kernel(
+        hopper_split_product_kernel, "parts", (), lambda given: (given["count"], given["ROOM"])
+    ),
+    "hopper_logit_stats": _Kernel(
+        hopper_logit_stats_kernel, "exps", ("head", "partials", "L"), lambda given: (given["head"].live, 1)
+    ),
+    "hopper_up_projection": _Kernel(hopper_up_projection_kernel, None, ("num_rows", *_ACTIVATING)),
+    "hopper_down_backward": _Kernel(hopper_down_backward_kernel, None, _ACTIVATING),
 }
 
 
@@ -36,7 +49,7 @@ def _programs(run: Runner, tiles: Tiles) -> int:
     return run.card.sms // 2 * 2 if tiles.twins else run.card.sms
 
 
-def _sources(arguments: dict[str, Any], schedule: Schedule) -> Sources:
+def _sources(arguments: dict[str, Any], work: Any, schedule: Schedule) -> Sources:
     x, w = arguments["x"], arguments["w"]
     return Sources(
         left=x.data,
@@ -45,7 +58,7 @@ def _sources(arguments: dict[str, Any], schedule: Schedule) -> Sources:
         right=w.data,
         expert_stride=None if schedule.DECODES else w.strides[0],
         right_stride=None if schedule.DECODES else w.strides[2 if schedule.DENSE_DEPTH else 1],
-        work=arguments["head"].live if "head" in arguments else arguments["count" if schedule.PARTIAL else "table"],
+        work=work,
         projected=x.adapter,
         factor=w.adapter,
         gate=w.gate,
@@ -58,8 +71,8 @@ def launch_product(
     run: Runner, choice: Choice, arguments: dict[str, Any], product: Product, order: str | None, updates: Sequence[str]
 ) -> None:
     """`order` is the weight's. `product.W_LOAD` does not tell it where the Triton kernel would use pointers."""
-    (kernel, names), tiles = _PRODUCTS[choice.kernel], choice.tiles
-    activates = "A" in names
+    (kernel, target, others, walk), tiles = _PRODUCTS[choice.kernel], choice.tiles
+    work, room = walk(arguments)
     assert order == "nk" or not product.PAIRED, "the halves of a paired tile are rows of the stored weight"
     schedule = Schedule(
         E=product.E,
@@ -69,21 +82,21 @@ def launch_product(
         TOP_K=0 if arguments["x"].slot_of_row is None else product.TOP_K,
         DENSE_DEPTH=order == "nk",
         PAIRED=product.PAIRED,
-        HANDS_OVER=activates and not tiles.decoder,
-        PIECE=0 if activates else _piece(tiles, arguments[names[0]]),
+        HANDS_OVER=target is None and not tiles.decoder,
+        PIECE=0 if target is None else _piece(tiles, arguments[target]),
         TRANSPOSED=False,
         STAGES=tiles.stages,
         RANK=product.RANK,
         SPLIT=arguments["w"].gate is not None,
         TWINS=tiles.twins,
         DECODES=tiles.decoder,
-        PARTIAL=0 if "table" in arguments else arguments.get("ROOM", 1),
+        PARTIAL=room,
     )
-    given = {name: arguments[name] for name in names}
+    given = {name: arguments[name] for name in (target, *others) if name is not None}
     if kernel is not block_mm_kernel:
-        given.update(sources=_sources(arguments, schedule), left_rows=arguments["x_rows"], bias=arguments["w"].bias)
-    coding = Coding._make(getattr(product, name) for name in Coding._fields) if tiles.decoder else None
-    run.launch(kernel, given, [Config(_programs(run, tiles), dict(Q=coding, S=schedule))], updates=updates)
+        sources = _sources(arguments, work, schedule)
+        given.update(sources=sources, left_rows=arguments["x_rows"], bias=arguments["w"].bias)
+    run.launch(kernel, given, [Config(_programs(run, tiles), dict(Q=product.CODING, S=schedule))], updates=updates)
 
 
 def launch_wgrad(run: Runner, choice: Choice, arguments: dict[str, Any], gradient: Gradient) -> None:

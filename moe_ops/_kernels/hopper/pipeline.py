@@ -49,15 +49,14 @@ class Schedule(NamedTuple):
     DECODES: bool = False
     # Whether the sums are added to what the result holds.
     ADDS: bool = False
-    # If each tile takes only a part of the reduction, the row tiles that the parts have room for. A tile's place then
-    # has its number of steps for an expert.
+    # If each tile takes only a part of the reduction, the row tiles that the parts have room for.
     PARTIAL: int = 0
 
 
 class Place(NamedTuple):
     """A tile. An expert of -1 ends the list."""
 
-    expert: Any
+    expert: Any  # or with `Schedule.PARTIAL`, the number of steps
     first: Any  # the tile's first row, or for a weight gradient the group's
     end: Any  # of the group
     corner: Any  # the column tile, plus 2**16 times a weight gradient's row tile
