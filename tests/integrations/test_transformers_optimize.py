@@ -65,7 +65,17 @@ def test_a_family_trains_as_stock(plain, family):
     assert "moe_top_k" in ran and ("aten::rms_norm" in ran) == (family not in STOCK_PARTS)
 
 
+COHERE2 = {"num_experts": 4, "mlp_layer_types": ["sparse"], "expert_selection_fn": "sigmoid"}
+LAGUNA = {"num_experts": 4, "mlp_layer_types": ["sparse"], "shared_expert_intermediate_size": 8}
+LFM2 = {"num_experts": 4, "num_dense_layers": 0, "layer_types": ["full_attention"], "routed_scaling_factor": 2.0}
 ROUTERS = {
+    "afmoe": {"num_experts": 4, "num_dense_layers": 0, "route_scale": 2.0},
+    "cohere2_moe": COHERE2,
+    "cohere2_moe, softmax": COHERE2 | {"expert_selection_fn": "softmax"},
+    "laguna": LAGUNA,
+    "laguna, capped": LAGUNA | {"moe_router_logit_softcapping": 1.5},
+    "lfm2_moe": LFM2,
+    "lfm2_moe, unbiased": LFM2 | {"use_expert_bias": False, "norm_topk_prob": False},
     "deepseek_v2": {"n_routed_experts": 4, "first_k_dense_replace": 0, "routed_scaling_factor": 2.0},
     "ernie4_5_moe": {"moe_num_experts": 4, "moe_k": 2, "moe_layer_start_index": 0},
     "hunyuan_v1_moe": {"num_experts": 4, "moe_topk": 2, "head_dim": 16},
@@ -77,15 +87,17 @@ ROUTERS = {
 
 @pytest.mark.parametrize("family", ROUTERS)
 def test_further_routers(plain, family):
-    config = transformers.AutoConfig.for_model(family, **COMMON | {"moe_intermediate_size": 8} | ROUTERS[family])
+    settings = COMMON | {"moe_intermediate_size": 8} | ROUTERS[family]
+    config = transformers.AutoConfig.for_model(family.partition(",")[0], **settings)
     model = transformers.AutoModel.from_config(config, experts_implementation="eager")
-    block = model.layers[0].mlp
+    block = next(module for module in model.modules() if hasattr(module, "experts"))
+    router = "router" if family == "afmoe" else "gate"
     for name, tensor in block.state_dict().items():
         tensor.normal_(std=0.1 if name.endswith("bias") else 0.3)
     stock, x = copy.deepcopy(block), torch.randn(2, 9, 32, requires_grad=True)
     assert "router" not in left_stock(optimize(model))
     ours, theirs = (
-        (y := each(x), *torch.autograd.grad(y.square().sum(), (x, next(each.gate.parameters()))))
+        (y := each(x), *torch.autograd.grad(y.square().sum(), (x, next(getattr(each, router).parameters()))))
         for each in (block, stock)
     )
     for actual, expected in zip(ours, theirs, strict=True):

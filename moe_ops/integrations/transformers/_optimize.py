@@ -17,7 +17,7 @@ from ._head import receivers
 from ._loss import fuse_loss, unfuse_loss
 from ._norms import swap_norm
 from ._peft import runs_on_ours
-from ._routers import swap_router
+from ._router_trials import swap_router
 from ._swap import check_forward, check_unquantised, unswap, unwrapped
 from ._weights import quantized_weights, uses_interface
 

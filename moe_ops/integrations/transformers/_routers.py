@@ -1,21 +1,14 @@
 """transformers' routers on `top_k`. Each keeps its own product, and so the rounding of its logits."""
 
-import functools
-import inspect
-import itertools
-from collections.abc import Callable
-from types import SimpleNamespace
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 from transformers.activations import ACT2FN
 
 from ..._ops.top_k import top_k_as
 from ..._plain.top_k import Rule
-from ._calls import NotUnderstood
-from ._swap import check_stock, swap
 
 Routed = tuple[Tensor, ...]
 _SQRT_SOFTPLUS = type(ACT2FN["sqrtsoftplus"]) if "sqrtsoftplus" in ACT2FN else None
@@ -134,96 +127,43 @@ def _like_gemma4(router: Any, hidden_states: Tensor) -> Routed:
     return logits.softmax(-1, dtype=torch.float32), probs * router.per_expert_scale[ids], ids
 
 
+def _like_afmoe(router: Any, hidden_states: Tensor, expert_bias: Tensor) -> Routed:
+    logits = router.gate(hidden_states.flatten(0, 1)).float()
+    rule = Rule(router.top_k, "sigmoid", True, float(router.route_scale))
+    ids, probs = top_k_as(logits, rule, torch.float32, expert_bias)
+    return logits, probs, ids
+
+
+def _like_cohere2(router: Any, hidden_states: Tensor) -> Routed:
+    score = router.expert_selection_fn
+    if score not in ("softmax", "sigmoid"):
+        return type(router).forward(router, hidden_states)
+    logits = F.linear(hidden_states, router.weight)
+    rule = Rule(router.top_k, score, score == "softmax" or bool(router.norm_topk_prob), 1.0)
+    ids, probs = top_k_as(logits, rule, hidden_states.dtype)
+    return logits, probs, ids
+
+
+def _like_laguna(router: Any, hidden_states: Tensor) -> Routed:
+    logits = F.linear(hidden_states.reshape(-1, router.hidden_dim), router.weight).float()
+    if (cap := router.router_logit_softcapping) > 0:
+        logits = torch.tanh(logits / cap) * cap
+    rule = Rule(router.top_k, "sigmoid", True, 1.0)
+    ids, probs = top_k_as(logits, rule, hidden_states.dtype, router.e_score_correction_bias)
+    return logits, probs, ids
+
+
+def _like_lfm2(router: Any, hidden_states: Tensor, expert_bias: Tensor | None = None) -> Routed:
+    """Its sum has a term that small scores would show."""
+    logits, bias = F.linear(hidden_states, router.weight), expert_bias if router.use_expert_bias else None
+    ids, probs = top_k_as(logits, Rule(router.top_k, "sigmoid", False, 1.0), logits.dtype, bias)
+    if router.norm_topk_prob:
+        probs = probs / (probs.sum(1, keepdim=True) + 1e-6)
+    return logits, probs * router.routed_scaling_factor, ids
+
+
 def _like_llama4(router: Any, hidden_states: Tensor) -> Routed:
     """It returns a score for every expert, which is 0 for those that are not chosen."""
     logits = F.linear(hidden_states, router.weight, router.bias)
     ids, probs = top_k_as(logits, Rule(router.top_k, "sigmoid", False, 1.0), logits.dtype)
     return torch.zeros_like(logits).scatter(1, ids, probs), logits
-
-
-def _linear(router: Any) -> Any:
-    linear = functools.partial(F.linear, weight=router.weight)
-    vars(linear).update(weight=router.weight)
-    return linear
-
-
-# Each forward, and the attributes that it reads beyond the usual ones.
-_FORWARDS: dict[Callable[..., Routed], Callable[[Any], dict[str, Any]]] = {
-    **dict.fromkeys((
-        _like_qwen3, _like_qwen3_5, _like_mixtral, _like_granite, _like_early_granite, _like_gpt_oss, _like_deepseek_v3,
-        _like_minimax_m3, _like_deepseek_v4, _like_mistral4, _like_minimax_m2, _like_llama4,
-    ), lambda router: {}),
-    _like_deepseek_v2: lambda router: dict(topk_method="greedy"),
-    _like_hy_v3: lambda router: dict(router_scaling_factor=2.5),
-    _like_hunyuan: lambda router: dict(wg=_linear(router)),
-    _like_ernie: lambda router: dict(moe_statics=router.e_score_correction_bias.add, norm_min=0.6),
-    _like_gemma4: lambda router: dict(
-        norm=torch.asinh, scale=router.weight[0], scalar_root_size=1.5, proj=_linear(router),
-        config=SimpleNamespace(top_k_experts=3), per_expert_scale=router.bias,
-    ),
-}  # fmt: skip
-
-
-def _stand_in(kind: Any, ours: Callable[..., Routed], dtype: torch.dtype, renormalize: bool) -> tuple[Any, Tensor]:
-    """A router with the usual attributes and those of `ours`, so that a forward with further options fails on it."""
-    random = functools.partial(torch.randn, generator=torch.Generator().manual_seed(0), dtype=torch.float32)
-    # The forward of an `nn.Linear` calls `super()`, which needs an instance.
-    router = object.__new__(kind) if issubclass(kind, nn.Linear) else SimpleNamespace()
-    vars(router).update(
-        weight=(random(16, 8) / 2).to(dtype), bias=random(16).to(dtype), e_score_correction_bias=random(16) / 8,
-        hidden_dim=8, num_experts=16, top_k=3, norm_topk_prob=renormalize, routed_scaling_factor=2.5, num_group=4,
-        topk_group=2, score_fn=_SQRT_SOFTPLUS and _SQRT_SOFTPLUS(),
-    )  # fmt: skip
-    vars(router).update(_FORWARDS[ours](router))
-    return router, (random(24, 8) * torch.linspace(0.5, 3, 24, dtype=torch.float32).unsqueeze(1)).to(dtype)
-
-
-def _dense(routed: Routed) -> Routed:
-    """Each expert's probability, and the logits. Some routers leave a token's choices in no particular order."""
-    if len(routed) == 2:
-        return routed
-    logits, probs, ids = routed if routed[0].is_floating_point() else routed[::-1]
-    return probs.new_zeros(logits.shape).scatter(1, ids, probs), logits
-
-
-def _agree(ours: Routed, theirs: Routed, values: bool) -> bool:
-    if [(each.shape, each.dtype) for each in ours] != [(each.shape, each.dtype) for each in theirs]:
-        return False
-    (probs, logits), (their_probs, their_logits) = _dense(ours), _dense(theirs)
-    return torch.equal(logits, their_logits) and (not values or torch.allclose(probs, their_probs, rtol=1e-4, atol=0))
-
-
-def _reproduces(kind: Any, ours: Callable[..., Routed], theirs: Callable[..., Routed]) -> bool:
-    """In bf16 the dtypes and the logits must be the same, and in fp32 the choices and probabilities too."""
-    names = list(inspect.signature(ours).parameters)[1:]
-    if names != list(inspect.signature(theirs).parameters)[1:]:
-        return False
-    for dtype, renormalize in itertools.product((torch.float32, torch.bfloat16), (False, True)):
-        router, tokens = _stand_in(kind, ours, dtype, renormalize)
-        arguments = router, tokens, *(getattr(router, name) for name in names[1:])
-        try:
-            expected = theirs(*arguments)
-            are_tensors = isinstance(expected, tuple) and all(isinstance(each, Tensor) for each in expected)
-        except Exception:
-            return False
-        if not are_tensors or not _agree(ours(*arguments), expected, values=dtype == torch.float32):
-            return False
-    return True
-
-
-@functools.cache
-def _forward_for(kind: Any, theirs: Callable[..., Routed]) -> Callable[..., Routed] | None:
-    with torch.no_grad(), torch.device("cpu"), torch.autocast("cpu", enabled=False):
-        return next((ours for ours in _FORWARDS if _reproduces(kind, ours, theirs)), None)
-
-
-def swap_router(router: Any) -> None:
-    """Raises `NotUnderstood`, having changed nothing, unless one of our forwards reproduces the router's."""
-    check_stock(router)
-    kind: Any = type(router)
-    forward = _forward_for(kind, kind.forward)
-    if forward is None or (forward is _like_deepseek_v4 and type(router.score_fn) is not _SQRT_SOFTPLUS):
-        raise NotUnderstood(f"{kind.__name__} computes something other than the routers that optimize knows")
-    if forward is _like_deepseek_v2 and router.topk_method != "greedy":
-        raise NotUnderstood(f"its topk_method is {router.topk_method!r}, and top_k ranks groups by two experts")
-    swap(router, forward)
