@@ -40,17 +40,21 @@ def handwritten_layer(x: Tensor, ids: Tensor, probs: Tensor, w_up: Tensor, w_dow
 
 
 def sonic_layer(x: Tensor, ids: Tensor, probs: Tensor, w_up: Tensor, w_down: Tensor) -> Tensor:
-    """SonicMoE (github.com/Dao-AILab/sonic-moe), which takes one entry for each slot and the experts last."""
-    from sonicmoe.enums import ActivationType
-    from sonicmoe.functional import moe_general_routing_inputs
+    """SonicMoE (github.com/Dao-AILab/sonic-moe): the steps that its top-k layer takes after its router.
 
-    tokens = torch.arange(ids.numel(), dtype=torch.int32, device=x.device) // ids.shape[1]
-    routed = x, probs.flatten(), tokens, ids.flatten().int()
-    parameters = w_up.permute(1, 2, 0), None, w_down.permute(1, 2, 0), None
-    stream = torch.cuda.current_stream().cuda_stream
-    return moe_general_routing_inputs(
-        *routed, *parameters, len(w_up), stream, ActivationType.SWIGLU, concat_layout=True
-    )[0]
+    Its public function for given ids lets `k` vary between tokens, which is more work.
+    """
+    from sonicmoe import functional as sonic
+    from sonicmoe.enums import ActivationType
+
+    (tokens, top_k), experts, swiglu = ids.shape, len(w_up), ActivationType.SWIGLU
+    sizes = experts, experts + 1, *[ids.numel()] * 3
+    counts, offsets, *maps = (torch.empty(size, dtype=torch.int32, device=x.device) for size in sizes)
+    sonic.TC_topk_router_metadata_triton(ids.int(), experts, counts, offsets, *maps)
+    # It takes the experts last. The flags say that `k` is fixed, that this trains, and that gate and up are halves.
+    routing, up, down = (top_k, *maps, None, False, swiglu), w_up.permute(1, 2, 0), w_down.permute(1, 2, 0)
+    hidden = sonic._UpProjection.apply(x, up, None, offsets, ids.numel(), *routing, False, True)
+    return sonic._DownProjection.apply(*hidden, down, None, probs, offsets, tokens, *routing)
 
 
 class Steps:
