@@ -1,10 +1,13 @@
 """A compiled training step of a few full-width Qwen3-30B-A3B layers: stock transformers against moe_ops.
 
-    python -m benchmarks.hf_model [--layers 2] [--json FILE]
+    python -m benchmarks.hf_model [--layers 2] [--masked] [--json FILE]
 
 Stock is transformers' `grouped_mm` experts and its own loss; ours is the same model after `optimize`. Both have the
 same random bf16 weights, the real vocabulary and sdpa attention. A step is a forward and a backward pass, timed on the
 wall clock. Its peak memory counts activations and gradients, but not the weights.
+
+Compiled stock attention always has a mask, which `optimize` leaves out where a call passes none. `--masked` passes one,
+so that attention is the same on both sides.
 """
 
 import argparse
@@ -62,9 +65,10 @@ class Variant:
             report = optimize(model)
             if not all(entry.optimized for entry in report.entries):
                 raise SystemExit(f"Some of the model stays stock.\n{report}")
+        mask = torch.ones_like(self.tokens) if options.masked else None
         # Only the loss leaves the graph, so the compiler is free to drop stock's logits early.
         self.loss = torch.compile(
-            lambda tokens: model(input_ids=tokens, labels=tokens).loss,
+            lambda tokens: model(input_ids=tokens, attention_mask=mask, labels=tokens).loss,
             fullgraph=True,
             dynamic=False,
             backend=options.backend,
@@ -96,6 +100,7 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
     parser.add_argument("--layers", type=int, default=2)
     parser.add_argument("--batch", type=int, default=4)
     parser.add_argument("--sequence", type=int, help="default: 4096, or 16 with --tiny")
+    parser.add_argument("--masked", action="store_true", help="pass an attention mask, as a padded batch does")
     parser.add_argument("--tiny", action="store_true", help="a toy size that runs on the CPU too")
     parser.add_argument("--warm", choices=VARIANTS, help="only run one step of one variant, to fill the caches")
     parser.add_argument("--backend", default="inductor", help="for torch.compile")
@@ -139,6 +144,7 @@ def main(arguments: list[str] | None = None) -> None:
         "transformers": transformers.__version__,
         "layers": options.layers,
         "tokens": options.batch * options.sequence,
+        "masked": options.masked,
         "speedup": figures["stock"]["ms"] / figures["ours"]["ms"],
         "gradient_error": gradient_error,
         **{name: {"loss": losses[name], **figures[name]} for name in VARIANTS},

@@ -15,6 +15,7 @@ from ._blocks import BLOCKS, swap_block
 from ._calls import NotUnderstood, model_inside
 from ._head import receivers
 from ._loss import fuse_loss, unfuse_loss
+from ._masks import drop_causal_masks, keep_masks
 from ._norms import swap_norm
 from ._peft import runs_on_ours
 from ._router_trials import swap_router
@@ -27,7 +28,7 @@ _NAME = "moe_ops"
 
 class Entry(NamedTuple):
     name: str  # of the module, within the transformers model
-    kind: str  # "experts", "router", "norm" or "loss"
+    kind: str  # "experts", "router", "norm", "mask" or "loss"
     optimized: bool
     detail: str  # what it runs on, or why it stays stock
 
@@ -148,6 +149,12 @@ def _optimize_blocks(name: str, block: Any, refusal: str | None) -> Iterator[Ent
             yield from _optimize_blocks(path, child, refusal)
 
 
+def _mask_entries(model: Any) -> Iterator[Entry]:
+    for name, module in model.named_modules():
+        if isinstance(module, PreTrainedModel) and drop_causal_masks(module):
+            yield Entry(name or type(model).__name__, "mask", True, "left out, in compiled calls that pass none")
+
+
 def _loss_entry(model: Any, changes: _Changes, wanted: bool) -> Entry:
     head = model.get_output_embeddings()
     name = next((name for name, module in model.named_modules() if module is head), type(model).__name__)
@@ -167,6 +174,8 @@ def _loss_entry(model: Any, changes: _Changes, wanted: bool) -> Entry:
 def optimize(model: nn.Module, *, loss: bool = True) -> Report:
     """Run a transformers model's experts, routers, norms and loss on fused ops, in place, where they compute the same.
 
+    Compiled calls that pass no attention mask also go without the one that transformers would build for them.
+
     `model` may be wrapped, by PEFT for instance, before or afterwards. Parameters and state dicts stay as they are.
     With `loss=False` the loss is left alone, so that calls with `labels` still return logits. Print the result to see
     what each block runs on, and why not where it stays stock.
@@ -175,7 +184,7 @@ def optimize(model: nn.Module, *, loss: bool = True) -> Report:
     unoptimize(inner)
     changes = inner._moe_ops_changes = _Changes()
     refusal = _switch_experts(inner, changes)
-    entries = (*_optimize_blocks("", inner, refusal), _loss_entry(inner, changes, loss))
+    entries = (*_optimize_blocks("", inner, refusal), *_mask_entries(inner), _loss_entry(inner, changes, loss))
     return Report(type(inner).__name__, entries)
 
 
@@ -185,6 +194,7 @@ def unoptimize(model: _Model) -> _Model:
     changes = vars(inner).pop("_moe_ops_changes", _Changes())
     for module in inner.modules():
         unswap(module)
+        keep_masks(module)
     if changes.implementations and _NAME in (
         each.config._experts_implementation for each, _ in changes.implementations
     ):
