@@ -122,7 +122,7 @@ def ignored(name: str) -> Iterator[Row]:
             if share == 0:
                 check(op, works["not skipping"](), wanted)
             del wanted
-        ms = compare_ms(works, rounds=2)
+        ms = compare_ms(works, runs=10, rounds=2)  # a short block keeps the clock of the one before it
         yield {
             "table": "Ignored tokens, step",
             "shape": name,
