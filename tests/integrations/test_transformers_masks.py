@@ -11,6 +11,7 @@ transformers = pytest.importorskip("transformers")
 
 from moe_ops.integrations.transformers import optimize, unoptimize  # noqa: E402
 
+from ..support.compare import assert_near  # noqa: E402
 from ..support.hf_models import assert_same_step, batch, stock_model  # noqa: E402
 
 
@@ -44,7 +45,9 @@ def test_a_call_without_a_mask_attends_without_one(plain, family):
 def test_under_checkpointing_with_any_length(plain):
     model, stock, _ = optimized()
     model.gradient_checkpointing_enable({"use_reentrant": False})
-    assert compiled_masks(model, stock, batch(), dynamic=True) == [False]
+    # Newer releases of transformers set a global in their attention.
+    with torch._dynamo.config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True):
+        assert compiled_masks(model, stock, batch(), dynamic=True) == [False]
 
 
 @pytest.mark.parametrize(
@@ -58,6 +61,28 @@ def test_under_checkpointing_with_any_length(plain):
 def test_a_call_that_needs_its_mask_keeps_it(plain, given):
     model, stock, _ = optimized()
     assert compiled_masks(model, stock, batch() | given) == [True]
+
+
+@pytest.mark.parametrize("by", ["hook", "forward"])
+def test_a_mask_that_other_code_adds_later_is_kept(plain, by):
+    model, stock, _ = optimized()
+    padded = dict(attention_mask=torch.tensor([[0, 0, 1, 1, 1, 1, 1], [1] * 7]))
+    for decoder in (model.model, stock.model):
+        if by == "hook":
+            decoder.register_forward_pre_hook(lambda module, args, kwargs: (args, kwargs | padded), with_kwargs=True)
+        else:
+            decoder.forward = lambda forward=decoder.forward, **kwargs: forward(**kwargs | padded)
+    assert compiled_masks(model, stock, batch()) == [True]
+
+
+def test_a_call_that_goes_on_from_a_cache_keeps_its_mask(plain):
+    model, stock, _ = optimized(use_cache=True)
+    tokens = batch()["input_ids"]
+    with torch.no_grad():
+        cache = transformers.DynamicCache()
+        model(tokens[:, :3], past_key_values=cache)
+        logits = torch.compile(model, backend="eager")(tokens[:, 3:], past_key_values=cache).logits
+        assert_near(logits, stock(tokens).logits[:, 3:], 2e-4)
 
 
 def test_a_window_keeps_its_mask(plain):

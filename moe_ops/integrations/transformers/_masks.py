@@ -12,25 +12,36 @@ import torch
 from torch import Tensor, nn
 
 from ..._runtime.compat import guarded
-from ._calls import forward_slot
 
 # A model hands its further keywords to its layers. Where no hook takes this one, the mask stays, and is right.
 _FLAG = "moe_ops_causal"
-# What can make a mask other than causal: in a call, and in a config.
-_SHAPING, _WINDOWS = ("attention_mask", "position_ids", "past_key_values"), ("sliding_window", "attention_chunk_size")
-_USUAL = {*_SHAPING, "self", "input_ids", "inputs_embeds", "use_cache", "kwargs"}
+# The starts of the keywords that cannot shape a mask, and the settings that can.
+_HARMLESS = ("input_ids", "inputs_embeds", "use_cache", "output_", "return_dict", "num_items_in_batch", "shift_labels")
+_WINDOWS = ("sliding_window", "attention_chunk_size")
 Call = tuple[tuple[Any, ...], dict[str, Any]]
 
 
-def _attends_to_all_before(config: Any) -> bool:
+@guarded(lambda module: None)
+def _tables(module: Any) -> tuple[dict[int, Callable[..., Any]], dict[int, bool]] | None:
+    return module._forward_pre_hooks, module._forward_pre_hooks_with_kwargs
+
+
+def _attends_to_all_before(model: Any) -> bool:
+    """As far as its config says, which only transformers' own forward is known to follow."""
+    config = model.config
+    if "forward" in model.__dict__ or not type(model).forward.__module__.startswith("transformers.models."):
+        return False
     is_causal = config._attn_implementation == "sdpa" and getattr(config, "is_causal", True)
     return is_causal and not any([getattr(config, name, None) for name in _WINDOWS])
 
 
 def _flag_plain_call(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call | None:
-    if not torch.compiler.is_dynamo_compiling() or len(args) > 1 or not _attends_to_all_before(model.config):
+    if not torch.compiler.is_dynamo_compiling() or len(args) > 1 or not _attends_to_all_before(model):
         return None
-    is_plain = all([kwargs.get(name) is None for name in (*_SHAPING, "is_causal")])
+    hooks, _ = _tables(model) or ({}, {})
+    if list(hooks.values())[-1:] != [_flag_plain_call]:  # a later hook could still add a mask
+        return None
+    is_plain = all([value is None or name.startswith(_HARMLESS) for name, value in kwargs.items()])
     return (args, {**kwargs, _FLAG: True}) if is_plain else None
 
 
@@ -43,8 +54,6 @@ def _drop_mask(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Cal
 def _passes_no_mask(model: Any) -> bool:
     """Whether its forward, run eagerly around stand-ins, hands each layer the flag and a mask of `None`."""
     forward, calls = inspect.unwrap(type(model).forward), []
-    if not forward.__module__.startswith("transformers.models.") or forward_slot(model) in vars(model):
-        return False
 
     def layer(hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         calls.append(kwargs.get("attention_mask", "by position") is None and _FLAG in kwargs)
@@ -56,22 +65,17 @@ def _passes_no_mask(model: Any) -> bool:
         forward(SimpleNamespace(**vars(model) | parts), inputs_embeds=tokens, use_cache=False, **{_FLAG: True})
     except Exception:  # whatever it raises for the parts that the stand-in lacks
         return False
-    return bool(calls) and all(calls) and inspect.signature(forward).parameters.keys() <= _USUAL
-
-
-@guarded(lambda module: None)
-def _tables(module: Any) -> tuple[dict[int, Callable[..., Any]], dict[int, bool]] | None:
-    return module._forward_pre_hooks, module._forward_pre_hooks_with_kwargs
+    return bool(calls) and all(calls)
 
 
 def drop_causal_masks(decoder: Any) -> bool:
     """Says whether the stack of layers is one that this applies to."""
-    is_stack = isinstance(getattr(decoder, "layers", None), nn.ModuleList) and hasattr(decoder, "config")
-    if not (is_stack and _attends_to_all_before(decoder.config) and _passes_no_mask(decoder) and _tables(decoder)):
+    is_stack = isinstance(getattr(decoder, "layers", None), nn.ModuleList)
+    if not (is_stack and _attends_to_all_before(decoder) and _passes_no_mask(decoder) and _tables(decoder)):
         return False
     decoder.register_forward_pre_hook(_flag_plain_call, with_kwargs=True)
     for layer in decoder.layers:
-        layer.register_forward_pre_hook(_drop_mask, with_kwargs=True)
+        layer.register_forward_pre_hook(_drop_mask, prepend=True, with_kwargs=True)
     return True
 
 
