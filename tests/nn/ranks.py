@@ -1,4 +1,4 @@
-"""`python -m tests.nn.ranks DIRECTORY` runs the modules and `fuse_loss` under DDP and FSDP, on two gloo ranks."""
+"""`python -m tests.nn.ranks DIRECTORY` runs the modules and the integrations under DDP and FSDP, on two gloo ranks."""
 
 import copy
 import datetime
@@ -123,6 +123,27 @@ def fuse_loss_with_fsdp2_around_a_nested_head():
             assert_near(ours.to_local(), theirs.chunk(RANKS)[dist.get_rank()], 2e-4)
 
 
+def adapters_on_linear_layers_under_fsdp2_and_checkpointing():
+    import peft
+
+    from moe_ops.integrations.transformers import optimize
+
+    from ..support.hf_models import batch, step, stock_model
+
+    lora = peft.LoraConfig(init_lora_weights=False, target_modules=["q_proj", "o_proj"])
+    stock, inputs, nodes = peft.get_peft_model(stock_model(), lora), batch(), []
+    optimize(model := copy.deepcopy(stock))
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    layer = model.get_decoder().layers[0]
+    layer.self_attn.o_proj.register_forward_hook(lambda module, args, y: nodes.append(y.grad_fn.name()))
+    for module in (layer, model):
+        fully_shard(module, mesh=init_device_mesh("cpu", (RANKS,)), reshard_after_forward=True)
+    for ours, theirs in zip(step(model, inputs)[1], step(stock, inputs)[1], strict=True):
+        if theirs is not None:
+            assert_near(ours.to_local(), theirs.chunk(RANKS)[dist.get_rank()], 2e-4)
+    assert set(nodes) == {"_AdaptedLinearBackward"}
+
+
 SCENARIOS = [
     ddp_keeps_each_ranks_counts,
     fsdp1_does_not_round_the_buffers,
@@ -134,6 +155,7 @@ if HAS_PEFT:
         fuse_loss_with_fsdp1_and_a_saved_head,
         fuse_loss_with_fsdp1_and_lora_on_the_head,
         fuse_loss_with_fsdp2_around_a_nested_head,
+        adapters_on_linear_layers_under_fsdp2_and_checkpointing,
     ]
 
 

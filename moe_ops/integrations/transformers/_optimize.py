@@ -14,6 +14,7 @@ from . import _experts
 from ._blocks import BLOCKS, swap_block
 from ._calls import NotUnderstood, model_inside
 from ._head import receivers
+from ._linears import fuse_linear_adapters, unmark
 from ._loss import fuse_loss, unfuse_loss
 from ._masks import drop_causal_masks, keep_masks
 from ._norms import swap_norm
@@ -24,11 +25,12 @@ from ._weights import quantized_weights, uses_interface
 
 _Model = TypeVar("_Model", bound=nn.Module)
 _NAME = "moe_ops"
+_ADAPTED = "one step with its linear layer, in eager calls with one plain LoRA that multiplies in the layer's dtype"
 
 
 class Entry(NamedTuple):
     name: str  # of the module, within the transformers model
-    kind: str  # "experts", "router", "norm", "mask" or "loss"
+    kind: str  # "experts", "router", "norm", "adapter", "mask" or "loss"
     optimized: bool
     detail: str  # what it runs on, or why it stays stock
 
@@ -43,7 +45,7 @@ class Report:
     def __str__(self) -> str:
         groups = collections.defaultdict(list)
         for entry in self.entries:
-            pattern = "*" if entry.kind == "norm" else re.sub(r"(?<=\.)\d+(?=\.|$)", "*", entry.name)
+            pattern = "*" if entry.kind in ("norm", "adapter") else re.sub(r"(?<=\.)\d+(?=\.|$)", "*", entry.name)
             groups[entry._replace(name=pattern)].append(entry.name)
         lines = [f"moe_ops on {self.model}:"]
         for entry, names in groups.items():
@@ -174,7 +176,7 @@ def _loss_entry(model: Any, changes: _Changes, wanted: bool) -> Entry:
 def optimize(model: nn.Module, *, loss: bool = True) -> Report:
     """Run a transformers model's experts, routers, norms and loss on fused ops, in place, where they compute the same.
 
-    Compiled calls that pass no attention mask also go without the one that transformers would build for them.
+    PEFT's adapters on linear layers take fewer steps, and compiled calls that pass no attention mask go without one.
 
     `model` may be wrapped, by PEFT for instance, before or afterwards. Parameters and state dicts stay as they are.
     With `loss=False` the loss is left alone, so that calls with `labels` still return logits. Print the result to see
@@ -184,8 +186,9 @@ def optimize(model: nn.Module, *, loss: bool = True) -> Report:
     unoptimize(inner)
     changes = inner._moe_ops_changes = _Changes()
     refusal = _switch_experts(inner, changes)
-    entries = (*_optimize_blocks("", inner, refusal), *_mask_entries(inner), _loss_entry(inner, changes, loss))
-    return Report(type(inner).__name__, entries)
+    entries = [*_optimize_blocks("", inner, refusal)]
+    entries += [Entry(name, "adapter", True, _ADAPTED) for name in fuse_linear_adapters(inner)]
+    return Report(type(inner).__name__, (*entries, *_mask_entries(inner), _loss_entry(inner, changes, loss)))
 
 
 def unoptimize(model: _Model) -> _Model:
@@ -194,6 +197,7 @@ def unoptimize(model: _Model) -> _Model:
     changes = vars(inner).pop("_moe_ops_changes", _Changes())
     for module in inner.modules():
         unswap(module)
+        unmark(module)
         keep_masks(module)
     if changes.implementations and _NAME in (
         each.config._experts_implementation for each, _ in changes.implementations
