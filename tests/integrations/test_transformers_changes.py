@@ -4,6 +4,7 @@ import ast
 import copy
 import functools
 import pickle
+import types
 import warnings
 from pathlib import Path
 
@@ -53,10 +54,20 @@ def test_a_copy_of_a_prepared_model_trains_itself(fuse_first):
         if fuse_first:
             compiled = torch.compile(twin, backend="aot_eager", fullgraph=True)
             assert assert_fused_step(twin, stock, call=compiled, tolerance=3e-2).logits.dtype == torch.float32
+            pytest.importorskip("accelerate", "1.16")
             bare = pickle.loads(pickle.dumps(accelerator.unwrap_model(twin, keep_fp32_wrapper=False)))
             assert_fused_step(bare, stock, tolerance=1e-1)
     finally:
         reset()
+
+
+def test_a_forward_that_was_bound_anew_runs_but_says_why_it_cannot_be_pickled():
+    stock = stock_model("llama")
+    model = fuse_loss(copy.deepcopy(stock))
+    model.forward = types.MethodType(model.forward.__func__, model)
+    assert_fused_step(model, stock)
+    with pytest.raises(AttributeError, match=r"accelerate does before 1\.16"):
+        pickle.dumps(model)
 
 
 def quarter(module, args, logits):

@@ -153,6 +153,14 @@ class _Forward:
         return self
 
     @property
+    def __name__(self) -> str:
+        """A plain method is pickled as its name, and under any name this one would load as the stock `forward`."""
+        raise AttributeError(
+            f"{NAME}: this model's `forward` was bound anew, as accelerate does before 1.16, and cannot be pickled. "
+            "Upgrade accelerate, or save the state dict"
+        )
+
+    @property
     def __signature__(self) -> inspect.Signature:
         """`Trainer` and `generate` read it."""
         return inspect.signature(self.stock)
