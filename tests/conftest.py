@@ -72,6 +72,15 @@ def _fresh_state(request):
         torch.compiler.reset()
 
 
+@pytest.fixture(autouse=True)
+def _release_memory():
+    """The workers share one GPU, and PyTorch's allocator would keep what each one's largest test took."""
+    yield
+    if HAS_GPU and torch.cuda.memory_reserved() > 2**30:
+        gc.collect()
+        torch.cuda.empty_cache()
+
+
 # `support/paths.py` describes the paths. A test on one of the first three may call `torch.compile` itself.
 plain = path_fixture("plain")
 kernels = path_fixture("triton")

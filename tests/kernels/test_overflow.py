@@ -4,8 +4,6 @@ A 32-bit index wraps at the end of a tensor, so the tests check the last rows. W
 elsewhere, every gradient equals that of a small problem made of those rows.
 """
 
-import gc
-
 import pytest
 import torch
 
@@ -23,14 +21,6 @@ pytestmark = [
 ]
 ROWS, WIDTH, TAIL = 262145, 8192, 200
 BF16 = TOLERANCE[torch.bfloat16]
-
-
-@pytest.fixture(autouse=True)
-def _release_memory():
-    yield
-    gc.collect()
-    torch.cuda.empty_cache()
-
 
 way = path_fixture("triton", "sm80", "compiled")
 
