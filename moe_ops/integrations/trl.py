@@ -6,7 +6,6 @@ distillation through one private function. `enable` replaces those two, if they 
 
 import functools
 import importlib
-import inspect
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -17,6 +16,7 @@ from torch import Tensor
 from .._functions import token_scores
 from .._ops.dtensor import whole
 from .._ops.library import ops
+from ._patching import Arguments, Declined
 
 __all__ = ["disable", "enable"]
 
@@ -24,13 +24,15 @@ _OUTPUTS = ("entropy", "log_sum_sq_probs", "mean_logits", "is_top1")
 _TRAINERS = {f"{name}Trainer" for name in ("SFT", "DPO", "GRPO", "KTO", "RLOO", "Distillation")}
 
 
-class _Unsupported(Exception):
-    """Why a call stays with TRL's own code."""
-
-
 def _refuse_partitioned_weights() -> None:
     if importlib.import_module("transformers.integrations.deepspeed").is_deepspeed_zero3_enabled():
-        raise _Unsupported("under ZeRO-3 the head's weight is partitioned again before backward")
+        raise Declined("under ZeRO-3 the head's weight is partitioned again before backward")
+
+
+def _unpadded(rows: Tensor | None, vocab_size: int | None) -> Any:
+    """A head's weight or bias, without the rows that only pad its vocabulary."""
+    rows = whole(rows)
+    return rows if rows is None or vocab_size is None else rows[:vocab_size]
 
 
 def _log_probs(
@@ -45,11 +47,13 @@ def _log_probs(
     outputs: Sequence[str] = _OUTPUTS,
     support_ids: Tensor | None = None,
     score_ids: Tensor | None = None,
+    vocab_size: int | None = None,
 ) -> tuple[Tensor | None, ...]:
     """TRL has already dropped the ignored tokens wherever the kernels run, so there are none to skip."""
     _refuse_partitioned_weights()
     if support_ids is not None:
-        raise _Unsupported("it normalises over the sampler's support rather than the vocabulary")
+        raise Declined("it normalises over the sampler's support rather than the vocabulary")
+    weight, bias = _unpadded(weight, vocab_size), _unpadded(bias, vocab_size)
     scores = token_scores(
         hidden, weight, targets, linear_bias=bias, softcap=final_logit_softcapping, logit_scale=logit_scale,
         temperature=temperature, ids=score_ids, mean_logit="mean_logits" in outputs,
@@ -80,23 +84,24 @@ def _divergence(
     student_final_logit_softcapping: float | None = None,
     teacher_final_logit_softcapping: float | None = None,
     temperature: float = 1.0,
+    vocab_size: int | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The loss, the student's summed entropy, and the number of counted tokens."""
     _refuse_partitioned_weights()
     mask = completion_mask.flatten() != 0
     total, entropy = ops._divergence_and_entropy(
         student_hidden_states.flatten(0, -2),
-        whole(student_lm_head_weight),
+        _unpadded(student_lm_head_weight, vocab_size),
         teacher_hidden_states.flatten(0, -2),
-        whole(teacher_lm_head_weight),
+        _unpadded(teacher_lm_head_weight, vocab_size),
         beta=beta,
         temperature=temperature,
         mask=mask,
         reduction="sum",
-        linear_bias=whole(student_lm_head_bias),
+        linear_bias=_unpadded(student_lm_head_bias, vocab_size),
         softcap=student_final_logit_softcapping,
         logit_scale=student_logit_scale,
-        teacher_bias=whole(teacher_lm_head_bias),
+        teacher_bias=_unpadded(teacher_lm_head_bias, vocab_size),
         teacher_softcap=teacher_final_logit_softcapping,
         teacher_logit_scale=teacher_logit_scale,
     )
@@ -105,11 +110,11 @@ def _divergence(
     return total / (divisor.to(total.device) if isinstance(divisor, Tensor) else divisor), entropy, count
 
 
-def _preferring(ours: Callable[..., Any], theirs: Callable[..., Any]) -> Callable[..., Any]:
+def _preferring(ours: Callable[..., Any], theirs: Callable[..., Any], known: Arguments) -> Callable[..., Any]:
     def call(*arguments: Any, **keywords: Any) -> Any:
         try:
-            return ours(*arguments, **keywords)
-        except _Unsupported as reason:
+            return ours(**known.keywords(arguments, keywords))
+        except Declined as reason:
             warnings.warn(f"moe_ops leaves this call to TRL's own head, because {reason}.", stacklevel=2)
         return theirs(*arguments, **keywords)
 
@@ -132,22 +137,15 @@ class _Swap(NamedTuple):
 _swaps: list[_Swap] = []
 
 
-def _parameters(function: Callable[..., Any]) -> list[tuple[str, Any]]:
-    found = inspect.signature(function).parameters.values()
-    return [(each.name, each.default) for each in found if each.name != "ctx"]
-
-
 def _swap(module_name: str, name: str, ours: Callable[..., Any]) -> _Swap:
     module = importlib.import_module(module_name)
     stock = getattr(module, name, None)
     if stock is None:
-        raise _Unsupported(f"{module_name} has no {name}")
-    is_class = isinstance(stock, type) and issubclass(stock, torch.autograd.Function)
-    if _parameters(stock.forward if is_class else stock) != _parameters(ours):
-        raise _Unsupported(f"{module_name}.{name} takes other arguments than it did in TRL 1.20")
-    return _Swap(
-        module, name, stock, _Function(_preferring(ours, stock.apply)) if is_class else _preferring(ours, stock)
-    )
+        raise Declined(f"{module_name} has no {name}")
+    if isinstance(stock, type) and issubclass(stock, torch.autograd.Function):
+        known = Arguments(stock.forward, ours, skip=1)
+        return _Swap(module, name, stock, _Function(_preferring(ours, stock.apply, known)))
+    return _Swap(module, name, stock, _preferring(ours, stock, Arguments(stock, ours)))
 
 
 def _stop_watching(stock: Callable[..., Any]) -> Callable[..., Any]:
@@ -179,7 +177,7 @@ def enable() -> bool:
         ]
         base = importlib.import_module("trl.trainer.base_trainer")._BaseTrainer
         found.append(_Swap(base, "__init__", base.__init__, _stop_watching(base.__init__)))
-    except (_Unsupported, ImportError, AttributeError) as reason:
+    except (Declined, ImportError, AttributeError) as reason:
         warnings.warn(f"moe_ops leaves TRL {version} as it is: {reason}.", stacklevel=2)
         return False
     for swap in found:

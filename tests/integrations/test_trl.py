@@ -1,6 +1,8 @@
 """TRL's real trainers, with and without `enable`: the same losses, gradients and logged metrics."""
 
 import copy
+import importlib
+import inspect
 import runpy
 from pathlib import Path
 
@@ -107,11 +109,12 @@ def test_a_trainer_gives_what_stock_does(default, tmp_path, name):
 def head_call(device, **keywords):
     torch.manual_seed(0)
     x, w, bias = (torch.randn(shape, device=device, requires_grad=True) for shape in ((9, 16), (30, 16), (30,)))
+    padded = [torch.cat([each, each[: keywords.get("padding", 0)] * 2]) for each in (w, bias)]
     targets, ids = (x @ w.T).argmax(1).roll(1), torch.randint(-1, 30, (9, 3), device=device)
     targets[:4] = (x @ w.T + bias).argmax(1)[:4]
     outputs = ("entropy", "log_sum_sq_probs", "mean_logits", "is_top1")
-    arguments = x, w, bias, targets, 0.7, 8, 9.0, 0.5, outputs, keywords.get("support_ids"), ids
-    results = trl.trainer.utils._ChunkedLogProbFunction.apply(*arguments)
+    arguments = x, *padded, targets, 0.7, 8, 9.0, 0.5, outputs, keywords.get("support_ids"), ids
+    results = trl.trainer.utils._ChunkedLogProbFunction.apply(*arguments, *keywords.get("further", ()))
     total = sum((each * torch.randn_like(each)).sum() for each in results if each.requires_grad)
     return *results, *torch.autograd.grad(total, (x, w, bias))
 
@@ -121,6 +124,53 @@ def test_every_output_of_the_head(default):
     assert ours.enable()
     torch.testing.assert_close(head_call(default.device), expected, rtol=1e-4, atol=1e-4)
     assert "_stats_grad" in default.fell_back or default.ran("logit_grad")
+
+
+def divergence_call(device, **keywords):
+    torch.manual_seed(0)
+    x, w, bias = (torch.randn(shape, device=device, requires_grad=True) for shape in ((2, 5, 16), (30, 16), (30,)))
+    teacher, mask = [each.detach().flip(0) for each in (x, w, bias)], torch.rand(2, 5, device=device) > 0.3
+    results = importlib.import_module("trl.trainer.distillation_trainer")._chunked_divergence_loss(
+        x, teacher[0], w, teacher[1], mask, 0.3, student_lm_head_bias=bias, teacher_lm_head_bias=teacher[2], **keywords
+    )
+    return *results, *torch.autograd.grad(results[0], (x, w, bias))
+
+
+@pytest.mark.filterwarnings("error:moe_ops")
+def test_a_padded_vocabulary_is_cut_off(default):
+    if "vocab_size" not in inspect.signature(trl.trainer.utils._ChunkedLogProbFunction.forward).parameters:
+        pytest.skip("this release of TRL has no such argument")
+
+    def calls():
+        return head_call(default.device, padding=7, further=[30]), divergence_call(default.device, vocab_size=23)
+
+    expected = calls()
+    assert ours.enable()
+    torch.testing.assert_close(calls(), expected, rtol=1e-4, atol=1e-4)
+    assert {"_stats_grad", "_divergence_rows"} <= default.fell_back or default.ran("divergence")
+
+
+def test_a_new_optional_argument_sends_only_the_calls_that_set_it_to_stock(default, monkeypatch):
+    module = importlib.import_module("trl.trainer.distillation_trainer")
+    stock, calls = module._chunked_divergence_loss, []
+
+    def later(*args, factor=1.0, **kwargs):
+        calls.append(factor)
+        loss, *others = stock(*args, **kwargs)
+        return loss * factor, *others
+
+    factor = inspect.Parameter("factor", inspect.Parameter.KEYWORD_ONLY, default=1.0)
+    later.__signature__ = inspect.Signature([*inspect.signature(stock).parameters.values(), factor])
+    monkeypatch.setattr(module, "_chunked_divergence_loss", later)
+    expected = divergence_call(default.device)
+    assert ours.enable()
+    calls.clear()
+    for given in ({}, {"factor": 1.0}):
+        torch.testing.assert_close(divergence_call(default.device, **given), expected, rtol=1e-4, atol=1e-4)
+    with pytest.warns(UserWarning, match="it sets `factor`"):
+        assert_near(divergence_call(default.device, factor=3.0)[0], 3 * expected[0], 1e-5)
+    assert calls == [3.0]
+    ours.disable()
 
 
 def test_a_call_with_a_support_stays_stock_and_says_so():
