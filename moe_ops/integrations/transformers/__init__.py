@@ -7,10 +7,10 @@ if importlib.util.find_spec("transformers") is None:
         "moe_ops.integrations.transformers needs transformers: pip install 'transformers>=5.17'", name="transformers"
     )
 
+from ._checkpoints.load import load_packed
+from ._checkpoints.save import save_packed
 from ._experts import register
-from ._load_packed import load_packed
 from ._loss import fuse_loss, unfuse_loss
 from ._optimize import optimize, unoptimize
-from ._save_packed import save_packed
 
 __all__ = ["fuse_loss", "load_packed", "optimize", "register", "save_packed", "unfuse_loss", "unoptimize"]

@@ -8,10 +8,10 @@ import torch
 from huggingface_hub import save_torch_state_dict
 from transformers import PreTrainedModel
 
-from ._packed import parts_of, storage_of
-from ._quantizer import PackedConfig, weights_of_experts
-from ._swap import is_dense
-from ._weights import quantized_weights
+from .._packed import parts_of, storage_of
+from .._swap import is_dense
+from .._weights import quantized_weights
+from .quantizer import PackedConfig, weights_of_experts
 
 _WHO = "moe_ops.integrations.transformers.save_packed"
 

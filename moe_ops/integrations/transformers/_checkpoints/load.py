@@ -11,11 +11,11 @@ from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
 from transformers.integrations.moe import ExpertsInterface
 from transformers.utils import GENERATION_CONFIG_NAME, SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file
 
-from ..._formats.quantized import FORMATS
-from ..._ops.checks import Checks
-from ._checkpoints import SCHEMES, Scheme, repack
-from ._experts import register
-from ._quantizer import METHOD, WHO, PackedConfig, weights_of_experts
+from ...._formats.quantized import FORMATS
+from ...._ops.checks import Checks
+from .._experts import register
+from .quantizer import METHOD, WHO, PackedConfig, weights_of_experts
+from .repack import SCHEMES, Scheme, repack
 
 _FINDING = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
 _SET_HERE = ("config", "quantization_config", "experts_implementation")

@@ -14,10 +14,10 @@ from torch import Tensor
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
 
-from ..._formats.encoded import QuantizedWeight
-from ._owners import refuse
-from ._packed import storage_of
-from ._quantizer import WHO, weights_of_experts
+from ...._formats.encoded import QuantizedWeight
+from .._owners import refuse
+from .._packed import storage_of
+from .quantizer import WHO, weights_of_experts
 
 
 class Scheme(NamedTuple):
