@@ -1,25 +1,34 @@
-"""Whatever worked with a release still works: its calls, its op schemas and its exported programs.
+"""Whatever worked with a release still works: its calls, its op schemas, and all that it saved.
 
-`tests/fixtures` holds what the release made. Those files are never edited, and an addition needs no change to them.
+`tests/fixtures` holds what the release of format version 1 made, and `tests/fixtures/format2` what the next one did.
+Their data is never edited, and an addition needs no change to it.
 """
 
 import importlib
 import inspect
+import lzma
 import pkgutil
+from io import BytesIO
 from pathlib import Path
 
 import pytest
 import torch
 from torch.export.passes import move_to_device_pass
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from .fixtures.exported.make import PROGRAMS, head_arguments
 from .support import reference
-from .support.compare import TOLERANCE, assert_matches
+from .support.compare import TOLERANCE, assert_matches, assert_near, trained
 from .support.fp8 import LAYER, ONE_PRODUCT
+from .support.gloo import group_of_one
+from .support.paths import running_on
 
 FIXTURES = Path(__file__).parent / "fixtures"
-SIGNATURES, SCHEMAS = ((FIXTURES / name).read_text().splitlines() for name in ("signatures.txt", "schemas.txt"))
+SIGNATURES, SCHEMAS = (
+    sorted({line for file in FIXTURES.rglob(name) for line in file.read_text().splitlines()})
+    for name in ("signatures.txt", "schemas.txt")
+)
+STORED = torch.load(BytesIO(lzma.decompress((FIXTURES / "format2" / "stored.pt.xz").read_bytes())), weights_only=True)
 Parameter = inspect.Parameter
 
 
@@ -95,7 +104,7 @@ def test_a_schema_stands(line):
     importlib.import_module("moe_ops.parallel")
     name = name_in(line).removeprefix("moe::")
     current = str(getattr(torch.ops.moe, name).default._schema)
-    assert current == line if name.startswith("_") else extends(line, current), current
+    assert extends(line, current), current
 
 
 @pytest.mark.parametrize(
@@ -111,6 +120,16 @@ def test_a_broken_schema_is_seen(current, fits):
     assert extends("f(Tensor x, int n=1) -> Tensor", current) == fits
 
 
+def moved(tensors, device):
+    return tree_map_only(
+        torch.Tensor, lambda each: each.detach().to(device).requires_grad_(each.requires_grad), tensors
+    )
+
+
+def module_of(program, device):
+    return (program if device == "cpu" else move_to_device_pass(program, torch.empty(0, device=device).device)).module()
+
+
 @pytest.mark.parametrize("form", ["", "-decomposed"], ids=["public", "decomposed"])
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_an_exported_program_trains(path, name, form):
@@ -118,12 +137,75 @@ def test_an_exported_program_trains(path, name, form):
     program = torch.export.load(FIXTURES / "exported" / "0.1.0" / f"{name}{form}.pt2")
     ops = [node.target.name() for node in program.graph.nodes if getattr(node.target, "namespace", "") == "moe"]
     assert {op.startswith("moe::_") for op in ops} == {bool(form)}
-    if path.device != "cpu":
-        program = move_to_device_pass(program, torch.empty(0, device=path.device).device)
-    arguments = tree_map_only(
-        torch.Tensor, lambda each: each.detach().to(path.device).requires_grad_(each.requires_grad), make_arguments()
-    )
+    arguments = moved(make_arguments(), path.device)
     tolerance = {"fp8_layer": LAYER, "fp8_product": ONE_PRODUCT}.get(name, TOLERANCE[torch.bfloat16])
-    assert_matches(program.module(), lambda *given: function(reference, *given), arguments, tolerance=tolerance)
+    module = module_of(program, path.device)
+    assert_matches(module, lambda *given: function(reference, *given), arguments, tolerance=tolerance)
     is_head = make_arguments is head_arguments
     path.assert_ran("logit_stats" if is_head else "scaled_wgrad" if "fp8" in name else "wgrad")
+
+
+def opened(stored):
+    return BytesIO(stored.numpy().tobytes())
+
+
+def assert_as_released(name, case, call, inputs, parameters):
+    """fp8's bound is below its own error in a layer, so a program that ran without fp8 fails."""
+    tolerance = ONE_PRODUCT if "fp8_" in name else TOLERANCE[torch.bfloat16 if "bf16" in name else torch.float32]
+    outputs = [each for each in tree_leaves(call(inputs)) if each is not None]
+    for place, pair in enumerate(zip(outputs, case["outputs"], strict=True)):
+        assert_near(*pair, tolerance, f"output {place}")
+    if torch.is_grad_enabled() and case["gradients"]:
+        total = sum((outputs[place] * each.to(outputs[place].device)).sum() for place, each in case["upstream"].items())
+        gradients = torch.autograd.grad(total, trained(inputs) + [each for _, each in sorted(parameters)])
+        for place, pair in enumerate(zip(gradients, case["gradients"], strict=True)):
+            assert_near(*pair, tolerance, f"gradient {place}")
+
+
+@pytest.fixture(scope="module")
+def group(tmp_path_factory):
+    with group_of_one(tmp_path_factory.mktemp("group") / "store"):
+        yield
+
+
+def check_program(path, request, name, form):
+    if name.startswith("parallel"):
+        request.getfixturevalue("group")
+    case = STORED["programs"][name]
+    program = torch.export.load(opened(case["files"][form]))
+    (inputs,), _ = moved(program.example_inputs, path.device)
+    module = module_of(program, path.device)
+    with torch.set_grad_enabled(form.startswith("training")):
+        assert_as_released(name, case, path(module), inputs, module.named_parameters())
+
+
+@pytest.mark.parametrize("name", STORED["programs"])
+def test_a_stored_program_gives_its_values(plain, request, name):
+    for form in STORED["programs"][name]["files"]:
+        check_program(plain, request, name, form)
+
+
+@pytest.mark.one_version
+@pytest.mark.parametrize("name", STORED["programs"])
+def test_a_decomposed_program_runs_on_the_kernels(kernels, request, name):
+    check_program(kernels, request, name, "training-decomposed")
+
+
+@pytest.mark.parametrize("name", ["layer_lora_master_bf16", "mlp_gate", "layer_nvfp4_lora_clamp", "few_nvfp4_lora"])
+def test_a_decomposed_program_compiles(request, name):
+    with running_on("compiled") as path:
+        check_program(path, request, name, "training-decomposed")
+
+
+@pytest.mark.parametrize("stored", ["module", "state_dict"])
+@pytest.mark.parametrize("name", STORED["modules"])
+def test_a_stored_module_gives_its_values(plain, name, stored):
+    case = STORED["modules"][name]
+    module, arguments, state, inputs = (
+        torch.load(opened(case[part]), weights_only=part in ("state_dict", "inputs"))
+        for part in ("module", "arguments", "state_dict", "inputs")
+    )
+    if stored == "state_dict":
+        module = type(module)(**arguments)
+        module.load_state_dict(state, strict=True)
+    assert_as_released(name, case, lambda given: module(**given), inputs, module.named_parameters())

@@ -2,12 +2,13 @@
 
 import functools
 import warnings
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from .._formats.operands import Target
-from .library import inner, needs_grad, ops
+from .library import backward_of, inner, needs_grad, ops
 
 
 def operand_dtype(x: Tensor) -> torch.dtype:
@@ -34,6 +35,12 @@ def target_of(w: Tensor, master: Tensor | None) -> Target:
 def _cast(w: Tensor, dtype: torch.dtype) -> Tensor:
     """Unlike `Tensor.to`, Inductor neither repeats this in each consumer nor recomputes it in backward."""
     return w.new_empty(w.shape, dtype=dtype)
+
+
+@backward_of("_cast", setup=lambda ctx, output: None)
+def _gradient(ctx: Any, wanted: set[str], grad: Tensor) -> dict[str, Tensor]:
+    """A decomposed program has lost the `detach` and the master weight, so its gradient comes this way."""
+    return {"w": grad}
 
 
 @functools.cache

@@ -16,9 +16,9 @@ if not dist.is_available():
 from moe_ops import parallel
 
 from ..support import HAS_GPU
+from ..support.gloo import group_of_one
 from ..support.paths import generated_code, op_calls_in, templates_in
 from .scenarios import experts, loss, modules
-from .scenarios.launch import COLLECTIVE_TIMEOUT, LOOPBACK
 from .scenarios.registry import Collectives
 
 pytestmark = [pytest.mark.gpu] if HAS_GPU else []
@@ -29,17 +29,8 @@ PRODUCTS = {"up_projection", "grouped_mm", "wgrad"}
 
 @pytest.fixture(scope="module", autouse=True)
 def _group(tmp_path_factory):
-    with pytest.MonkeyPatch.context() as patch:
-        for name, value in LOOPBACK.items():
-            patch.setenv(name, value)
-        if HAS_GPU:
-            torch.cuda.set_device(0)
-        store = dist.FileStore(str(tmp_path_factory.mktemp("group") / "store"), 1)
-        dist.init_process_group(
-            "nccl" if HAS_GPU else "gloo", store=store, rank=0, world_size=1, timeout=COLLECTIVE_TIMEOUT
-        )
+    with group_of_one(tmp_path_factory.mktemp("group") / "store"):
         yield
-        dist.destroy_process_group()
 
 
 def step(kernels, layer=parallel.experts, tokens=TOKENS, **options):

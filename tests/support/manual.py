@@ -63,7 +63,7 @@ def _one_rank():
     from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
     from torch.distributed.tensor.parallel import parallelize_module
 
-    from ..parallel.scenarios.launch import LOOPBACK
+    from .gloo import LOOPBACK
 
     def mesh_of_one(device=None, shape=None, mesh_dim_names=None):
         names = mesh_dim_names and (*mesh_dim_names, "tp")

@@ -3,7 +3,6 @@
 Importing PyTorch costs more than most scenarios do, so ranks are forked, and one group of each size serves them all.
 """
 
-import datetime
 import functools
 import gc
 import json
@@ -16,15 +15,14 @@ import torch
 
 import moe_ops
 
-from ...support.gloo import run_ranks
+from ...support.gloo import COLLECTIVE_TIMEOUT, LOOPBACK, run_ranks
 from . import SCENARIOS
 
 # The order in which the groups hand on a checkpoint.
 GROUPS = (2, 4, 1)
 ROOT = Path(__file__).parents[3]
-# A rank that waits longer than the first for another fails; the second limits a whole group.
-COLLECTIVE_TIMEOUT, GROUP_TIMEOUT = datetime.timedelta(seconds=240), 420
-LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo", "NCCL_SOCKET_IFNAME": "lo"}
+# Seconds for a whole group.
+GROUP_TIMEOUT = 420
 
 
 def cpu_environment():
