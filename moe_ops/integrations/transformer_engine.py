@@ -24,9 +24,17 @@ __all__ = [
 _MAP_TYPES = ("mask", "index")
 
 
+def _is_quantized(inp: Tensor) -> bool:
+    if type(inp) in (Tensor, torch.nn.Parameter):
+        return False
+    from ._declining import name_of  # which imports Dynamo
+
+    return any([name_of(base).startswith("transformer_engine.") for base in type(inp).__mro__])
+
+
 def _checks(function: str, inp: Tensor) -> Checks:
     check = Checks(f"integrations.transformer_engine.{function}")
-    if type(inp) is not Tensor and any(base.__module__.startswith("transformer_engine.") for base in type(inp).__mro__):
+    if _is_quantized(inp):
         raise TypeError(
             f"moe_ops.{check.op}: inp must be an ordinary tensor, got TransformerEngine's {type(inp).__name__}. "
             "Pass inp.dequantize(), or make fp8 data and scales with moe_ops.quantize and move both with "

@@ -6,6 +6,7 @@ distillation through one private function. `enable` replaces those two, if they 
 
 import functools
 import importlib
+import inspect
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -16,17 +17,13 @@ from torch import Tensor
 from .._functions import token_scores
 from .._ops.dtensor import whole
 from .._ops.library import ops
-from ._patching import Arguments, Declined
+from ._declining import Arguments, Declined, warn_once
+from ._patching import LibraryPatch, Undo, patch_attributes
+from ._probing import run_trial
 
 __all__ = ["disable", "enable"]
 
-_OUTPUTS = ("entropy", "log_sum_sq_probs", "mean_logits", "is_top1")
 _TRAINERS = {f"{name}Trainer" for name in ("SFT", "DPO", "GRPO", "KTO", "RLOO", "Distillation")}
-
-
-def _refuse_partitioned_weights() -> None:
-    if importlib.import_module("transformers.integrations.deepspeed").is_deepspeed_zero3_enabled():
-        raise Declined("under ZeRO-3 the head's weight is partitioned again before backward")
 
 
 def _unpadded(rows: Tensor | None, vocab_size: int | None) -> Any:
@@ -42,15 +39,14 @@ def _log_probs(
     targets: Tensor,
     temperature: float,
     chunk_size: int,
-    final_logit_softcapping: float | None = None,
-    logit_scale: float = 1.0,
-    outputs: Sequence[str] = _OUTPUTS,
-    support_ids: Tensor | None = None,
-    score_ids: Tensor | None = None,
-    vocab_size: int | None = None,
+    final_logit_softcapping: float | None,
+    logit_scale: float,
+    outputs: Sequence[str],
+    support_ids: Tensor | None,
+    score_ids: Tensor | None,
+    vocab_size: int | None,
 ) -> tuple[Tensor | None, ...]:
     """TRL has already dropped the ignored tokens wherever the kernels run, so there are none to skip."""
-    _refuse_partitioned_weights()
     if support_ids is not None:
         raise Declined("it normalises over the sampler's support rather than the vocabulary")
     weight, bias = _unpadded(weight, vocab_size), _unpadded(bias, vocab_size)
@@ -76,18 +72,17 @@ def _divergence(
     teacher_lm_head_weight: Tensor,
     completion_mask: Tensor,
     beta: float,
-    num_items_in_batch: Tensor | int | None = None,
-    student_lm_head_bias: Tensor | None = None,
-    teacher_lm_head_bias: Tensor | None = None,
-    student_logit_scale: float = 1.0,
-    teacher_logit_scale: float = 1.0,
-    student_final_logit_softcapping: float | None = None,
-    teacher_final_logit_softcapping: float | None = None,
-    temperature: float = 1.0,
-    vocab_size: int | None = None,
+    num_items_in_batch: Tensor | int | None,
+    student_lm_head_bias: Tensor | None,
+    teacher_lm_head_bias: Tensor | None,
+    student_logit_scale: float,
+    teacher_logit_scale: float,
+    student_final_logit_softcapping: float | None,
+    teacher_final_logit_softcapping: float | None,
+    temperature: float,
+    vocab_size: int | None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The loss, the student's summed entropy, and the number of counted tokens."""
-    _refuse_partitioned_weights()
     mask = completion_mask.flatten() != 0
     total, entropy = ops._divergence_and_entropy(
         student_hidden_states.flatten(0, -2),
@@ -110,42 +105,31 @@ def _divergence(
     return total / (divisor.to(total.device) if isinstance(divisor, Tensor) else divisor), entropy, count
 
 
-def _preferring(ours: Callable[..., Any], theirs: Callable[..., Any], known: Arguments) -> Callable[..., Any]:
-    def call(*arguments: Any, **keywords: Any) -> Any:
-        try:
-            return ours(**known.keywords(arguments, keywords))
-        except Declined as reason:
-            warnings.warn(f"moe_ops leaves this call to TRL's own head, because {reason}.", stacklevel=2)
-        return theirs(*arguments, **keywords)
+def _preferring(ours: Callable[..., Any], theirs: Any, sample: tuple[Any, ...], results: int) -> Any:
+    """Stands in for a function or an autograd function of TRL's, which gives so many results on the sample."""
+    is_class = isinstance(theirs, type)
+    stock, declared = (theirs.apply, theirs.forward) if is_class else (theirs, theirs)
+    known = Arguments(declared, list(inspect.signature(ours).parameters), skip=is_class, optional=["vocab_size"])
+    if len(run_trial(stock, *sample)) != results:
+        raise Declined(f"{declared.__qualname__} returns other results than expected")
+    is_partitioned = importlib.import_module("transformers.integrations.deepspeed").is_deepspeed_zero3_enabled
 
-    return call
+    def call(*args: Any, **kwargs: Any) -> Any:
+        try:
+            if is_partitioned():
+                raise Declined("under ZeRO-3 the head's weight is partitioned again before backward")
+            return ours(*known(args, kwargs))
+        except Declined as reason:
+            warn_once("moe_ops leaves a call to TRL's own head, because " + reason.args[0])
+        return stock(*args, **kwargs)
+
+    return _Function(call) if is_class else call
 
 
 class _Function(NamedTuple):
     """As much of an autograd function as TRL uses."""
 
     apply: Callable[..., Any]
-
-
-class _Swap(NamedTuple):
-    owner: Any
-    name: str
-    stock: Any
-    ours: Any
-
-
-_swaps: list[_Swap] = []
-
-
-def _swap(module_name: str, name: str, ours: Callable[..., Any]) -> _Swap:
-    module = importlib.import_module(module_name)
-    stock = getattr(module, name, None)
-    if stock is None:
-        raise Declined(f"{module_name} has no {name}")
-    if isinstance(stock, type) and issubclass(stock, torch.autograd.Function):
-        known = Arguments(stock.forward, ours, skip=1)
-        return _Swap(module, name, stock, _Function(_preferring(ours, stock.apply, known)))
-    return _Swap(module, name, stock, _preferring(ours, stock, Arguments(stock, ours)))
 
 
 def _stop_watching(stock: Callable[..., Any]) -> Callable[..., Any]:
@@ -156,10 +140,35 @@ def _stop_watching(stock: Callable[..., Any]) -> Callable[..., Any]:
         stock(trainer, *arguments, **keywords)
         has_our_head = any(each.__name__ in _TRAINERS for each in type(trainer).__mro__)
         for module in trainer.model.modules() if has_our_head else ():
-            if (fused := vars(module).get("_fused_loss")) is not None:
-                fused.stop_watching()
+            if (fused := vars(module).get("_moe_ops_loss")) is not None:
+                fused.watch.is_on = False
 
     return construct
+
+
+def _find(module_name: str, name: str) -> tuple[Any, Any]:
+    module = importlib.import_module(f"trl.trainer.{module_name}")
+    if getattr(module, name, None) is None:
+        raise Declined(f"{module.__name__} has no {name}")
+    return module, getattr(module, name)
+
+
+def _patch() -> list[Undo]:
+    utils, scores = _find("utils", "_ChunkedLogProbFunction")
+    distillation, divergence = _find("distillation_trainer", "_chunked_divergence_loss")
+    _, trainer = _find("base_trainer", "_BaseTrainer")
+    x, w = torch.eye(2, device="cpu"), torch.eye(3, 2, device="cpu")
+    labels = torch.ones(2, dtype=torch.int64, device="cpu")
+    scores = _preferring(_log_probs, scores, (x, w, None, labels, 1.0, 2), 6)
+    divergence = _preferring(_divergence, divergence, (x[None], x[None], w, w, labels[None], 0.5), 3)
+    return [
+        patch_attributes(utils, _ChunkedLogProbFunction=scores),
+        patch_attributes(distillation, _chunked_divergence_loss=divergence),
+        patch_attributes(trainer, __init__=_stop_watching(trainer.__init__)),
+    ]
+
+
+_PATCH = LibraryPatch(_patch)
 
 
 def enable() -> bool:
@@ -167,27 +176,15 @@ def enable() -> bool:
 
     On a release of TRL that it does not understand, this changes nothing and warns of the reason.
     """
-    if _swaps:
-        return True
     version = importlib.import_module("trl").__version__
     try:
-        found = [
-            _swap("trl.trainer.utils", "_ChunkedLogProbFunction", _log_probs),
-            _swap("trl.trainer.distillation_trainer", "_chunked_divergence_loss", _divergence),
-        ]
-        base = importlib.import_module("trl.trainer.base_trainer")._BaseTrainer
-        found.append(_Swap(base, "__init__", base.__init__, _stop_watching(base.__init__)))
-    except (Declined, ImportError, AttributeError) as reason:
+        _PATCH.apply()
+    except (Declined, ImportError) as reason:
         warnings.warn(f"moe_ops leaves TRL {version} as it is: {reason}.", stacklevel=2)
         return False
-    for swap in found:
-        setattr(swap.owner, swap.name, swap.ours)
-    _swaps.extend(found)
     return True
 
 
 def disable() -> None:
     """Give TRL its own head back."""
-    while _swaps:
-        swap = _swaps.pop()
-        setattr(swap.owner, swap.name, swap.stock)
+    _PATCH.undo()

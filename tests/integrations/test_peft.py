@@ -14,7 +14,9 @@ transformers, peft = pytest.importorskip("transformers"), pytest.importorskip("p
 from peft.tuners.lora.layer import ParamWrapper  # noqa: E402
 
 import moe_ops  # noqa: E402
-from moe_ops.integrations.transformers import _peft, fuse_loss, optimize, register  # noqa: E402
+from moe_ops.integrations import _declining  # noqa: E402
+from moe_ops.integrations.transformers import fuse_loss, optimize, register  # noqa: E402
+from moe_ops.integrations.transformers._patches import experts_adapters  # noqa: E402
 
 from ..support.compare import assert_near  # noqa: E402
 from ..support.hf_models import (  # noqa: E402
@@ -156,7 +158,7 @@ def test_fp32_adapters_over_bf16_get_fp32_gradients(plain):
 
 
 def test_what_is_not_fused_runs_pefts_code_and_says_so_once(plain, monkeypatch):
-    monkeypatch.setattr(_peft, "_said", set())
+    monkeypatch.setattr(_declining, "_warned", set())
     model, stock = pair("gpt_oss", target_parameters=["experts.gate_up_proj", "experts.down_proj_bias"])
     with warnings.catch_warnings(record=True) as said, merging() as merged:
         warnings.simplefilter("always")
@@ -173,8 +175,8 @@ def test_an_unknown_release_is_left_alone(monkeypatch):
     register()
     stock_forward = ParamWrapper.forward.__wrapped__
     monkeypatch.setattr(ParamWrapper, "forward", doubled)
-    monkeypatch.setattr(_peft, "_flipped", {})
-    monkeypatch.setattr(_peft, "_said", set())
+    monkeypatch.setattr(experts_adapters.PATCH, "undos", [])
+    monkeypatch.setattr(_declining, "_warned", set())
     state = torch.get_rng_state()
     with pytest.warns(UserWarning, match="this release of PEFT is not understood"):
         register()
@@ -219,7 +221,7 @@ def test_a_forward_of_its_own_runs_pefts_code(plain, monkeypatch, owner):
     else:
         module.forward = functools.partial(doubled, module)
     register()
-    monkeypatch.setattr(_peft, "_said", set())
+    monkeypatch.setattr(_declining, "_warned", set())
     config = peft.LoraConfig(r=2, target_modules=[], target_parameters=["weight"], init_lora_weights=False)
     wrapper = peft.inject_adapter_in_model(config, torch.nn.ModuleDict({"part": module}))["part"]
     x = torch.randn(3, 4)

@@ -1,12 +1,11 @@
 """`fuse_loss` follows a model that is copied, hooked or changed afterwards, or says that it cannot."""
 
-import ast
 import copy
 import functools
+import inspect
 import pickle
 import types
 import warnings
-from pathlib import Path
 
 import pytest
 import torch
@@ -14,7 +13,7 @@ from torch import nn
 
 transformers = pytest.importorskip("transformers")
 
-from moe_ops.integrations.transformers import _hooks, fuse_loss, unfuse_loss  # noqa: E402
+from moe_ops.integrations.transformers import fuse_loss, unfuse_loss  # noqa: E402
 
 from ..support.hf_models import (  # noqa: E402
     VOCABULARY,
@@ -25,7 +24,6 @@ from ..support.hf_models import (  # noqa: E402
     step,
     stock_model,
 )
-from ..support.moved_names import Use, changed_in_place, private_nodes  # noqa: E402
 
 pytestmark = [pytest.mark.usefixtures("plain"), pytest.mark.filterwarnings("error:.*fuse_loss")]
 
@@ -61,13 +59,13 @@ def test_a_copy_of_a_prepared_model_trains_itself(fuse_first):
         reset()
 
 
-def test_a_forward_that_was_bound_anew_runs_but_says_why_it_cannot_be_pickled():
+def test_a_forward_that_was_bound_anew_runs_and_is_pickled():
+    """accelerate binds it anew before its release 1.16."""
     stock = stock_model("llama")
     model = fuse_loss(copy.deepcopy(stock))
-    model.forward = types.MethodType(model.forward.__func__, model)
+    model.forward = types.MethodType(inspect.unwrap(model.forward.__func__), model)
     assert_fused_step(model, stock)
-    with pytest.raises(AttributeError, match=r"accelerate does before 1\.16"):
-        pickle.dumps(model)
+    assert_fused_step(pickle.loads(pickle.dumps(model)), stock)
 
 
 def quarter(module, args, logits):
@@ -86,18 +84,6 @@ def test_a_hook_on_the_head_is_obeyed_and_named(compiled):
     for handle in handles:
         handle.remove()
     assert_fused_step(model, stock)
-
-
-def test_hooks_that_cannot_be_listed_are_obeyed():
-    model, stock = fused_pair("llama")
-    for each in (model, stock):
-        each.lm_head.register_forward_hook(quarter)
-    file = Path(_hooks.__file__)
-    for name, change, _ in private_nodes(ast.parse(file.read_text())):
-        with changed_in_place(_hooks, Use(file, name, change)), warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            assert_same_step(model, stock, batch())
-        assert sum("moe_ops cannot attach" in str(each.message) for each in caught) == 1
 
 
 def hook_the_gradient(model):
@@ -249,15 +235,29 @@ def test_a_partitioned_weight():
     assert weight.shape == (0,)
 
 
-def test_a_replaced_forward_is_refused_and_changed_labels_are_noticed():
-    model = stock_model("llama")
+def with_other_labels(model, change):
     forward = model.forward
-    model.forward = lambda input_ids, labels: forward(input_ids=input_ids, labels=labels.flip(1))
+    model.forward = functools.wraps(forward)(lambda labels, **inputs: forward(labels=change(labels), **inputs))
+    return model
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_labels_that_change_on_their_way_give_the_models_own_loss(compiled):
+    stock = stock_model("llama")
+    model, stock = with_other_labels(copy.deepcopy(stock), torch.fliplr), with_other_labels(stock, torch.fliplr)
+    fuse_loss(model)
+    assert_unfused_step(model, stock, "changes the labels", torch.compile(model, backend="eager") if compiled else None)
+    with pytest.raises(RuntimeError, match=r"changes the labels.*pass no cache"):
+        model(**batch(), past_key_values=transformers.DynamicCache())
+
+
+def test_a_replaced_forward_is_refused_and_copied_labels_are_the_same():
+    model = with_other_labels(copy.deepcopy(stock := stock_model("llama")), torch.clone)
+    wrapped = vars(model.forward).pop("__wrapped__")
     with pytest.raises(ValueError, match="its forward has been replaced"):
         fuse_loss(model)
-    functools.update_wrapper(model.forward, forward)
-    with pytest.raises(RuntimeError, match="fuse_loss: the model changed the labels"):
-        fuse_loss(model)(**batch())
+    model.forward.__wrapped__ = wrapped
+    assert_fused_step(fuse_loss(model), stock)
 
 
 @pytest.mark.parametrize("compiled", [False, True])

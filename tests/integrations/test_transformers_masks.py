@@ -107,6 +107,7 @@ def _sees_the_first(sequence, head, query, key):
 def test_a_copy_is_undone():
     model, _, _ = optimized()
     for each in (copy.deepcopy(model), pickle.loads(pickle.dumps(model)), model):
-        hooked = [name for name, module in each.named_modules() if module._forward_pre_hooks_with_kwargs]
-        assert {"model", "model.layers.0"} <= set(hooked)
-        assert not any(module._forward_pre_hooks for module in unoptimize(each).model.modules())
+        assert {"model", "model.layers.0"} <= {
+            name for name, module in each.named_modules() if "forward" in vars(module)
+        }
+        assert not any("forward" in vars(module) for module in unoptimize(each).modules())

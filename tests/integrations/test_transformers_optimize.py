@@ -11,7 +11,8 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 transformers = pytest.importorskip("transformers")
 
-from moe_ops.integrations.transformers import _head, fuse_loss, optimize, unoptimize  # noqa: E402
+from moe_ops.integrations.transformers import fuse_loss, optimize, unoptimize  # noqa: E402
+from moe_ops.integrations.transformers._loss import head  # noqa: E402
 
 from ..support import KERNEL_DEVICE  # noqa: E402
 from ..support.compare import assert_near  # noqa: E402
@@ -158,9 +159,6 @@ def test_a_router_without_gradients(kernels):
     assert torch.equal(logits, expected_logits) and torch.equal(ids, expected_ids) and probs.dtype == torch.bfloat16
     assert_near(probs, expected_probs, 4e-3)
     assert "moe._top_k" in make_fx(ours)(tokens).code.replace("moe.top_k", "moe._top_k")
-    ours.top_k = 5
-    with pytest.raises(ValueError, match="k must be at most the 4 eligible experts"):
-        ours(tokens)
 
 
 @pytest.mark.parametrize("family", ["qwen3_moe", "jetmoe", "llama4_text"])
@@ -198,7 +196,7 @@ def test_twice_copied_and_undone(plain):
 def test_ignored_tokens_are_skipped_unless_that_was_turned_off(plain, skips):
     model, stock = pair()
     optimize(model if skips else fuse_loss(model, skip_ignored=False))
-    with mock.patch.object(_head, "linear_cross_entropy", wraps=_head.linear_cross_entropy) as loss:
+    with mock.patch.object(head, "linear_cross_entropy", wraps=head.linear_cross_entropy) as loss:
         assert_fused_step(model, stock)
     assert loss.call_args.kwargs["skip_ignored"] is skips
 

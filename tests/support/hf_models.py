@@ -9,7 +9,8 @@ import transformers
 from safetensors.torch import save_file
 
 from moe_ops import _functions
-from moe_ops.integrations.transformers import _head, fuse_loss, register
+from moe_ops.integrations.transformers import fuse_loss, register
+from moe_ops.integrations.transformers._loss import head
 
 from .compare import assert_near
 
@@ -154,6 +155,6 @@ def recorded_calls():
     with (
         recording(_functions, "experts", None),
         recording(_functions, "route", "general"),
-        recording(_head, "linear_cross_entropy", "loss"),
+        recording(head, "linear_cross_entropy", "loss"),
     ):
         yield calls

@@ -9,8 +9,13 @@ if importlib.util.find_spec("transformers") is None:
 
 from ._checkpoints.load import load_packed
 from ._checkpoints.save import save_packed
-from ._experts import register
-from ._loss import fuse_loss, unfuse_loss
+from ._loss.model import fuse_loss, unfuse_loss
 from ._optimize import optimize, unoptimize
+from ._register import register
+from ._stored import open_stored_models
 
 __all__ = ["fuse_loss", "load_packed", "optimize", "register", "save_packed", "unfuse_loss", "unoptimize"]
+
+# Pickles name these, so they have addresses that outlast the layout of this package.
+fuse_loss.__module__ = optimize.__module__ = register.__module__ = __name__
+open_stored_models()

@@ -3,11 +3,9 @@
 The families spell the same few functions in many ways, and their releases change the spelling.
 """
 
-import functools
 import itertools
 import math
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 from typing import Any
 
@@ -15,6 +13,8 @@ import torch
 import torch.nn.functional as F
 
 from ..._plain.activations import CLAMPED, activate, activation_of
+from .._probing import trial
+from ._compat import class_gate_of
 
 # The attributes that may hold each number, and a value for each that tells it from the others.
 _ALPHAS, _LIMITS = {"alpha": 1.3, "swiglu_alpha": 2.1}, {"limit": 1.7, "swiglu_limit": 2.6}
@@ -31,7 +31,10 @@ def _kind(value: Any) -> Any:
     return _NUMBER if isinstance(value, (int, float)) and value > 0 else _OTHER
 
 
-def _try(gate: Callable[..., Any], has_silu: bool, kinds: tuple[Any, ...]) -> int:
+@trial
+def _tried(gate: Callable[..., Any], has_silu: bool, *kinds: Any) -> int:
+    if not getattr(gate, "__module__", "").startswith("transformers."):
+        return -1
     numbers = _ALPHAS | _LIMITS
     known = {name: kind for name, kind in zip(_SETTINGS, kinds, strict=True) if kind not in (_ABSENT, _OTHER)}
     settings = {name: numbers.get(name) if kind == _NUMBER else kind for name, kind in known.items()}
@@ -49,24 +52,15 @@ def _try(gate: Callable[..., Any], has_silu: bool, kinds: tuple[Any, ...]) -> in
     return -1
 
 
-@functools.cache
-def _tried(gate: Callable[..., Any], has_silu: bool, *kinds: Any) -> int:
-    if not getattr(gate, "__module__", "").startswith("transformers."):
-        return -1
-    # A new thread is free of the caller's tracing, modes and autocast.
-    with ThreadPoolExecutor(1) as pool:
-        return pool.submit(_try, gate, has_silu, kinds).result()
-
-
 @torch.compiler.assume_constant_result
-def _reading(gate: Callable[..., Any], has_silu: bool, *kinds: Any) -> int:
+def _reading(gate: Any, has_silu: bool, *kinds: Any) -> int:
     """A place in `_READINGS`, or -1."""
     return _tried(gate, has_silu, *kinds)
 
 
 def swiglu_variant(module: Any, *, has_silu: bool) -> dict[str, Any] | None:
     """The keywords of `experts` for the module's own gate, if that is SwiGLU or a clamped form of it."""
-    place = _reading(type(module)._apply_gate, has_silu, *[_kind(getattr(module, name, _ABSENT)) for name in _SETTINGS])
+    place = _reading(class_gate_of(module), has_silu, *[_kind(getattr(module, name, _ABSENT)) for name in _SETTINGS])
     if place < 0:
         return None
     name, alpha, limit = _READINGS[place]

@@ -1,31 +1,36 @@
-"""`optimize`: everything that applies to a model, in one call, and an account of it."""
+"""`optimize`: every patch that applies to a model, and a report of them."""
 
 import collections
+import functools
+import gc
 import re
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+import weakref
+from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
 from torch import nn
-from transformers import PreTrainedModel
-from transformers.integrations.moe import ExpertsInterface
+from transformers import PretrainedConfig
 
+from ..._runtime import devices
+from .._declining import Declined
+from .._patching import Undo
+from .._pickling import Redo, Unstored
+from ..peft import linears
 from . import _experts
-from ._blocks import BLOCKS, swap_block
-from ._calls import NotUnderstood, model_inside
-from ._head import receivers
-from ._linears import fuse_linear_adapters, unmark
-from ._loss import fuse_loss, unfuse_loss
-from ._masks import drop_causal_masks, keep_masks
-from ._norms import swap_norm
-from ._peft import runs_on_ours
-from ._router_trials import swap_router
-from ._swap import check_forward, check_unquantised, unswap, unwrapped
-from ._weights import quantized_weights, uses_interface
+from ._compat import IMPLEMENTATION, model_inside
+from ._patches import adapters, blocks, experts, experts_adapters, loss, masks, norms, routers
+from ._patches.base import Patch
+from ._register import registrations
 
 _Model = TypeVar("_Model", bound=nn.Module)
-_NAME = "moe_ops"
-_ADAPTED = "one step with its linear layer, in eager calls with one plain LoRA that multiplies in the layer's dtype"
+_WHO = "moe_ops.integrations.transformers.optimize"
+_RECORD = "_moe_ops_optimized"
+_PATCHES = tuple(each.PATCH for each in (experts, blocks, routers, norms, adapters, masks, loss))
+_KINDS = tuple(dict.fromkeys(patch.kind for patch in _PATCHES))
+_LIBRARY_PATCHES = (_experts.REGISTRATION, experts_adapters.PATCH, linears.PATCH)
+# The records of all optimised models. While there is one, the libraries stay patched.
+_LIVE: "weakref.WeakSet[Any]" = weakref.WeakSet()
 
 
 class Entry(NamedTuple):
@@ -41,6 +46,8 @@ class Report:
 
     model: str
     entries: tuple[Entry, ...]
+    # For each of the model's devices on which the fastest kernels do not run: what does, and why.
+    notes: tuple[str, ...] = ()
 
     def __str__(self) -> str:
         groups = collections.defaultdict(list)
@@ -53,157 +60,115 @@ class Report:
             lines.append(f"  {entry.kind:<8}{where}: {'' if entry.optimized else 'stock, because '}{entry.detail}")
         if not any(entry.kind == "experts" for entry in self.entries):
             lines.append("  No experts were found.")
-        return "\n".join(lines)
+        return "\n".join([*lines, *(f"  {note}" for note in self.notes)])
 
     __repr__ = __str__
 
 
-@dataclass
-class _Changes:
-    """What `unoptimize` cannot tell from the modules."""
+def _notes(model: nn.Module) -> tuple[str, ...]:
+    notes = []
+    for device in dict.fromkeys(each.device for each in model.parameters() if not each.is_meta):
+        if not (path := devices.path_for(device)).triton:
+            notes.append(f"On {device} the ops run as plain PyTorch, because {path.reason}.")
+        elif (card := devices.card_of(device)).capability == 90 and card.no_gluon:
+            notes.append(f"On {device} slower kernels run in place of the Gluon ones, because {card.no_gluon}.")
+    return tuple(notes)
 
-    # Each transformers model within the model, the outermost first, and its former experts implementation.
-    implementations: list[tuple[Any, str]] = field(default_factory=list)
-    fused_loss: bool = False
+
+class _Record(Unstored):
+    """What `optimize` has done to a model."""
+
+    def __init__(self, module: Any, exclude: Iterable[str]) -> None:
+        self.module, self.exclude = module, tuple(exclude)
+        # By the place of the patch in `_PATCHES`.
+        self.undos: dict[int, Undo] = {}
+        _LIVE.add(self)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        _LIVE.add(duplicate := super().__deepcopy__(memo))
+        return duplicate
+
+    def redo(self) -> Redo:
+        model = self.module
+        ended = [_PATCHES[place].kind for place in self.undos if not _PATCHES[place].is_on(model)]
+        return {}, [*registrations(model), functools.partial(optimize, model, exclude=[*self.exclude, *ended])]
+
+    def undo(self) -> None:
+        del vars(self.module)[_RECORD]
+        _LIVE.discard(self)
+        while self.undos:
+            self.undos.popitem()[1]()
 
 
-def _attempt(name: str, kind: str, change: Callable[[Any], None], module: Any, runs_on: str) -> Entry:
+def _excluded(exclude: Iterable[str], loss: bool) -> dict[str, str]:
+    """Each kind that is left out, with the reason."""
+    kinds = [exclude] if isinstance(exclude, str) or not isinstance(exclude, Iterable) else list(exclude)
+    for kind in kinds:
+        if kind not in _KINDS:
+            raise ValueError(f"{_WHO}: exclude takes the kinds {', '.join(map(repr, _KINDS))}, got {kind!r}")
+    return dict.fromkeys(kinds, "it is excluded") | ({} if loss else {"loss": "loss=False was passed"})
+
+
+def _checked(patch: Patch, model: Any, exclusion: str | None) -> list[tuple[Entry, Any]]:
+    found, refusal = patch.find(model), exclusion
     try:
-        change(module)
-    except NotUnderstood as reason:
-        return Entry(name, kind, False, str(reason))
-    return Entry(name, kind, True, runs_on)
+        if found and exclusion is None:
+            patch.check_all(model)
+    except Declined as reason:
+        refusal = str(reason)
+
+    def entry(name: str, module: Any) -> Entry:
+        try:
+            detail = exclusion or patch.check(model, module)
+        except Declined as reason:
+            return Entry(name, patch.kind, False, str(reason))
+        return Entry(name, patch.kind, refusal is None, refusal or detail)
+
+    return [(entry(name, module), module) for name, module in found.items()]
 
 
-def _on_each_copy(change: Callable[[Any], None]) -> Callable[[Any], None]:
-    """PEFT's `modules_to_save` runs copies of a module in its place."""
-
-    def changed(module: Any) -> None:
-        for each in receivers(module):
-            change(unwrapped(each))
-
-    return changed
-
-
-def _check_weights(experts: Any) -> None:
-    try:
-        is_understood = uses_interface(experts) and quantized_weights(experts)
-    except NotImplementedError as reason:
-        raise NotUnderstood(str(reason)) from reason
-    if not is_understood:
-        check_unquantised(experts)
-
-
-def _switch_experts(model: Any, changes: _Changes) -> str | None:
-    """Says why, if it does not. The implementation is a setting of the config, so all experts switch or none."""
-    experts = [module for module in model.modules() if uses_interface(module)]
-    if all(map(runs_on_ours, experts)):
-        return None
-    if _NAME not in ExpertsInterface():
-        _experts.register(_NAME)
-    before = [
-        (each, each.config._experts_implementation) for each in model.modules() if isinstance(each, PreTrainedModel)
-    ]
-    try:
-        for module in experts:
-            _check_weights(module)
-        model.set_experts_implementation(_NAME)
-    except (NotUnderstood, ValueError, RuntimeError) as reason:
-        return str(reason)
-    changes.implementations = before
-    return None
-
-
-def _experts_entry(name: str, experts: Any, refusal: str | None) -> Entry:
-    try:
-        _check_weights(experts)
-    except NotUnderstood as reason:
-        return Entry(name, "experts", False, str(reason))
-    if not uses_interface(experts):
-        return Entry(name, "experts", False, f"{type(experts).__name__} does not use transformers' experts interface")
-    if not runs_on_ours(experts):
-        return Entry(name, "experts", False, refusal or "the model does not let its experts implementation be changed")
-    is_fused = not getattr(experts, "has_post_expert_norm", False) and _experts._named_activation(experts) is not None
-    runs_on = "moe_ops.experts" if is_fused else "moe_ops.grouped_mm, around the model's own activation"
-    formats = dict.fromkeys(w.format for w in quantized_weights(experts).values())
-    runs_on += f", on {' and '.join(formats)} weights" if formats else ""
-    return _attempt(name, "experts", check_forward, experts, runs_on)
-
-
-def _optimize_blocks(name: str, block: Any, refusal: str | None) -> Iterator[Entry]:
-    """`block` is any module. One that has `experts` is a sparse block, and its `gate` or `router` chooses them."""
-    if type(block).__name__ in BLOCKS:
-        runs_on, forwards = BLOCKS[type(block).__name__]
-        yield _attempt(name, "experts", swap_block, block, runs_on)
-        if "router" not in forwards:
-            yield _attempt(f"{name}.router", "router", swap_router, unwrapped(block.router), "moe_ops.top_k")
-        return
-    is_sparse = isinstance(getattr(block, "experts", None), nn.Module)
-    for child_name, child in block.named_children():
-        path, inner = f"{name}.{child_name}".lstrip("."), unwrapped(child)
-        if uses_interface(inner) or (child_name == "experts" and type(inner).__name__ not in BLOCKS):
-            yield _experts_entry(path, inner, refusal)
-        elif (is_sparse and child_name in ("gate", "router")) or type(inner).__name__.endswith("Router"):
-            yield _attempt(path, "router", _on_each_copy(swap_router), child, "moe_ops.top_k")
-        elif type(inner).__name__.endswith("RMSNorm") and type(inner) is not nn.RMSNorm:
-            yield _attempt(path, "norm", _on_each_copy(swap_norm), child, "F.rms_norm")
-        else:
-            yield from _optimize_blocks(path, child, refusal)
-
-
-def _mask_entries(model: Any) -> Iterator[Entry]:
-    for name, module in model.named_modules():
-        if isinstance(module, PreTrainedModel) and drop_causal_masks(module):
-            yield Entry(name or type(model).__name__, "mask", True, "left out, in compiled calls that pass none")
-
-
-def _loss_entry(model: Any, changes: _Changes, wanted: bool) -> Entry:
-    head = model.get_output_embeddings()
-    name = next((name for name, module in model.named_modules() if module is head), type(model).__name__)
-    fused = vars(model).get("_fused_loss")
-    is_fused = fused is not None and model.loss_function is fused
-    if not wanted and not is_fused:
-        return Entry(name, "loss", False, "loss=False was passed")
-    kept = {name: getattr(fused, name) for name in ("in_eval", "low_memory", "skip_ignored") if is_fused}
-    try:
-        fuse_loss(model, **kept)
-    except ValueError as reason:
-        return Entry(name, "loss", False, str(reason).partition(f"{type(model).__name__}: ")[2] or str(reason))
-    changes.fused_loss = not is_fused
-    return Entry(name, "loss", True, "moe_ops.linear_cross_entropy, in calls with labels")
-
-
-def optimize(model: nn.Module, *, loss: bool = True) -> Report:
+def optimize(model: nn.Module, *, loss: bool = True, exclude: Iterable[str] = ()) -> Report:
     """Run a transformers model's experts, routers, norms and loss on fused ops, in place, where they compute the same.
 
     PEFT's adapters on linear layers take fewer steps, and compiled calls that pass no attention mask go without one.
 
     `model` may be wrapped, by PEFT for instance, before or afterwards. Parameters and state dicts stay as they are.
-    With `loss=False` the loss is left alone, so that calls with `labels` still return logits. Print the result to see
-    what each block runs on, and why not where it stays stock.
+    `exclude` names kinds to leave alone, as the report names them. `loss=False` excludes the loss, so that calls with
+    `labels` still return logits. Print the result to see what each block runs on, and why not where it stays stock.
     """
-    inner = model_inside("optimize", model)
-    unoptimize(inner)
-    changes = inner._moe_ops_changes = _Changes()
-    refusal = _switch_experts(inner, changes)
-    entries = [*_optimize_blocks("", inner, refusal)]
-    entries += [Entry(name, "adapter", True, _ADAPTED) for name in fuse_linear_adapters(inner)]
-    return Report(type(inner).__name__, (*entries, *_mask_entries(inner), _loss_entry(inner, changes, loss)))
+    inner, excluded = model_inside("optimize", model), _excluded(exclude, loss)
+    # The checks see through an earlier call's patches, so nothing has changed if one of them raises.
+    checked, notes = [], _notes(inner)
+    for patch in _PATCHES:
+        # What the user has set up stays, and so is reported.
+        exclusion = None if patch.is_users(inner) else excluded.get(patch.kind)
+        checked.append((patch, exclusion, _checked(patch, inner, exclusion)))
+    if _RECORD in vars(inner):
+        vars(inner)[_RECORD].undo()
+    record = _Record(inner, excluded)
+    for place, (patch, exclusion, entries) in enumerate(checked):
+        undo = None if exclusion else patch.apply(inner, [module for entry, module in entries if entry.optimized])
+        record.undos |= {} if undo is None else {place: undo}
+    vars(inner)[_RECORD] = record  # last, as a pickle redoes a model's attributes in their order
+    return Report(type(inner).__name__, tuple(entry for *_, entries in checked for entry, _ in entries), notes)
+
+
+def _is_in_use() -> bool:
+    """A model that was built from an optimised model's config runs on our experts too."""
+    if _LIVE:
+        gc.collect()  # a patched model is in a cycle, so one that was dropped may linger
+    configs = (each for each in (() if _LIVE else gc.get_objects()) if issubclass(type(each), PretrainedConfig))
+    return bool(_LIVE) or any(vars(each).get(IMPLEMENTATION) == _experts.NAME for each in configs)
 
 
 def unoptimize(model: _Model) -> _Model:
-    """Undo `optimize`, in place, and return the model. What was set up before that call stays."""
-    inner = model_inside("unoptimize", model)
-    changes = vars(inner).pop("_moe_ops_changes", _Changes())
-    for module in inner.modules():
-        unswap(module)
-        unmark(module)
-        keep_masks(module)
-    if changes.implementations and _NAME in (
-        each.config._experts_implementation for each, _ in changes.implementations
-    ):
-        for each, implementation in changes.implementations:
-            each.set_experts_implementation(implementation)
-    if changes.fused_loss:
-        unfuse_loss(inner)
+    """Undo `optimize`, in place, and return the model. What you have set up yourself stays.
+
+    After the last optimised model, PEFT and transformers are as they were, unless `register` has been called.
+    """
+    if (record := vars(model_inside("unoptimize", model)).get(_RECORD)) is not None:
+        record.undo()
+        if not _is_in_use():
+            for patch in _LIBRARY_PATCHES:
+                patch.undo()
     return model

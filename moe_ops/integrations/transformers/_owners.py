@@ -9,6 +9,7 @@ import torch
 
 from ..._formats.encoded import QuantizedWeight
 from ..._runtime.compat import version_of
+from .._declining import name_of
 
 
 def refuse(what: str, variant: str) -> NoReturn:
@@ -43,8 +44,9 @@ def _is_zero(zero_point: Any) -> bool:
 
 def from_torchao(module: Any, name: str) -> QuantizedWeight:
     w = getattr(module, name)
-    what = f"torchao's {type(w).__name__}"
-    if type(w).__name__ not in ("Float8Tensor", "Int8Tensor"):
+    kind = name_of(type(w)).rpartition(".")[2]
+    what = f"torchao's {kind}"
+    if kind not in ("Float8Tensor", "Int8Tensor"):
         refuse("experts", f"weights in {what}")
     if w.qdata.dtype not in (torch.float8_e4m3fn, torch.int8):
         refuse(what, f"data in {w.qdata.dtype}")

@@ -3,17 +3,23 @@
 from collections.abc import Callable
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 from transformers.integrations.finegrained_fp8 import FP8Experts
 
 from ..._formats.encoded import QuantizedWeight
 from ..._ops.layer import Parameters
+from .._declining import name_of
 from ._owners import from_bitsandbytes, from_torchao, from_transformers_fp8
 from ._packed import packed_weight
 
 
 def uses_interface(module: Any) -> bool:
     return hasattr(module, "has_gate") and hasattr(module, "config")
+
+
+def is_dense(weight: Tensor) -> bool:
+    ordinary = type(weight).__name__ in ("Parameter", "Tensor", "DTensor", "FakeTensor")
+    return ordinary and weight.is_floating_point() and weight.element_size() > 1
 
 
 def projections_of(module: Any) -> tuple[str, str]:
@@ -28,7 +34,8 @@ def _reader(module: Any, name: str) -> Callable[[Any, str], QuantizedWeight] | N
     # Reading a parametrized attribute would compute it.
     if name in getattr(module, "parametrizations", ()):
         return from_bitsandbytes if hasattr(module.parametrizations[name][0], "quant_state") else None
-    return from_torchao if type(getattr(module, name)).__module__.startswith("torchao.") else None
+    kind = type(getattr(module, name))
+    return from_torchao if kind is not nn.Parameter and name_of(kind).startswith("torchao.") else None
 
 
 def is_packed(module: Any, name: str) -> bool:

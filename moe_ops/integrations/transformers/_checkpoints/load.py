@@ -13,7 +13,7 @@ from transformers.utils import GENERATION_CONFIG_NAME, SAFE_WEIGHTS_INDEX_NAME, 
 
 from ...._formats.quantized import FORMATS
 from ...._ops.checks import Checks
-from .._experts import register
+from .._register import register
 from .quantizer import METHOD, WHO, PackedConfig, weights_of_experts
 from .repack import SCHEMES, Scheme, repack
 

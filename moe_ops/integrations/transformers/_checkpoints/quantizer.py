@@ -9,8 +9,8 @@ from transformers.quantizers.quantizers_utils import should_convert_module
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from ...._formats.encoded import quantize_weight
+from .._experts import runs_on_ours
 from .._packed import Storage, pack, packed_weight, parts_of, usual_storage
-from .._peft import runs_on_ours
 from .._weights import projections_of, uses_interface
 
 METHOD = "moe_ops"

@@ -9,8 +9,7 @@ from huggingface_hub import save_torch_state_dict
 from transformers import PreTrainedModel
 
 from .._packed import parts_of, storage_of
-from .._swap import is_dense
-from .._weights import quantized_weights
+from .._weights import is_dense, quantized_weights
 from .quantizer import PackedConfig, weights_of_experts
 
 _WHO = "moe_ops.integrations.transformers.save_packed"

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._calls import NAME
+from .request import NAME
 
 _MESSAGE = (
     f"{NAME}: this call's logits are being read, but the fused loss never computes them. Call unfuse_loss(model), "

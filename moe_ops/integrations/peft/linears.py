@@ -4,22 +4,21 @@ With adapters on the attention, PEFT's own code takes a quarter of a step's host
 """
 
 import functools
-import importlib.util
-import warnings
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.nn.modules import module as torch_module
 
 from ..._ops.library import are_unwatched, backward_by_name
-from ..._runtime.compat import guarded
+from .._declining import Declined
+from .._modules import are_bare, has_global_hooks
+from .._patching import LibraryPatch, Undo, patch_attributes
+from .._probing import trial
 
-# The attribute with which `optimize` marks a model's linear layers, since PEFT may wrap them later.
-_MARK = "_moe_ops_takes_adapters"
+# The attribute that marks the linear layers whose adapters are ours to run, since PEFT may wrap them later.
+MARK = "_moe_ops_takes_adapters"
 
 
 def _rows(tensor: Tensor) -> Tensor:
@@ -61,31 +60,29 @@ class _AdaptedLinear(torch.autograd.Function):
     backward = staticmethod(backward_by_name(("x", "dropped", "w", "bias", "a", "b", "scale"), _gradients))
 
 
-@guarded(lambda *modules: False)
-def _are_bare(*modules: Any) -> bool:
-    """Whether a call of each runs its class's `forward`, and nothing else."""
-    for each in modules:
-        is_hooked = each._forward_pre_hooks or each._forward_hooks or each._backward_pre_hooks or each._backward_hooks
-        if is_hooked or "forward" in each.__dict__:
-            return False
-    return not torch_module._has_any_global_hook()
+def operands_of(wrapper: Any) -> tuple[Any, ...] | str:
+    """The dropout, the weight, the bias, the factors and the scale, or why the layer is not one for us."""
+    names, firsts = wrapper.active_adapters, wrapper.lora_A
+    if wrapper.disable_adapters or wrapper.merged or len(names) != 1 or (name := names[0]) not in firsts:
+        return "it does not have exactly one active adapter"
+    base, first, second, dropout = wrapper.base_layer, firsts[name], wrapper.lora_B[name], wrapper.lora_dropout[name]
+    if not (type(base) is type(first) is type(second) is nn.Linear and are_bare(base, first, second, dropout)):
+        return "a part of it is wrapped, has a hook, or is not a plain nn.Linear"
+    w, bias, a, b, scale = base.weight, base.bias, first.weight, second.weight, wrapper.scaling[name]
+    if name in wrapper.lora_variant or type(scale) not in (int, float) or not (first.bias is second.bias is None):
+        return "its adapter has a bias or is a variant of LoRA"
+    if w.requires_grad or (bias is not None and bias.requires_grad):
+        return "its linear layer is trained too"
+    return dropout, w, bias, a, b, scale
 
 
 def _at_once(wrapper: Any, x: Tensor) -> Tensor | None:
     """The wrapper's result, or `None` for a call that is in any way unusual."""
-    names = wrapper.active_adapters
-    if wrapper.disable_adapters or wrapper.merged or len(names) != 1 or (name := names[0]) in wrapper.lora_variant:
+    operands: Any = operands_of(wrapper)
+    if type(operands) is str or has_global_hooks():
         return None
-    firsts = wrapper.lora_A
-    if name not in firsts:
-        return None
-    base, first, second, dropout = wrapper.base_layer, firsts[name], wrapper.lora_B[name], wrapper.lora_dropout[name]
-    if not (type(base) is type(first) is type(second) is nn.Linear and _are_bare(base, first, second, dropout)):
-        return None
-    w, bias, a, b, scale = base.weight, base.bias, first.weight, second.weight, wrapper.scaling[name]
-    if not (type(w) is type(a) is type(b) is nn.Parameter and type(scale) in (int, float) and are_unwatched(x)):
-        return None
-    if w.requires_grad or (bias is not None and bias.requires_grad) or not (first.bias is second.bias is None):
+    dropout, w, bias, a, b, scale = operands
+    if not (type(w) is type(a) is type(b) is nn.Parameter and are_unwatched(x)):
         return None
     # Without autocast, PEFT multiplies in the adapter's own dtype.
     kind, dtype = x.device.type, w.dtype
@@ -104,49 +101,38 @@ def _fusing(stock_type: Any) -> Callable[..., Tensor]:
     @functools.wraps(stock_forward)
     def forward(self: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         is_usual = not (torch.compiler.is_compiling() or args or kwargs) and type(self) is stock_type
-        out = _at_once(self, x) if is_usual and _MARK in self.base_layer.__dict__ else None
+        out = _at_once(self, x) if is_usual and MARK in self.base_layer.__dict__ else None
         return stock_forward(self, x, *args, **kwargs) if out is None else out
 
     return forward
 
 
-def _tried_wrapper() -> Any:
+@trial
+def _compare(forward: Callable[..., Tensor]) -> None:
     import peft
 
     config = peft.LoraConfig(r=2, lora_alpha=3, target_modules=["layer"], init_lora_weights=False)
     with torch.random.fork_rng(devices=[]):
         layers = peft.inject_adapter_in_model(config, nn.ModuleDict({"layer": nn.Linear(4, 5)})).double()
         wrapper, x = layers["layer"], torch.randn(3, 4, dtype=torch.float64)
-    ours = _at_once(wrapper, x)
-    if ours is None or not torch.allclose(ours, wrapper(x)):
-        raise ValueError("a trial adapter gave another result")
-    return type(wrapper)
+    operands: Any = operands_of(wrapper)
+    _, w, bias, a, b, scale = operands
+    if not torch.allclose(F.linear(x, w + scale * b @ a, bias), forward(wrapper, x)):
+        raise Declined("in this release of PEFT a trial adapter gives another result than ours")
 
 
-@functools.cache
-def _wrapper_type() -> Any:
-    """PEFT's wrapper of a linear layer, from now on with our forward, or `None`."""
-    if importlib.util.find_spec("peft") is None:
-        return None
+def wrapper_type() -> Any:
+    """PEFT's wrapper of a linear layer. Raises `Declined` unless it computes what ours does."""
     try:
-        with ThreadPoolExecutor(1) as pool:  # a new thread is free of the caller's modes and autocast
-            kind = pool.submit(_tried_wrapper).result()
-    except Exception as error:  # whatever an unknown release raises
-        return warnings.warn(f"moe_ops leaves adapters on linear layers to PEFT's own code: {error!r}", stacklevel=4)
-    kind.forward = _fusing(kind)
-    return kind
+        from peft.tuners.lora import Linear
+    except ImportError as error:
+        raise Declined(f"PEFT cannot be imported ({error})") from error
+    _compare(Linear.forward)
+    return Linear
 
 
-def fuse_linear_adapters(model: Any) -> list[str]:
-    """Marks all linear layers but the head, and names those that have an adapter already."""
-    head, wrapper_type = model.get_output_embeddings(), _wrapper_type()
-    of_head = set(head.modules()) if isinstance(head, nn.Module) else set()
-    modules = {name: module for name, module in model.named_modules() if module not in of_head and wrapper_type}
-    for module in modules.values():
-        if type(module) is nn.Linear:
-            vars(module)[_MARK] = True
-    return [name for name, each in modules.items() if type(each) is wrapper_type and _MARK in vars(each.base_layer)]
+def _patch() -> list[Undo]:
+    return [patch_attributes(kind := wrapper_type(), forward=_fusing(kind))]
 
 
-def unmark(module: nn.Module) -> None:
-    vars(module).pop(_MARK, None)
+PATCH = LibraryPatch(_patch)

@@ -17,8 +17,11 @@ import torch
 from torch import Tensor, nn
 from transformers import PretrainedConfig
 
-from ._calls import NotUnderstood, target_of, without_fsdp
-from ._reads import Reads
+from ..._declining import Declined
+from ..._modules import without_fsdp
+from ..._probing import is_setting
+from .reads import Reads
+from .request import target_of
 
 _TOKENS = 2
 _LOSS = 1.25
@@ -45,13 +48,7 @@ def setting(model: Any, path: Path) -> Any:
     return model
 
 
-def _is_setting(value: Any) -> bool:
-    if type(value) in (list, tuple, dict):
-        return all(map(_is_setting, value.values() if isinstance(value, dict) else value))
-    return value is None or isinstance(value, bool | int | float | str)
-
-
-class _StandIn:
+class _Watched:
     """Has the attributes of a module or a config, and notes the settings that are read. Writes stay in it."""
 
     def __init__(self, real: Any, path: Path, probe: "Probe") -> None:
@@ -66,19 +63,19 @@ class _StandIn:
 
     def __getattr__(self, name: str) -> Any:
         path, value = (*self.__path, name), getattr(self.__real, name, _MISSING)
-        if _is_setting(value):
+        if is_setting(value):
             self.__probe.settings[path] = copy.deepcopy(value)
         if value is _MISSING:
             raise AttributeError(name)
         if isinstance(value, nn.Module | PretrainedConfig):
-            return vars(self).setdefault(name, _StandIn(without_fsdp(value), path, self.__probe))
+            return vars(self).setdefault(name, _Watched(without_fsdp(value), path, self.__probe))
         if isinstance(value, MethodType) and value.__self__ is self.__real and not hasattr(nn.Module, name):
             self.__probe.reads.check_method(type(self.__real), name)
             self.__probe.reads.check(name, value.__func__)
             return MethodType(value.__func__, self)
         is_own_method = isinstance(value, MethodType) and value.__self__ is self.__real
         is_weight = isinstance(value, Tensor) and value.is_floating_point() and value.numel() != 1
-        is_fixed = _is_setting(value) or isinstance(value, torch.dtype | torch.device)
+        is_fixed = is_setting(value) or isinstance(value, torch.dtype | torch.device)
         if self.__probe.reads.is_custom and not (is_own_method or is_weight or is_fixed):
             self.__probe.reads.check(".".join(("self", *path)), value)
         if isinstance(value, Tensor) and value.is_floating_point():
@@ -110,14 +107,14 @@ class Probe:
         self.answers: list[Tensor] = []
         self.reads = Reads()
 
-    def call(self, stand_in: _StandIn, module: Any, args: Any, kwargs: Any) -> Any:
+    def call(self, stand_in: _Watched, module: Any, args: Any, kwargs: Any) -> Any:
         if module is self.head:
             return self.answers.pop()
         if module in self.around_head:
             return type(module).forward(stand_in, *args, **kwargs)
         # Only the logits require a gradient.
         if any(isinstance(each, Tensor) and each.requires_grad for each in (*args, *kwargs.values())):
-            raise NotUnderstood(f"it passes the logits through a {type(module).__name__}")
+            raise Declined(f"it passes the logits through a {type(module).__name__}")
         if isinstance(module, nn.Embedding):
             return torch.zeros(1, _TOKENS, module.embedding_dim)
         if args and next(module.parameters(), None) is None and not hasattr(module, "config"):
@@ -125,7 +122,7 @@ class Probe:
         return _BackboneOutput(self.linear.in_features)
 
     def _loss(self, loss_function: Callable[..., Tensor], labels: Tensor) -> Any:
-        forward, model = type(self.model).forward, _StandIn(self.model, (), self)
+        forward, model = type(self.model).forward, _Watched(self.model, (), self)
         vars(model)["loss_function"] = loss_function
         parameters = inspect.signature(forward).parameters
         options: dict[str, Any] = {"output_router_logits": False} if "output_router_logits" in parameters else {}
@@ -133,10 +130,10 @@ class Probe:
             options["ignore_index"] = _IGNORED
         try:
             return forward(model, input_ids=labels, labels=labels, **options)[0]
-        except NotUnderstood:
+        except Declined:
             raise
         except Exception as error:
-            raise NotUnderstood(f"its forward is more than a backbone, a head and a loss ({error!r})") from error
+            raise Declined(f"its forward is more than a backbone, a head and a loss ({error!r})") from error
 
     def _seen_by_loss(self, logits: Tensor) -> tuple[Tensor, bool]:
         """What the loss function gets when the head returns `logits`, and whether it gets the options too."""
@@ -157,34 +154,33 @@ class Probe:
         self.answers = [logits.detach().requires_grad_().clone()]
         loss = self._loss(loss_function, labels)
         if len(calls) != 1:
-            raise NotUnderstood("it does not take its loss from one call of `loss_function`")
+            raise Declined("it does not take its loss from one call of `loss_function`")
         seen, target, takes_options = calls[0]
         if not torch.equal(target, target_of(labels, None, _IGNORED if takes_options else -100)):
-            raise NotUnderstood("it changes the labels before the loss")
+            raise Declined("it changes the labels before the loss")
         if not isinstance(seen, Tensor) or not seen.requires_grad:
-            raise NotUnderstood("its loss does not come from a call of its head")
+            raise Declined("its loss does not come from a call of its head")
         if seen.shape[:-1] != logits.shape[:-1] or seen.shape[-1] > logits.shape[-1]:
-            raise NotUnderstood("it changes the shape of the logits before the loss")
+            raise Declined("it changes the shape of the logits before the loss")
         if loss != _LOSS:
-            raise NotUnderstood("it adds a term of its own to the loss")
+            raise Declined("it adds a term of its own to the loss")
         return seen.detach().double(), takes_options
 
     def logit_rule(self) -> LogitRule:
-        """The scale, soft cap and cut that reproduce the model's logits. Raises `NotUnderstood` if none do."""
+        """The scale, soft cap and cut that reproduce the model's logits. Raises `Declined` if none do."""
         for module in (self.model, *self.around_head):
             self.reads.check_method(type(module), "forward")
         shape = (1, _TOKENS, self.linear.out_features)
-        with torch.inference_mode(False), torch.enable_grad(), torch.device("cpu"):
-            small, large, larger = (
-                float(self._seen_by_loss(torch.full(shape, value, dtype=torch.float64))[0].flatten()[0])
-                for value in (_SMALL, _LARGE, 2 * _LARGE)
-            )
-            scale, softcap = small / _SMALL, abs(large) if large == larger and large else None
-            ramp = torch.linspace(-200, 200, shape[1] * shape[2], dtype=torch.float64).view(shape)
-            expected = ramp * scale if softcap is None else softcap * torch.tanh(ramp * scale / softcap)
-            seen, takes_options = self._seen_by_loss(ramp)
-            width = seen.shape[-1]
-            if not torch.allclose(seen, expected[..., :width], rtol=1e-5, atol=1e-6):
-                raise NotUnderstood("it does more to the logits than scale and soft-cap them by fixed numbers")
-            self._seen_by_loss(ramp[..., :0])  # what the fused head hands it
+        small, large, larger = (
+            float(self._seen_by_loss(torch.full(shape, value, dtype=torch.float64))[0].flatten()[0])
+            for value in (_SMALL, _LARGE, 2 * _LARGE)
+        )
+        scale, softcap = small / _SMALL, abs(large) if large == larger and large else None
+        ramp = torch.linspace(-200, 200, shape[1] * shape[2], dtype=torch.float64).view(shape)
+        expected = ramp * scale if softcap is None else softcap * torch.tanh(ramp * scale / softcap)
+        seen, takes_options = self._seen_by_loss(ramp)
+        width = seen.shape[-1]
+        if not torch.allclose(seen, expected[..., :width], rtol=1e-5, atol=1e-6):
+            raise Declined("it does more to the logits than scale and soft-cap them by fixed numbers")
+        self._seen_by_loss(ramp[..., :0])  # what the fused head hands it
         return LogitRule(scale, softcap, width if width < shape[2] else None, takes_options)

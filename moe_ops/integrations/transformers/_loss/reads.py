@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
-from ._calls import NotUnderstood
+from ..._declining import Declined
 
 # Their functions keep no logit scale of their own.
 _LIBRARIES = {"builtins", "collections", "dataclasses", "functools", "math", "typing", "warnings"}
@@ -75,7 +75,7 @@ class Reads:
         self.is_custom = False
 
     def check(self, name: str, value: Any) -> None:
-        """Raises `NotUnderstood` unless `value` is code whose behaviour is fixed."""
+        """Raises `Declined` unless `value` is code whose behaviour is fixed."""
         if isinstance(value, FunctionType):
             self._check_function(value)
         elif isinstance(value, MethodType):
@@ -86,7 +86,7 @@ class Reads:
                 if not isinstance(part, _CONSTANTS):
                     self.check(name, part)
         elif not (isinstance(value, ModuleType | type | logging.Logger) or inspect.isbuiltin(value)):
-            raise NotUnderstood(
+            raise Declined(
                 f"its forward reads `{name}`, whose changes cannot be followed; keep such a value as a number in the "
                 "model or its config"
             )

@@ -1,0 +1,1 @@
+"""What `optimize` can change in a model. Each file has a `PATCH`, which `base.py` describes."""

@@ -1,0 +1,32 @@
+"""`register`: our experts under a name of the user's choice, for the rest of the process."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from ..._formats import FP8_OPTIONS
+from ..._ops.checks import Checks
+from ._compat import experts_implementation
+from ._experts import FP8_OF, NAME, REGISTRATION, add_implementation
+from ._patches import experts_adapters
+
+
+def register(name: str = NAME, *, fp8: str | None = None) -> None:
+    """Make `experts_implementation=name` run a model's experts on these ops. Call it before loading the model.
+
+    With `fp8` set to `"tensor"`, `"row"` or `"block"`, that name runs the experts' products in fp8. If PEFT is
+    installed, its LoRA adapters on those experts, and on `moe_ops.nn`'s, run fused from then on.
+    """
+    Checks("integrations.transformers.register").option("fp8", fp8, FP8_OPTIONS)
+    experts_adapters.warn_if_unknown()
+    experts_adapters.PATCH.apply(keep=True)
+    if name == NAME:
+        REGISTRATION.apply(keep=True)
+    add_implementation(name, fp8)
+
+
+def registrations(model: Any) -> list[Callable[[], None]]:
+    """The calls of `register` that the model needs in a new process."""
+    used = {experts_implementation(module) for module in model.modules()}
+    names = [name for name in FP8_OF if name in used and (name != NAME or REGISTRATION.is_kept)]
+    return [functools.partial(register, name, fp8=FP8_OF[name]) for name in names]
