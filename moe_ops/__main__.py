@@ -97,7 +97,7 @@ def _without_interpreter() -> Iterator[None]:
 
 
 def _self_check(sample: Sample, device: torch.device) -> tuple[bool, str]:
-    """Compare the device with plain PyTorch on the CPU. Triton's interpreter has no bf16 arithmetic."""
+    """Compare the device with plain PyTorch on the CPU."""
     try:
         ours = list(_results(sample, device, torch.bfloat16 if device.type == "cuda" else torch.float32))
         with _without_interpreter():

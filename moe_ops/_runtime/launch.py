@@ -17,6 +17,11 @@ from .devices import interpreting
 from .ptx import reassemble
 from .runner import Config, map_parts
 
+if interpreting():
+    from .interpreter import repair
+
+    repair()
+
 
 class Pointer:
     """All that Triton reads of a tensor to choose a binary."""

@@ -6,12 +6,13 @@ import sys
 from pathlib import Path
 from unittest import mock
 
+import pytest
 import torch
 
 import moe_ops
 from moe_ops.__main__ import main
 
-from ..support import HAS_GPU
+from ..support import HAS_GPU, HAS_TRITON
 
 TRAIN = """
 x, ids, probs, labels = torch.randn(32, 8), torch.randint(4, (32, 2)), torch.rand(32, 2), torch.randint(5, (32,))
@@ -30,8 +31,8 @@ def train(function):
 """
 
 
-def printed_by(script):
-    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+def printed_by(script, **settings):
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"} | settings
     result = subprocess.run(
         [sys.executable, "-c", script], cwd=Path(__file__).parents[2], env=environment, capture_output=True, text=True
     )
@@ -103,3 +104,36 @@ def test_the_self_check_reports_a_failure(plain, capsys):
     with mock.patch.object(moe_ops, "sort_chunks", lambda rows, *rest: rows * torch.nan):
         assert main(["--device", "cpu"]) == 1
     assert [line.split()[0] for line in capsys.readouterr().out.splitlines() if "FAILED" in line] == ["sort_chunks"]
+
+
+INTERPRET = """
+import os, sys, torch, moe_ops
+torch.manual_seed(0)
+x, ids, probs, labels = torch.randn(20, 32), torch.randint(2, (20, 2)), torch.rand(20, 2), torch.randint(32, (20,))
+dense = torch.randn(2, 64, 32) / 6, torch.randn(2, 32, 32) / 6
+
+def step(dtype, format):
+    weights = [moe_ops.quantize_weight(w, format) if format else w.clone().requires_grad_() for w in dense]
+    tokens = x.to(dtype).requires_grad_()
+    y = moe_ops.experts(tokens, ids, probs, *weights)
+    loss = moe_ops.linear_cross_entropy(y, dense[1][0], labels, reduction="sum")
+    with torch.no_grad():
+        few = moe_ops.experts(tokens[:2], ids[:2], probs[:2], *weights)
+    return y, few, *torch.autograd.grad(loss, [tokens, *(w for w in weights if isinstance(w, torch.Tensor))])
+
+# The other tests cover every format on the same repairs.
+cases = [(torch.float32, "nvfp4"), (torch.bfloat16, None), (torch.float16, "int8")]
+interpreted = [step(*case) for case in cases]
+print("triton.runtime.interpreter" in sys.modules, "tests" in sys.modules)
+del os.environ["TRITON_INTERPRET"]
+for (dtype, format), found in zip(cases, interpreted):
+    errors = [(ours - exact).norm() / exact.norm() for ours, exact in zip(found, step(torch.float64, format))]
+    bound = 2e-5 if dtype == torch.float32 else 0.02
+    if not all(error < bound for error in errors):
+        print(dtype, format, errors)
+"""
+
+
+@pytest.mark.skipif(not HAS_TRITON, reason="needs Triton")
+def test_the_interpreter_is_right_in_a_process_of_its_own():
+    assert printed_by(INTERPRET, TRITON_INTERPRET="1") == ["True False"]

@@ -1,4 +1,4 @@
-"""Repairs that make Triton's interpreter compute as a GPU does, and let Inductor's generated kernels run in it."""
+"""Repairs that let Inductor's generated kernels run in Triton's interpreter."""
 
 import warnings
 
@@ -9,56 +9,9 @@ import triton.language as tl
 from triton.language.extra import libdevice
 from triton.runtime import interpreter
 
+from moe_ops._runtime.interpreter import repair as repair_arithmetic
+
 Builder, Handle = interpreter.InterpreterBuilder, interpreter.TensorHandle
-# numpy has none of these types, so the interpreter holds their bits as integers, and would add and round them as such.
-_NARROW = {tl.bfloat16: torch.bfloat16, tl.float8e4nv: torch.float8_e4m3fn, tl.float8e5: torch.float8_e5m2}
-
-
-def _decode(handle):
-    dtype = _NARROW.get(handle.dtype.scalar)
-    if dtype is None:
-        return handle
-    bits = torch.from_numpy(np.array(handle.data).view(f"i{dtype.itemsize}"))
-    return Handle(bits.view(dtype).float().numpy(), tl.float32)
-
-
-def _encode(handle, kind):
-    storage = interpreter._get_np_dtype(kind)
-    dtype = _NARROW.get(kind)
-    if dtype is None:
-        return Handle(handle.data.astype(storage), kind)
-    values = torch.from_numpy(np.array(handle.data, dtype=np.float32))
-    if dtype.itemsize == 1:  # conversions to fp8 saturate
-        values = values.clamp(torch.finfo(dtype).min, torch.finfo(dtype).max)
-    return Handle(values.to(dtype).view(torch.int8 if dtype.itemsize == 1 else torch.int16).numpy().view(storage), kind)
-
-
-def _repair_narrow_floats():
-    dot, binary = Builder.create_dot, Builder.binary_op
-
-    def decoded_binary(self, left, right, operation):
-        result = binary(self, _decode(left), _decode(right), operation)
-        # A comparison comes back labelled with its operands' type, and a scalar one would be broadcast as that.
-        if result.data.dtype == bool:
-            return Handle(result.data, tl.int1)
-        return _encode(result, left.dtype.scalar) if left.dtype.scalar in _NARROW else result
-
-    Builder.binary_op = decoded_binary
-    Builder.create_dot = lambda self, left, right, *rest: dot(self, _decode(left), _decode(right), *rest)
-    Builder.cast_impl = lambda self, source, kind: _encode(_decode(source), kind.scalar)
-    Builder.create_fp_to_fp = lambda self, source, kind, rounding: self.cast_impl(source, kind)
-    Builder.get_bf16 = lambda self, value: _encode(Handle(np.array([value], np.float32), tl.float32), tl.bfloat16)
-
-
-def _repair_scalar_indexing():
-    """numpy 2.4 no longer turns a one-element array into an int, which `range` needs."""
-    patch = interpreter._patch_lang_tensor
-
-    def patch_with_index(tensor, scope):
-        patch(tensor, scope)
-        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
-
-    interpreter._patch_lang_tensor = patch_with_index
 
 
 def _repair_atomics():
@@ -91,8 +44,7 @@ def _supply_libdevice():
 
 
 def repair():
-    _repair_narrow_floats()
-    _repair_scalar_indexing()
+    repair_arithmetic()
     _repair_atomics()
     _supply_libdevice()
     torch.utils._triton.triton_hash_with_backend = lambda: "interpreter"
