@@ -1,7 +1,12 @@
-"""Keeps Inductor's and AOTAutograd's caches from serving code that another version of this library generated."""
+"""Keeps Inductor's and AOTAutograd's caches from serving code that is wrong for a call.
+
+Their keys hold a graph, but nothing of what our ops decide while it is traced: that depends on this library's source,
+on autocast, and on comparisons of the floats that the graph holds as variables.
+"""
 
 import functools
 import hashlib
+import uuid
 from pathlib import Path
 from typing import Any
 
@@ -37,6 +42,19 @@ def _holds_our_ops(details: FxGraphHashDetails) -> bool:
     return any("torch.ops.moe" in module.code for module in modules if isinstance(module, GraphModule))
 
 
+@guarded(lambda details: uuid.uuid4().hex)
+def _float_guards(details: FxGraphHashDetails) -> str:
+    """What is known of the graph's float variables. The caches check the guards on sizes, and drop these.
+
+    Dynamo has run each op on fake tensors by now, so every comparison that an op makes has left its guard.
+    """
+    values = [] if details.gm is None else [node.meta.get("example_value") for node in details.gm.graph.nodes]
+    floats = [value.node for value in values if isinstance(value, torch.SymFloat)]
+    symbols = {symbol for each in floats for symbol in each.expr.free_symbols}
+    guards = [guard.expr for guard in floats[0].shape_env.guards] if floats else []
+    return repr(([each.expr for each in floats], [each for each in guards if each.free_symbols & symbols]))
+
+
 def install() -> None:
     """Both caches hash every attribute of these details. Inductor's own hooks would change the keys of all graphs."""
     gather = FxGraphHashDetails.__init__
@@ -45,6 +63,6 @@ def install() -> None:
     def gather_with_salt(details: Any, *arguments: Any, **keywords: Any) -> None:
         gather(details, *arguments, **keywords)
         if _holds_our_ops(details):
-            details.moe_ops = _salt()
+            details.moe_ops = _salt(), _float_guards(details)
 
     FxGraphHashDetails.__init__ = gather_with_salt  # type: ignore[method-assign, assignment]

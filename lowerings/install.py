@@ -17,8 +17,9 @@ def install_repairs() -> bool:
     return True
 
 
+@functools.cache
 @guarded(lambda: False)
-def _install_cache_keys() -> bool:
+def install_cache_keys() -> bool:
     from . import cache
 
     cache.install()
@@ -38,4 +39,4 @@ def _install_fusions() -> bool:
 def install() -> bool:
     """Whether the lowerings and passes are in place. Code that only calls the ops needs the first two parts as well."""
     install_repairs()
-    return _install_cache_keys() and _install_fusions()
+    return install_cache_keys() and _install_fusions()

@@ -1,13 +1,12 @@
 """Choosing experts for tokens and rows for slots, and moving rows."""
 
-import math
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from .._ops import router  # noqa: F401  (defines its ops and those of `top_k`)
-from .._ops.arguments import any_symbolic, refuse_tensors
+from .._ops.arguments import any_symbolic, is_finite, refuse_tensors
 
 __all__ = ["Routing", "permute", "permute_probs", "route", "route_mask", "sort_chunks", "top_k", "unpermute"]
 
@@ -48,7 +47,7 @@ def top_k(
     """
     refuse_tensors("top_k", k=k, scale=scale)
     # The op's `float` would fix a number that a graph holds as a variable. It refuses what fails the comparisons.
-    varies = any_symbolic(scale) and -math.inf < scale < math.inf
+    varies = any_symbolic(scale) and is_finite(scale)
     choice = k, score, renormalize, 1.0 if varies else scale, selection_bias, num_groups, top_groups
     ids, probs = torch.ops.moe.top_k.default(logits, *choice)
     return ids, probs * scale if varies else probs

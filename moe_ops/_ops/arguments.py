@@ -1,6 +1,5 @@
 """Checks that no op can make, because its schema would convert or refuse the argument first."""
 
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -22,6 +21,14 @@ def refuse_tensors(op: str, **numbers: float | None) -> None:
             raise TypeError(f"moe_ops.{op}: {name} must be a Python number, got a tensor; {cure}")
 
 
+def is_finite(number: float) -> bool:
+    """Leaves a graph's variable free, which `math.isfinite` would fix.
+
+    The compiler takes a variable for a real number, and so would put no guard on a comparison with infinity.
+    """
+    return bool(-1e308 < number < 1e308)
+
+
 def any_symbolic(*options: float | None) -> bool:
     """Whether a graph holds a float option as a variable. A released schema's `float` would fix its value."""
     if not torch.compiler.is_dynamo_compiling():
@@ -34,8 +41,8 @@ def clamp_of(op: str, x: Tensor, activation: Any, alpha: float, limit: float) ->
     refuse_tensors(op, alpha=alpha, limit=limit)
     if callable(activation) or activation not in CLAMPED:
         return alpha, limit, None
-    # Plain comparisons leave a traced float symbolic. The op refuses what fails them.
-    if not (any_symbolic(alpha, limit) and -math.inf < alpha < math.inf and limit >= 0):
+    # The op refuses what fails the comparisons.
+    if not (any_symbolic(alpha, limit) and is_finite(alpha) and limit >= 0):
         return alpha, limit, None
     one = x.new_ones(1, dtype=sum_dtype(x.dtype))
     return 0.0, 0.0, torch.cat([one * alpha, one * limit])

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from .._plain.head import Head, Marks, Pulls, Wants, Weighting
 from .._runtime.dtypes import sum_dtype
+from .arguments import is_finite
 from .checks import FLOATS, Checks
 from .dtypes import cast_weight, operand_dtype
 from .labels import as_rows
@@ -44,13 +45,12 @@ class Rule(NamedTuple):
     temperature: float = 1.0
 
     def check(self, check: Checks, prefix: str = "") -> None:
-        # Plain comparisons leave a traced float symbolic, where `math.isfinite` would fix its value.
         softcap, scale, temperature = self
-        if softcap is not None and not 0 < softcap < math.inf:
+        if softcap is not None and not (softcap > 0 and is_finite(softcap)):
             check.that(False, lambda: f"{prefix}softcap must be positive or None, got {float(softcap)}")
-        if not -math.inf < scale < math.inf:
+        if not is_finite(scale):
             check.that(False, lambda: f"{prefix}logit_scale must be finite, got {float(scale)}")
-        if not 0 < temperature < math.inf:
+        if not (temperature > 0 and is_finite(temperature)):
             check.that(False, lambda: f"temperature must be positive and finite, got {float(temperature)}")
 
     def head(self, x: Tensor, w: Tensor, bias: Tensor | None) -> Head:

@@ -20,7 +20,7 @@ from torch import Tensor
 
 from .._runtime import devices
 from .._runtime.compat import are_unobserved, is_traced, register_autograd
-from .._runtime.compiler import install_lowerings
+from .._runtime.compiler import install_lowerings, keys_float_guards
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 Bundles = Mapping[str, Callable[..., Any]]
@@ -44,18 +44,25 @@ def _define(schema: str) -> tuple[str, list[Parameter]]:
     return schema[: schema.index("(")], parameters_of(schema)
 
 
+def _fixed(argument: Any) -> Any:
+    return float(argument) if isinstance(argument, torch.SymFloat) else argument
+
+
 def composite(schema: str) -> Callable[[_Function], _Function]:
     """Define an op as the decorated function. The dispatcher omits trailing defaults, so the function repeats them."""
 
     def register(function: _Function) -> _Function:
         name, parameters = _define(schema)
         tensors = [(place, each.name) for place, each in enumerate(parameters) if each.kind in ("Tensor", "Tensor(a!)")]
+        takes_variables = any(each.kind in ("Scalar", "Scalar?") for each in parameters)
 
         def run(*arguments: Any, **keywords: Any) -> Any:
             # The dispatcher refuses every other wrong type, but lets None pass for a tensor.
             for place, argument in tensors:
                 if arguments[place] is None:
                     raise TypeError(f"moe_ops.{name}: {argument} must be a tensor, got None")
+            if takes_variables and any(isinstance(each, torch.SymFloat) for each in arguments):
+                arguments = arguments if keys_float_guards() else tuple(map(_fixed, arguments))
             return function(*arguments, **keywords)
 
         _library.impl(name, run, "CompositeImplicitAutograd")

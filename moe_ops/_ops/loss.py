@@ -1,6 +1,5 @@
 """`linear_cross_entropy`."""
 
-import math
 from typing import NamedTuple
 
 import torch
@@ -9,6 +8,7 @@ from torch import Tensor
 from .._plain.head import IGNORED, Marks, Stats, Wants, Weighting
 from .._runtime.dtypes import sum_dtype
 from . import logits, released_loss, summed_loss  # noqa: F401  (define the inner ops)
+from .arguments import is_finite
 from .checks import FLOATS, INTEGERS, Checks
 from .head import Linear, Rule, on_device, with_marks
 from .labels import as_tokens, mark
@@ -31,7 +31,9 @@ def check_loss_options(
     check.that(
         bool(0 <= label_smoothing <= 1), lambda: f"label_smoothing must be in [0, 1], got {float(label_smoothing)}"
     )
-    check.that(bool(0 <= z_loss < math.inf), lambda: f"z_loss must be finite and at least 0, got {float(z_loss)}")
+    check.that(
+        is_finite(z_loss) and bool(z_loss >= 0), lambda: f"z_loss must be finite and at least 0, got {float(z_loss)}"
+    )
 
 
 class Terms(NamedTuple):

@@ -1,7 +1,6 @@
 """What `nn.Router` runs: fp32 logits from tokens of any dtype, and then the choice."""
 
 import contextlib
-import math
 from typing import Any
 
 import torch
@@ -12,7 +11,7 @@ from .._plain import top_k as plain
 from .._plain.top_k import Rule
 from .._runtime.compat import has_unsupported_derivative
 from .._runtime.dtypes import sum_dtype
-from .arguments import NUMBERS, any_symbolic
+from .arguments import NUMBERS, any_symbolic, is_finite
 from .checks import FLOATS, Checks
 from .library import are_unwatched, backward_of, composite, detached, directly, inner, needs_grad, ops, pin, unshared
 from .top_k import BUNDLES, GROUPS, LOSSES, SCORING, check_rule, fake_tallied_top_k, is_ordinary_choice
@@ -157,7 +156,7 @@ def _routed(tokens: Tensor, weight: Tensor, bias: Tensor | None, mask: Tensor | 
         count, width = tokens.shape
         if weight.shape[1:] == (width,) and is_ordinary_choice(rule, count, weight.shape[0], bias):
             return directly("_route_tokens", tokens, weight, bias, None, *rule, trains=needs_grad(tokens, weight))[:4]
-    if any_symbolic(*factors) and -math.inf < rule.scale < math.inf:
+    if any_symbolic(*factors) and is_finite(rule.scale):
         return _weighted_outside(tokens, weight, bias, mask, rule)
     return ops._router.default(tokens, weight, bias, mask, *rule)
 

@@ -20,6 +20,13 @@ def repairs_offsets() -> bool:
     return install_repairs()
 
 
+def keys_float_guards() -> bool:
+    """Whether an op may compare a float that a graph holds as a variable: see `lowerings/cache.py`."""
+    from .._lowerings.install import install_cache_keys
+
+    return install_cache_keys()
+
+
 def explain(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], backend: str) -> Any:
     from .._lowerings.explain import explain  # type: ignore[import-not-found]
 
