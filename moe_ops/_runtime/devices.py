@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 # A wrong barrier corrupts silently, so a release is listed only once the kernels' values have been checked on a GPU.
-GLUON_RELEASES = ("3.6",)
+GLUON_RELEASES = ("3.6", "3.7", "3.8", "3.9")
 GLUON_SWITCH = "MOE_OPS_DISABLE_GLUON"
 
 

@@ -42,7 +42,10 @@ def _side_by_side(first: tl.tensor, second: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _bf16_pairs(words: tl.tensor) -> tl.tensor:
-    return _side_by_side(words.to(tl.uint16), (words >> 16).to(tl.uint16)).to(tl.bfloat16, bitcast=True)
+    values = _side_by_side(words.to(tl.uint16), (words >> 16).to(tl.uint16)).to(tl.bfloat16, bitcast=True)
+    if HAS_PTX:  # shows LLVM that each word is a pair, which it would otherwise split, compute by halves and pack again
+        values = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [values], tl.bfloat16, True, 2)
+    return values
 
 
 @triton.jit
@@ -76,4 +79,8 @@ def nf4_tile(stored: tl.tensor) -> tl.tensor:
         for code in tl.static_range(16):
             low = tl.where(stored & 15 == code, _NF4_LEVELS[code], low)
             high = tl.where(stored >> 4 == code, _NF4_LEVELS[code], high)
-    return _side_by_side(high, low)
+    # Triton deals a thread eight neighbouring weights only if they are joined as 16-bit values. LLVM undoes the detour.
+    first, second = high.to(tl.uint32, bitcast=True), low.to(tl.uint32, bitcast=True)
+    tops = _side_by_side((first >> 16).to(tl.uint16), (second >> 16).to(tl.uint16)).to(tl.uint32)
+    bottoms = _side_by_side(first.to(tl.uint16), second.to(tl.uint16)).to(tl.uint32)
+    return (tops << 16 | bottoms).to(tl.float32, bitcast=True)

@@ -11,7 +11,7 @@ from ..._formats.fp8 import WHOLE
 from ..._runtime.runner import Runner
 from ..._runtime.scoping import constants_key, device_function
 from ..common import codes
-from ..common.tiles import HAS_PTX, as_fp32, below, finished
+from ..common.tiles import as_fp32, below, finished
 from .loading import Operands, Right, Tile, load_rows, tile_columns
 
 # A block's side that no weight exceeds.
@@ -102,8 +102,6 @@ def decode_block(
             factors = factors.to(tl.float32) * _row_factors(w, expert, rows, live, Q)
         elif w.row_scales is not None and Q.EXPONENT:
             factors = raised(factors, Q.EXPONENT - _LATE)
-            if HAS_PTX:  # keeps LLVM from pairing the values anew
-                values = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [values], tl.bfloat16, True, 2)
         values, factors = for_product(values, factors, DTYPE)
         spread = tl.broadcast_to(factors[:, :, None], (rows.shape[0], COUNT, RUN))
         values = values * tl.reshape(spread, (rows.shape[0], COLS))
