@@ -10,18 +10,17 @@ from torch._inductor import config, ir, lowering
 from torch._inductor.utils import triton_type
 from torch._inductor.virtualized import V
 from torch.fx import Node
-from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statically_known_true
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from moe_ops._ops.external import DIRECT_CALL
 from moe_ops._runtime import devices, external
+from moe_ops._runtime.launch import is_gluon
 from moe_ops._runtime.runner import Config, Runner, map_parts
 
 from . import compat, report, template
 
 # The size to choose tiles for when nothing is known before run time, as after an expert-parallel exchange.
 _UNKNOWN_SIZE = 1 << 16
-# No template can hold a Gluon kernel.
-_HAND_SCHEDULED = "moe_ops._kernels.hopper."
 _CONVERT = torch.ops.prims.convert_element_type.default
 _RESHAPES = (torch.ops.aten.view.default, torch.ops.aten.reshape.default, torch.ops.aten.unsqueeze.default)
 
@@ -95,19 +94,12 @@ def _pointwise_dtypes(node: Node) -> set[torch.dtype]:
     return dtypes
 
 
-def _has_unknown_sizes(node: Node) -> bool:
-    values = [each.meta.get("val") for each in node.all_input_nodes]
-    return any(free_unbacked_symbols(value.shape) for value in values if isinstance(value, Tensor))
-
-
 class TemplateRunner(Runner):
     def __init__(self, device: torch.device) -> None:
         self.device = device
         card = devices.card_of(device)
         # The C++ wrapper gives kernels too little scratch memory for descriptors made on the device.
         self.card = card._replace(tma=False) if V.graph.cpp_wrapper else card
-        if not card.no_gluon and _has_unknown_sizes(V.graph.current_node):
-            self.card = self.card._replace(no_gluon="the graph does not know the row count")
         self.tunes = config.max_autotune or config.max_autotune_gemm
         self._epilogue_dtypes = _pointwise_dtypes(V.graph.current_node)
         self.fuses_epilogues = bool(self._epilogue_dtypes)
@@ -172,9 +164,9 @@ class TemplateRunner(Runner):
         for value in values.values():
             self.node_of(value)
         inputs = {name: value.stored() for name, value in values.items()}
-        # Nor can a template's PTX be edited. That is worth a call wherever one could be made, unless it loses a fusion.
+        # No template can hold a Gluon kernel, or edited PTX. The edit is worth a call, unless that loses a fusion.
         edited = configs[0].whole_lines and result is None and self.card.tma and not self.card.no_gluon
-        if edited or kernel.fn.__module__.startswith(_HAND_SCHEDULED):
+        if edited or is_gluon(kernel):
             return _call_externally(kernel, arguments, configs[0], inputs, written)
 
         symbols: list[sympy.Expr] = []
@@ -204,7 +196,7 @@ class TemplateRunner(Runner):
                 input_nodes=list(inputs.values()),
                 layout=layout,
                 mutated_inputs=[inputs[name] for name in written] or None,
-                call_sizes=[_to_expression(each.programs), *symbols],
+                call_sizes=[_to_expression(each.ctas), *symbols],
                 num_warps=each.warps,
                 num_stages=each.stages,
                 ACC_TYPE="tl.float64" if wide else "tl.float32",
@@ -231,7 +223,7 @@ def _call_externally(
         return external.Operand(places.index(name)) if isinstance(part, Value) else part
 
     described = {name: map_parts(placed, name, argument) for name, argument in arguments.items()}
-    description = external.describe(kernel, described, config._replace(programs=placed("", config.programs)))
+    description = external.describe(kernel, described, config._replace(ctas=placed("", config.ctas)))
     first, *others = (inputs[name] for name in reads)
     writes = [inputs[name] for name in written]
     ir.FallbackKernel.create(torch.ops.moe._launch.default, first, others, writes, sizes, description)

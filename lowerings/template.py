@@ -11,12 +11,16 @@ from typing import Any
 import triton.language as tl
 from torch._inductor.codegen.triton import texpr
 from torch._inductor.select_algorithm import SymbolicGridFn, TritonTemplate, TritonTemplateKernel
+from torch._inductor.virtualized import V
 from triton.runtime.jit import KernelInterface
 
 from moe_ops._runtime.launch import signature_of
 
-# Each choice's `call_sizes` is its number of programs, then the symbolic integers that its kernel takes.
+# Each choice's `call_sizes` is its number of CTAs, then the symbolic integers that its kernel takes.
 _CALL_SIZES = "call sizes"
+# Descriptors that are made on the device need scratch memory. Triton's allocator belongs to the thread, and from torch
+# 2.16 on Inductor sets it only at a kernel's first run.
+_SET_ALLOCATOR = "triton.set_allocator(lambda size, *_: torch.empty(size, dtype=torch.int8, device='cuda'))"
 
 
 class _Kernel(TritonTemplateKernel):
@@ -25,14 +29,20 @@ class _Kernel(TritonTemplateKernel):
             return texpr(self.rename_indexing(self.call_sizes[index]))
         return super().size(name, index)
 
+    def call_kernel(self, *arguments: Any, **keywords: Any) -> None:
+        if self.output_node.get_device().type == "cuda" and not V.graph.cpp_wrapper and not V.graph.fx_wrapper:
+            V.graph.wrapper_code.add_import_once("import triton")
+            V.graph.wrapper_code.writeline(_SET_ALLOCATOR)
+        super().call_kernel(*arguments, **keywords)
+
 
 class _Template(TritonTemplate):
     kernel_type = _Kernel
 
 
 @SymbolicGridFn
-def _grid(programs: Any, *rest: Any, cdiv: Any) -> tuple[Any, int, int]:
-    return programs, 1, 1
+def _grid(ctas: Any, *rest: Any, cdiv: Any) -> tuple[Any, int, int]:
+    return ctas, 1, 1
 
 
 def call_size(index: int) -> str:

@@ -7,7 +7,7 @@ A *slot* is one (token, choice) pair, numbered `token * k + choice`.
 import importlib
 from typing import Any
 
-from . import _functions, nn
+from . import _functions, _stored, nn  # noqa: F401  (`_stored` registers its translations)
 from ._explain import explain
 from ._functions import *  # noqa: F403
 

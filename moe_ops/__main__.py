@@ -55,13 +55,14 @@ def _samples() -> dict[str, Sample]:
     }
 
 
-def _hand_scheduled_samples(sms: int) -> dict[str, Sample]:
-    """Each product has a tile for every SM, and its groups the rows that the hand-scheduled kernels ask for."""
+def _warp_specialized_samples(sms: int) -> dict[str, Sample]:
+    """Each product has a tile for every SM, and its groups the rows that the warp-specialised kernels ask for."""
     tokens, width, experts = 80 * sms, 256, sms // 2
     x, ids, probs = torch.randn(tokens, width), torch.randint(experts, (tokens, k)), torch.rand(tokens, k)
     w_up, w_down = (torch.randn(experts, rows, width) / width**0.5 for rows in (2 * width, width))
     packed = [moe_ops.quantize_weight(w, format) for w, format in ((w_up, "mxfp4"), (w_down, "fp8"))]
     product = x, w_up[: sms // 4].mT, 320 * torch.arange(1, sms // 4 + 1)
+    by_rows = x, w_up.mT, 160 * torch.arange(1, experts + 1)
     head = x[:384], w_up.flatten(0, 1), torch.randint(2 * width * experts, (384,))
 
     def quantized(x: Tensor, ids: Tensor, probs: Tensor) -> Tensor:
@@ -71,6 +72,7 @@ def _hand_scheduled_samples(sms: int) -> dict[str, Sample]:
         "experts, large": Sample(moe_ops.experts, (x, ids, probs, w_up, w_down)),
         "quantised experts, large": Sample(quantized, (x, ids, probs)),
         "the loss, large": Sample(functools.partial(moe_ops.linear_cross_entropy, skip_ignored=True), head),
+        "fp8 rows, large": Sample(functools.partial(moe_ops.grouped_mm, fp8="row"), by_rows, fp8=True),
         "fp8 blocks, large": Sample(functools.partial(moe_ops.grouped_mm, fp8="block"), product, fp8=True),
     }
 
@@ -129,8 +131,8 @@ def main(arguments: list[str] | None = None) -> int:
     torch.manual_seed(0)
     samples = _samples()
     if path.triton and (card := devices.card_of(device)).capability == 90:
-        print(f"hand-scheduled kernels: {f'off, because {card.no_gluon}' if card.no_gluon else 'on'}")
-        samples |= {} if card.no_gluon else _hand_scheduled_samples(card.sms)
+        print(f"warp-specialised kernels: {f'off, because {card.no_gluon}' if card.no_gluon else 'on'}")
+        samples |= {} if card.no_gluon else _warp_specialized_samples(card.sms)
     print()
 
     failures = 0
@@ -139,7 +141,7 @@ def main(arguments: list[str] | None = None) -> int:
         with notes.listening(chosen.append):
             passed, verdict = _self_check(sample, device)
         failures += not passed
-        in_gluon = any("-> hopper_" in each or "-> block_mm" in each for each in chosen)
+        in_gluon = any("-> hopper_" in each for each in chosen)
         print(f"{name:30}{'Gluon' if in_gluon else 'Triton' if path.triton else 'plain':8}{verdict}", flush=True)
     return 1 if failures else 0
 

@@ -13,9 +13,9 @@ ROOT = Path(__file__).parents[1]
 # A module may import from its own layer and from those before it. Modules not named here come before all.
 LAYERS = [
     ("moe_ops._runtime",),
-    ("moe_ops._kernels", "moe_ops._plain", "moe_ops._formats"),
+    ("moe_ops._kernels", "moe_ops._plain", "moe_ops._formats", "moe_ops._values"),
     ("moe_ops._ops",),
-    ("moe_ops._functions", "moe_ops._explain"),
+    ("moe_ops._functions", "moe_ops._explain", "moe_ops._stored"),
     ("moe_ops.nn",),
     ("moe_ops.parallel", "moe_ops.integrations"),
     ("moe_ops.__main__",),

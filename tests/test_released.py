@@ -24,8 +24,10 @@ from .support.gloo import group_of_one
 from .support.paths import running_on
 
 FIXTURES = Path(__file__).parent / "fixtures"
+# The one default that was changed on purpose, as the changelog says.
+CHANGED = "use_fast_accum=True", "use_fast_accum=False"
 SIGNATURES, SCHEMAS = (
-    sorted({line for file in FIXTURES.rglob(name) for line in file.read_text().splitlines()})
+    sorted({line for file in FIXTURES.rglob(name) for line in file.read_text().replace(*CHANGED).splitlines()})
     for name in ("signatures.txt", "schemas.txt")
 )
 STORED = torch.load(BytesIO(lzma.decompress((FIXTURES / "format2" / "stored.pt.xz").read_bytes())), weights_only=True)

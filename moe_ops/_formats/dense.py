@@ -22,7 +22,7 @@ class Format:
     """
 
     name = "dense"
-    # How products sum: "fast", or "blockwise" if the scales change along the reduction.
+    # How products sum unless the caller says otherwise: see `Problem.summing`.
     summing = "fast"
 
     def decode(self, data: Tensor, scales: Tensor | None) -> Tensor:
@@ -34,9 +34,9 @@ class Format:
         return data.to(sum_dtype(data.dtype))
 
     @staticmethod
-    def decode_tile(operands: Operands, tile: Tile, depth: tl.tensor, P: tl.constexpr) -> tl.tensor:
-        """The `[BK, BN]` tile from `depth` on, as the tensor cores take it, with zeros outside the weight."""
-        return load_weights(operands, tile, depth, P)
+    def decode_tile(operands: Operands, tile: Tile, k: tl.tensor, P: tl.constexpr) -> tl.tensor:
+        """The `[BK, BN]` tile from `k` on, as the tensor cores take it, with zeros outside the weight."""
+        return load_weights(operands, tile, k, P)
 
     # `(operands, tile, step, P)` to the scales of the rows, `[BM]`, and of the weight, for one step's product.
     step_scales: Any = None

@@ -45,6 +45,7 @@ def spread(scales: Tensor, block: Sequence[int], rows: int, cols: int) -> Tensor
 class Fp8(Format):
     """A subclass says what one scale covers."""
 
+    summing = "promoted"
     title: str
     rows_block: tuple[int, int]
     weight_block: tuple[int, int]
@@ -57,9 +58,9 @@ class Fp8(Format):
         """Whether the quantised weight serves the transposed product too, as square blocks do."""
         return self.weight_block[0] == self.weight_block[1]
 
-    def scale_shapes(self, rows: int, experts: int, depth: int, cols: int) -> tuple[list[int], list[int]]:
+    def scale_shapes(self, rows: int, experts: int, K: int, cols: int) -> tuple[list[int], list[int]]:
         """Those of the rows' scales and of the weight's."""
-        return [*count_blocks(self.rows_block, rows, depth)], [experts, *count_blocks(self.weight_block, depth, cols)]
+        return [*count_blocks(self.rows_block, rows, K)], [experts, *count_blocks(self.weight_block, K, cols)]
 
     def gradient_dtype(self, dtype: torch.dtype) -> torch.dtype:
         """That of an operand of the weight gradient, made from rows of `dtype`."""
@@ -77,5 +78,5 @@ class Fp8(Format):
         return data.float() * spread(scales, self.rows_block, *data.shape)
 
     @staticmethod
-    def decode_tile(operands: Operands, tile: Tile, depth: tl.tensor, P: tl.constexpr) -> tl.tensor:
-        return widen(load_weights(operands, tile, depth, P), P.WIDEN)
+    def decode_tile(operands: Operands, tile: Tile, k: tl.tensor, P: tl.constexpr) -> tl.tensor:
+        return widen(load_weights(operands, tile, k, P), P.WIDEN)

@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 
 from .._formats.encoded import QuantizedWeight, quantize_weight
-from .._formats.operands import LoRA, Maps
 from .._ops.adapters import Adapters, adapters_of, spelled
 from .._ops.arguments import clamp_of
 from .._ops.encodings import encodings_of, stand_in
 from .._ops.layer import Options, Parameters, stepwise
 from .._ops.quantized_mm import multiply_encoded
 from .._ops.shortcut import experts_at_once
+from .._values.operands import LoRA, Maps
 
 __all__ = [
     "LoRA",
@@ -181,11 +181,11 @@ def scaled_grouped_mm(
     bias: Tensor | None = None,
     *,
     out_dtype: torch.dtype = torch.bfloat16,
-    use_fast_accum: bool = True,
+    use_fast_accum: bool = False,
 ) -> Tensor:
     """`grouped_mm` of fp8 operands, with scales per tensor, per row or per block. The result has no gradient.
 
-    With tensor or row scales, Hopper sums in about 14 bits unless `use_fast_accum` is false. That is slower, and is
-    needed where the terms of a sum mostly share their sign.
+    With tensor or row scales, `use_fast_accum` leaves the whole sum to the tensor cores, which keep about 14 bits. That
+    is a little faster, and loses several percent where the terms of a long sum mostly share their sign.
     """
     return torch.ops.moe.scaled_grouped_mm(xq, wq, x_scale, w_scale, offsets, bias, out_dtype, use_fast_accum)

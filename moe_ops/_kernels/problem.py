@@ -6,12 +6,12 @@ from .._runtime.runner import cdiv
 
 
 class Problem(NamedTuple):
-    """`groups` products of `[rows of a group, depth] @ [depth, cols]`, or their weight gradients `[depth, cols]`."""
+    """`groups` products of `[rows of a group, K] @ [K, cols]`, or their weight gradients `[K, cols]`."""
 
     kind: str  # the job, such as "product", "up_projection" or "wgrad"
     groups: int
     rows: int  # in all groups together; a typical value if it varies
-    depth: int
+    K: int
     cols: int
     width: int  # the bytes of an operand's element
     out_width: int
@@ -20,13 +20,13 @@ class Problem(NamedTuple):
     other_order: str | None = None
     # Which operand, "left" or "right", holds tokens that the loads gather.
     gathered: str | None = None
-    # "fast", "promoted" (fp8 with fp32 sums) or "blockwise".
+    # "fast" (as the tensor cores sum), "promoted" (fp8 steps are added in fp32) or "blockwise" (and scaled first).
     summing: str = "fast"
     # The activation's layout, if the epilogue has one.
     layout: str | None = None
     # Whether the epilogue reads a vector along the columns.
     vectors: bool = False
-    # Whether the epilogue has work that no hand-scheduled kernel does, such as pointwise ops that Inductor adds.
+    # Whether the epilogue has work that no warp-specialised kernel does, such as pointwise ops that Inductor adds.
     fused: bool = False
     # The rank of an adapter whose product joins the reduction, and whether it can be loaded as the weight is.
     rank: int = 0
@@ -42,6 +42,10 @@ class Problem(NamedTuple):
         return cdiv(self.rows, self.groups)
 
     @property
+    def is_wgrad(self) -> bool:
+        return self.kind in ("wgrad", "scaled_wgrad")
+
+    @property
     def tma(self) -> bool:
         return self.aligned_rows and self.other_order is not None and not self.gathered
 
@@ -49,21 +53,21 @@ class Problem(NamedTuple):
 class Tiles(NamedTuple):
     rows: int
     cols: int
-    depth: int
+    K: int
     warps: int
     stages: int
     # Programs that share an SM, so that one's epilogue overlaps another's main loop.
     residents: int = 1
     # Whether Triton fuses the tile loop with the main loop, which starts the next tile's loads before the epilogue.
     flatten: bool = False
-    # With more than one, programs outnumber those that run at once, so that the card evens out their ends.
+    # With more than one, CTAs outnumber those that run at once, so that the card evens out their ends.
     waves: int = 1
     # The neighbouring quantised weights that each thread decodes. With 0 it takes pairs, as the tensor cores do.
     run: int = 0
     # Whether a step that reads half a line of each row fetches the next step's half into L2 too.
     whole_lines: bool = False
-    # Of a hand-scheduled kernel: whether its programs work as twins, and whether a warpgroup decodes the weight.
-    twins: bool = False
+    # Of a warp-specialised kernel: whether its CTAs form clusters of two, and whether a warpgroup decodes the weight.
+    cluster: bool = False
     decoder: bool = False
 
 
@@ -75,5 +79,5 @@ class Choice(NamedTuple):
     variants: tuple[Tiles, ...] = ()
     # How much slower gathering in the loads is than reading permuted rows, in columns of a product.
     gather_cost: int = 0
-    # Whether the kernel is one of those in `hopper`.
-    hand_scheduled: bool = False
+    # Whether the kernel is one of the architecture's own.
+    warp_specialized: bool = False

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from .._formats.quantized import FORMATS
 from .._runtime.devices import Card
 from .._runtime.runner import Runner, block_for, cdiv
-from .hopper.rules import hand_scheduled
+from .architectures import architecture_of
 from .problem import Choice, Problem, Tiles
 
 # Up to so many rows in a group, reading the weights is all the work.
@@ -25,16 +25,14 @@ def _is_roomy(card: Card) -> bool:
 
 
 def _has_wide_tiles(card: Card) -> bool:
-    """Whether a 128 x 256 tile fits. Blackwell has Hopper's shared memory, but its epilogues need more of it."""
-    return card.capability == 90 and _is_roomy(card)
+    return architecture_of(card).wide_tiles and _is_roomy(card)
 
 
 def _fit(card: Card, tiles: Tiles, width: int) -> Tiles:
     """Drop pipeline stages until the operands fit beside half an output tile."""
-    stage = (tiles.rows + tiles.cols) * tiles.depth * width
+    stage = (tiles.rows + tiles.cols) * tiles.K * width
     room = card.shared_memory // tiles.residents - tiles.rows * tiles.cols * max(1, width // 2) - 2048
-    # Before Hopper one stage lives in registers.
-    return tiles._replace(stages=max(1, min(tiles.stages, room // stage + (card.capability < 90))))
+    return tiles._replace(stages=max(1, min(tiles.stages, room // stage + architecture_of(card).register_stages)))
 
 
 def _narrowed(cols: int, width: int) -> int:
@@ -48,23 +46,20 @@ def _with_variants(card: Card, tiles: Tiles, width: int) -> list[Tiles]:
         tiles,
         tiles._replace(stages=max(2, tiles.stages - 1)),
         tiles._replace(cols=max(32, tiles.cols // 2), stages=tiles.stages + 1),
-        tiles._replace(depth=max(32, tiles.depth // 2), stages=tiles.stages + 2),
+        tiles._replace(K=max(32, tiles.K // 2), stages=tiles.stages + 2),
         tiles._replace(flatten=False),
     ]
     return list(dict.fromkeys(_fit(card, choice, width) for choice in choices))
 
 
-def _for_block_scales(tiles: Tiles) -> Tiles:
-    """Each step is one scale block deep, and its product needs registers beside the sum's."""
-    return tiles._replace(cols=min(tiles.cols, 128), depth=128, flatten=False)
+def _for_promotion(tiles: Tiles) -> Tiles:
+    """Each step sums 128 terms, a scale block's, and its product needs registers beside the total's."""
+    return tiles._replace(cols=min(tiles.cols, 128), K=128, flatten=False)
 
 
-def widens_fp8(card: Card, summing: str) -> bool:
-    """Whether fp8 operands are multiplied as fp16, which holds them exactly.
-
-    Older cards have no fp8 product. That of sm_89 and sm_120 sums in too few bits, and Triton promotes only Hopper's.
-    """
-    return not card.fp8 or (summing == "promoted" and card.capability not in (90, 100))
+def summing_on(card: Card, summing: str) -> str:
+    """Nothing needs promoting where fp8 sums are exact, or where fp8 is multiplied as fp16 for want of a product."""
+    return "fast" if summing == "promoted" and (architecture_of(card).exact_fp8_sums or not card.fp8) else summing
 
 
 def _triton_product(kernel: str, problem: Problem, card: Card) -> Choice:
@@ -79,22 +74,21 @@ def _triton_product(kernel: str, problem: Problem, card: Card) -> Choice:
         tiles = Tiles(rows, _narrowed(64, cols), 256 // width, 4, 4, residents=2 if _is_roomy(card) else 1)
         if width == 2 and problem.groups > 1 and _has_wide_tiles(card):
             tiles = tiles._replace(stages=4 if rows == 16 else 3, waves=16)
-        reason = "reading the weights is all the work, so many small programs keep loads in flight"
+        reason = "reading the weights is all the work, so many small CTAs keep loads in flight"
     elif _has_wide_tiles(card):
         tiles = Tiles(128, _narrowed(256, cols), 128 // width, 8, 4, flatten=problem.tma)
-        reason = "Hopper holds wide tiles"
+        reason = "the card holds wide tiles"
     else:
         tiles = Tiles(128, _narrowed(128, cols), 128 // width, 8, 3)
         reason = "the card's shared memory holds no wider tiles"
-    if problem.summing == "blockwise":
-        tiles, variants = _fit(card, _for_block_scales(tiles), width), []
-        reason += ", but each step is one scale block"
+    if problem.summing != "fast":
+        # Where that halves a step, as many bytes must stay in flight.
+        tiles = tiles._replace(stages=tiles.stages * tiles.K // 128) if problem.summing == "promoted" else tiles
+        tiles, variants = _fit(card, _for_promotion(tiles), width), []
+        reason += ", but each step is added in fp32"
     else:
-        if problem.summing == "promoted" and tiles.cols == 256:
-            # Promotion needs registers for one instruction's result, which is narrower in a tall tile.
-            tiles = tiles._replace(rows=256, cols=128)
-        depth = block_for(problem.depth, tiles.depth, 32 if width == 1 else 16)
-        tiles, *variants = _with_variants(card, tiles._replace(depth=depth), width)
+        K = block_for(problem.K, tiles.K, 32 if width == 1 else 16)
+        tiles, *variants = _with_variants(card, tiles._replace(K=K), width)
     return Choice(kernel, tiles, reason, tuple(variants), gather_cost=cols if group_rows > _FEW_ROWS else 0)
 
 
@@ -109,15 +103,20 @@ def _up_projection(problem: Problem, card: Card) -> Choice:
 def _down_backward(problem: Problem, card: Card) -> Choice:
     choice = _triton_product("down_backward", problem, card)
     streams = not problem.gathered or problem.group_rows <= _FEW_ROWS
-    if card.capability == 90 and problem.aligned_rows and streams and problem.layout != "interleaved":
+    if (
+        architecture_of(card).fuses_down_backward
+        and problem.aligned_rows
+        and streams
+        and problem.layout != "interleaved"
+    ):
         return choice._replace(variants=())
-    reason = f"{choice.reason}; the activation's gradient is a launch of its own, as fusing it is tuned to Hopper's TMA"
+    reason = f"{choice.reason}; the activation's gradient is a launch of its own, as fusing it gains nothing here"
     return choice._replace(kernel="grouped_mm", reason=reason)
 
 
 def _few_tokens(problem: Problem, card: Card) -> Choice:
     width = problem.width
-    tiles = Tiles(16, 64, block_for(problem.depth, 256 // width, 16), 4, 4, residents=2 if _is_roomy(card) else 1)
+    tiles = Tiles(16, 64, block_for(problem.K, 256 // width, 16), 4, 4, residents=2 if _is_roomy(card) else 1)
     return Choice(problem.kind, _fit(card, tiles, width), "a few tokens need no sort")
 
 
@@ -133,14 +132,14 @@ def window_experts(experts: int, expert_bytes: int) -> int:
 
 def _streaming_tiles(problem: Problem, card: Card, rows: int) -> Tiles:
     """Tiles of two warps, whose products take both operands from registers, and of which many share an SM."""
-    packed, long = FORMATS[problem.encoding or ""].packing > 1, problem.depth >= 1024
+    packed, long = FORMATS[problem.encoding or ""].packing > 1, problem.K >= 1024
     if packed and rows > 8:
-        cols, depth = 128, 128
+        cols, K = 128, 128
     else:
-        cols, depth = 32 if long and not packed else 64, 256 if long else 128
-    run = 32 if packed and problem.depth > 64 else 0
-    lines = packed and card.capability == 90 and not problem.kind.startswith("few_")
-    return Tiles(rows, cols, depth, 2, 3 if long or rows > 8 else 4, residents=8, waves=4, run=run, whole_lines=lines)
+        cols, K = 32 if long and not packed else 64, 256 if long else 128
+    run = 32 if packed and problem.K > 64 else 0
+    lines = packed and architecture_of(card).whole_lines and not problem.kind.startswith("few_")
+    return Tiles(rows, cols, K, 2, 3 if long or rows > 8 else 4, residents=8, waves=4, run=run, whole_lines=lines)
 
 
 def _decoding(problem: Problem, card: Card) -> Choice:
@@ -158,7 +157,7 @@ def _decoding(problem: Problem, card: Card) -> Choice:
         tiles = Tiles(rows, 128, 128 if deep else 64, 4 if roomy else 8, 3 if deep else 4, residents=2 if roomy else 1)
     else:
         tiles = Tiles(rows, 128, 64, 4 if roomy else 8, 3, residents=2 if roomy else 1)
-    tiles = tiles._replace(cols=_narrowed(tiles.cols, problem.cols), depth=block_for(problem.depth, tiles.depth, 32))
+    tiles = tiles._replace(cols=_narrowed(tiles.cols, problem.cols), K=block_for(problem.K, tiles.K, 32))
     kernel = "grouped_mm" if problem.kind in ("product", "down_backward") else problem.kind
     return Choice(kernel, tiles, "with few rows, the main loop decodes the weight")
 
@@ -166,22 +165,22 @@ def _decoding(problem: Problem, card: Card) -> Choice:
 def _narrow(problem: Problem, card: Card) -> Choice:
     """As tall as the product that it feeds, so that the two share a tile table."""
     rows, width = _triton_product("narrow", problem, card).tiles.rows, problem.width
-    cols, depth = block_for(problem.cols, 64, 32), block_for(problem.depth, 128 // width, 16)
-    tiles = Tiles(rows, cols, depth, 4, 5, residents=2 if _is_roomy(card) else 1)
+    cols, K = block_for(problem.cols, 64, 32), block_for(problem.K, 128 // width, 16)
+    tiles = Tiles(rows, cols, K, 4, 5, residents=2 if _is_roomy(card) else 1)
     return Choice("narrow", _fit(card, tiles, width), "reading the rows is all the work")
 
 
 def _narrow_wgrad(problem: Problem, card: Card) -> Choice:
     width = problem.width
-    rows = _narrowed(128 if width == 2 else 64, problem.depth)
+    rows = _narrowed(128 if width == 2 else 64, problem.K)
     tiles = Tiles(rows, block_for(problem.cols, 64, 16), 128 // width, 4, 3)
-    return Choice("narrow_wgrad", tiles, "reading the rows is all the work, so several programs share an SM")
+    return Choice("narrow_wgrad", tiles, "reading the rows is all the work, so several CTAs share an SM")
 
 
 def _wgrad(problem: Problem, card: Card) -> Choice:
     """A gathered operand takes the tile's short side, as its loads cost more."""
-    rows, cols, width = problem.depth, problem.cols, problem.width
-    reason = "Hopper holds wide tiles"
+    rows, cols, width = problem.K, problem.cols, problem.width
+    reason = "the card holds wide tiles"
     if width > 2:
         tiles = Tiles(_narrowed(64, rows), _narrowed(64, cols), 128 // width, 4, 3, residents=2)
         reason = "fp32 and fp64 take small tiles"
@@ -204,7 +203,7 @@ def _wgrad(problem: Problem, card: Card) -> Choice:
 
 def _scaled_wgrad(problem: Problem, card: Card) -> Choice:
     _, tiles, reason, *_ = _wgrad(problem, card)
-    return Choice("scaled_wgrad", _for_block_scales(tiles) if problem.summing == "blockwise" else tiles, reason)
+    return Choice("scaled_wgrad", tiles if problem.summing == "fast" else _for_promotion(tiles), reason)
 
 
 def _logits(problem: Problem, card: Card) -> Choice:
@@ -243,13 +242,14 @@ _SELECTORS: dict[str, Callable[[Problem, Card], Choice]] = {
 
 
 def select(problem: Problem, card: Card) -> Choice:
-    choice = hand_scheduled(problem, card)
+    rules = architecture_of(card).rules
+    choice = rules(problem, card) if rules else ""
     if isinstance(choice, Choice):
         return choice
     if problem.decodes:
         return _decoding(problem, card)
     template = _SELECTORS[problem.kind](problem, card)
-    return template._replace(reason=f"{template.reason}; not hand-scheduled, as {choice}") if choice else template
+    return template._replace(reason=f"{template.reason}; not warp-specialised, as {choice}") if choice else template
 
 
 def permutes_first(readers: Sequence[Problem], card: Card) -> bool:
@@ -260,15 +260,15 @@ def permutes_first(readers: Sequence[Problem], card: Card) -> bool:
 def choose(run: Runner, problem: Problem) -> Choice:
     """`select` for a program: the choice goes on record for `explain`, and has variants only if they would be timed."""
     choice = select(problem, run.card)
-    rows, cols, depth, warps, stages, *_ = choice.tiles
+    rows, cols, K, warps, stages, *_ = choice.tiles
     adapter = f", with an adapter of rank {problem.rank}" if problem.rank else ""
     if problem.encoding:
         adapter += (
             f", in {problem.encoding}{'' if problem.decodes or choice.tiles.decoder else ' through a scratch buffer'}"
         )
     run.note(
-        f"{problem.kind} of {problem.groups} x [{problem.depth}, {problem.cols}] for about {problem.rows} "
+        f"{problem.kind} of {problem.groups} x [{problem.K}, {problem.cols}] for about {problem.rows} "
         f"{'gathered ' if problem.gathered else ''}rows{adapter} -> {choice.kernel}, "
-        f"tiles {rows} x {cols} x {depth}, {warps} warps, {stages} stages: {choice.reason}"
+        f"tiles {rows} x {cols} x {K}, {warps} warps, {stages} stages: {choice.reason}"
     )
     return choice if run.tunes else choice._replace(variants=())

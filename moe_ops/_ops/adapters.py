@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._formats.operands import Adapted, FactorTarget, LoRA, Packed, padded_rank
+from .._values.operands import Adapted, FactorTarget, LoRA, Packed, padded_rank
 from .checks import FLOATS, Checks
 from .library import composite, pin
 
@@ -123,8 +123,8 @@ def check_adapter(check: Checks, name: str, a: Tensor | None, b: Tensor | None, 
     """`w` is `[E, out, in]`."""
     check.that((a is None) == (b is None), lambda: f"{name} needs both of its factors, a and b, got one")
     if a is not None:
-        experts, cols, depth = w.shape
-        check.tensor(f"{name}.a", a, FLOATS, "E, r, in", experts, None, depth)
+        experts, cols, K = w.shape
+        check.tensor(f"{name}.a", a, FLOATS, "E, r, in", experts, None, K)
         check.at_least(f"r, the rank of {name},", a.shape[1], 1)
         check.tensor(f"{name}.b", b, FLOATS, "E, out, r", experts, cols, a.shape[1])
         check.that(math.isfinite(scale), lambda: f"{name}.scale must be finite, got {scale}")
@@ -178,10 +178,10 @@ def adapted_of(adapter: LoRA | None, projected: Tensor, a_order: list[int], b_or
     if adapter is None:
         return Adapted()
     a, b, scale = adapter
-    experts, rank, depth = map(int, a.shape)
+    experts, rank, K = map(int, a.shape)
     return Adapted(
         projected,
-        FactorTarget((experts, depth, rank), a.dtype, tuple(a_order), scale) if a_order else None,
+        FactorTarget((experts, K, rank), a.dtype, tuple(a_order), scale) if a_order else None,
         FactorTarget((experts, int(b.shape[1]), rank), b.dtype, tuple(b_order), 1.0) if b_order else None,
     )
 

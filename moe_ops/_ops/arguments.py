@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._plain.activations import CLAMPED
 from .._runtime.compat import is_static
 from .._runtime.dtypes import sum_dtype
+from .._values.activations import CLAMPED
 
 NUMBERS = (float, int)
 

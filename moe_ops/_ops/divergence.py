@@ -7,8 +7,8 @@ from torch import Tensor
 
 from .. import _kernels
 from .._plain import divergence as plain
-from .._plain.head import IGNORED, Head
 from .._runtime.dtypes import sum_dtype
+from .._values.head import IGNORED, Head
 from .checks import INTEGERS, Checks
 from .dense import joined
 from .dtypes import operand_dtype

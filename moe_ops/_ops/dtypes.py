@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._formats.operands import Target
+from .._values.operands import Target
 from .library import backward_of, inner, needs_grad, ops
 
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .._formats import FP8_OPTIONS
 from .._kernels.select import FEW_SLOTS, FEW_TOKENS
-from .._plain.activations import ACTIVATIONS
+from .._values.activations import ACTIVATIONS
 from .adapters import Adapters, check_adapters
 from .checks import FLOATS, INTEGERS, Checks, surely
 from .dtypes import cast_weight, operand_dtype

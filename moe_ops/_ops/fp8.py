@@ -8,9 +8,10 @@ from torch import Tensor
 from .. import _kernels
 from .._formats import RECIPES, Fp8
 from .._formats.fp8 import FP8_BLOCK, WHOLE, column_tiles
-from .._formats.operands import Rows
 from .._plain import fp8 as plain
 from .._plain.grouped_mm import product
+from .._runtime.dtypes import term_dtype
+from .._values.operands import Rows
 from .checks import check_offsets
 from .dtypes import target_of
 from .library import backward_of, inner, ops, pin
@@ -61,8 +62,8 @@ class Source(NamedTuple):
     """A product's rows: `data` itself, the tokens in it under a routing, or its activation."""
 
     data: Tensor
-    row_of_slot: Tensor | None = None
-    slot_of_row: Tensor | None = None
+    row_of_slot: Any = None
+    slot_of_row: Any = None
     activation: str | None = None
     alpha: float = 0.0
     limit: float = 0.0
@@ -72,7 +73,10 @@ class Source(NamedTuple):
         block, maps = format.rows_block, (self.row_of_slot, self.slot_of_row)
         if self.slot_of_row is None:
             return quantize_rows(self.data, block, E4M3, offsets, self.activation, self.alpha, self.limit, self.clamp)
-        q, scale = quantize_rows(self.data, block, E4M3)
+        tokens = self.data
+        if block[0] == WHOLE:  # a token without a row must not count towards the scale that all share
+            tokens = tokens.detach().masked_fill((maps[0] < 0).all(1, keepdim=True), 0)
+        q, scale = quantize_rows(tokens, block, E4M3)
         return ops._permute(q, *maps), scale if block[0] == WHOLE else ops._permute(scale, *maps)
 
     def by_columns(self, offsets: Tensor, format: Fp8, scale: Tensor | None = None) -> tuple[Tensor, Tensor]:
@@ -137,9 +141,12 @@ def _gradient(ctx: Any, wanted: set[str], grad: Tensor) -> dict[str, Tensor]:
             back, back_scale = ops._transpose(w.mT).mT, w_scale.mT
         else:
             back, back_scale = quantize_stack(w.mT, format.weight_block, E4M3, transposed=True)
-        d_rows = ops._scaled_mm(grad_q, back, grad_scale, back_scale, offsets, None, format.summing, ctx.dtype)
+        dtype = ctx.dtype if slot_of_row is None else term_dtype(ctx.dtype)
+        d_rows = ops._scaled_mm(grad_q, back, grad_scale, back_scale, offsets, None, format.summing, dtype)
         del back
-        found["data"] = d_rows if slot_of_row is None else ops._unpermute(d_rows, row_of_slot, slot_of_row, None)
+        if slot_of_row is not None:
+            d_rows = ops._unpermute(d_rows, row_of_slot, slot_of_row, None).to(ctx.dtype)
+        found["data"] = d_rows
     wants_activation = want_w and not reuses_rows
     if ctx.activation is not None and (want_data or wants_activation):
         arguments = data, found.get("data"), None, None, 0, *ctx.activation, *(() if clamp is None else (clamp,))

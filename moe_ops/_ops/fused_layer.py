@@ -14,10 +14,10 @@ import torch
 from torch import Tensor
 
 from .. import _kernels
-from .._formats.operands import Adapted, LayerTargets, Maps, Mlps, Packed, Target, Weight
 from .._plain import experts as plain
-from .._plain.activations import ACTIVATIONS, activation_of
 from .._runtime.dtypes import sum_dtype
+from .._values.activations import ACTIVATIONS, activation_of
+from .._values.operands import Adapted, LayerTargets, Maps, Mlps, Packed, Target, Weight
 from .adapters import ADAPTERS, Adapters, adapted_of, factor_gradients_like, kept_like
 from .checks import check_maps, check_offsets
 from .encodings import ENCODINGS, Encodings, pin_weights

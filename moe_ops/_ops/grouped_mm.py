@@ -7,10 +7,10 @@ from torch import Tensor
 
 from .. import _kernels
 from .._formats import FP8_OPTIONS, RECIPES
-from .._formats.operands import Rows, Target, Weight
 from .._plain import grouped_mm as plain
 from .._runtime import compiler
 from .._runtime.dtypes import sum_dtype
+from .._values.operands import Rows, Target, Weight
 from .checks import FLOATS, Checks, check_groups, check_offsets
 from .dtypes import cast_weight, operand_dtype, target_of
 from .fp8 import Source, fp8_linear

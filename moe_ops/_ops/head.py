@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._plain.head import Head, Marks, Pulls, Wants, Weighting
 from .._runtime.dtypes import sum_dtype
+from .._values.head import Head, Marks, Pulls, Wants, Weighting
 from .arguments import is_finite
 from .checks import FLOATS, Checks
 from .dtypes import cast_weight, operand_dtype

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from .. import _kernels
 from .._plain import loss as plain
-from .._plain.head import IGNORED, STRAY, Marks
 from .._runtime import devices
+from .._values.head import IGNORED, STRAY, Marks
 from .library import attached, backward_of, detached, inner, ops
 
 

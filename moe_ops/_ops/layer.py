@@ -9,8 +9,9 @@ from torch import Tensor
 
 from .._formats import RECIPES
 from .._formats.encoded import Encoded
-from .._formats.operands import LoRA, Maps
-from .._plain.activations import Activation, activate, activation_of
+from .._plain.activations import activate
+from .._values.activations import Activation, activation_of
+from .._values.operands import LoRA, Maps
 from . import layer_gradient, lora_grouped_mm  # noqa: F401  (these define ops)
 from .adapters import ADAPTERS, Adapters
 from .arguments import activated

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._formats.operands import Maps, Rows, Target
 from .._runtime import devices
 from .._runtime.compat import are_unobserved
 from .._runtime.dtypes import sum_dtype
+from .._values.operands import Maps, Rows, Target
 from .adapters import FACTORS, Adapters, Foldings, as_factor, folded, gradient_order, unfolded
 from .dtypes import target_of
 from .encodings import Encodings

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from .. import _kernels
 from .._plain import loss as plain
-from .._plain.head import FLOOR, Head, Pulls, Stats, Wants
 from .._runtime.dtypes import sum_dtype
+from .._values.head import FLOOR, Head, Pulls, Stats, Wants
 from .dense import add_input_gradient, add_weight_gradient, input_gradient, joined, weight_gradient, write_product
 from .head import HEAD, HEAD_BUNDLES, fake_head_gradients, head_flags, head_gradients, padded_width, taken
 from .library import backward_of, detached, inner, pin

@@ -6,10 +6,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._plain.head import IGNORED, STRAY, Head, Stats, Wants
 from .._plain.loss import capped, marked_labels
 from .._runtime import devices
 from .._runtime.dtypes import sum_dtype
+from .._values.head import IGNORED, STRAY, Head, Stats, Wants
 from .checks import INTEGERS, Checks
 from .head import Linear, Rule, with_marks
 from .labels import as_tokens, mark, refuse_strays

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from .. import _kernels
-from .._formats.operands import Adapted, LoRA, Packed, Rows, Weight
 from .._plain import adapters as plain
+from .._values.operands import Adapted, LoRA, Packed, Rows, Weight
 from .adapters import adapted_of, as_factor, check_adapter, factor_gradients_like, gradient_order, kept_like
 from .checks import Checks, surely
 from .dtypes import cast_weight, is_transposed, operand_dtype, target_of

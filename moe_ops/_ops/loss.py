@@ -5,8 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._plain.head import IGNORED, Marks, Stats, Wants, Weighting
 from .._runtime.dtypes import sum_dtype
+from .._values.head import IGNORED, Marks, Stats, Wants, Weighting
 from . import logits, released_loss, summed_loss  # noqa: F401  (define the inner ops)
 from .arguments import is_finite
 from .checks import FLOATS, INTEGERS, Checks

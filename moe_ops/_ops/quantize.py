@@ -10,8 +10,8 @@ from torch import Tensor
 from .. import _kernels
 from .._formats.fp8 import count_blocks
 from .._plain import fp8 as plain
-from .._plain.activations import Activation, activation_of
 from .._runtime.dtypes import FP8_DTYPES
+from .._values.activations import Activation, activation_of
 from .checks import FLOATS, Checks
 from .dtypes import is_transposed
 from .library import composite, inner, ops, pin

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from .._formats.operands import Maps
+from .._values.operands import Maps
 from .adapters import Adapters
 from .checks import Checks, surely
 from .dtypes import operand_dtype

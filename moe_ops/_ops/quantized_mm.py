@@ -9,8 +9,8 @@ from .. import _kernels
 from .._formats import RECIPES, format_summed_by
 from .._formats.encoded import Encoded
 from .._formats.fp8 import FP8_BLOCK, WHOLE, count_blocks
-from .._formats.operands import LoRA, Rows, Weight
 from .._plain import grouped_mm as plain
+from .._values.operands import LoRA, Rows, Weight
 from .adapters import check_adapter
 from .checks import Checks
 from .dtypes import operand_dtype

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._plain.head import Head, Pulls, Stats, Wants, Weighting
+from .._values.head import Head, Pulls, Stats, Wants, Weighting
 from .head import Rule, on_device
 from .library import composite, ops, parameters_of
 

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from .. import _kernels
 from .._plain import top_k as plain
-from .._plain.top_k import Rule
 from .._runtime.compat import has_unsupported_derivative
 from .._runtime.dtypes import sum_dtype
+from .._values.routing import Rule
 from .arguments import NUMBERS, any_symbolic, is_finite
 from .checks import FLOATS, Checks
 from .library import are_unwatched, backward_of, composite, detached, directly, inner, needs_grad, ops, pin, unshared

@@ -7,9 +7,9 @@ from torch import Tensor
 
 from .. import _kernels
 from .._formats import RECIPES, Fp8, format_summed_by
-from .._formats.operands import Rows, Weight
 from .._plain import grouped_mm as plain
 from .._runtime.dtypes import FP8_DTYPES
+from .._values.operands import Rows, Weight
 from .checks import FLOATS, Checks, check_groups, check_offsets, surely
 from .library import composite, inner, ops, pin
 
@@ -62,7 +62,7 @@ def _format_of(check: Checks, xq: Tensor, wq: Tensor, x_scale: Tensor, w_scale: 
 
 @composite(
     "scaled_grouped_mm(Tensor xq, Tensor wq, Tensor x_scale, Tensor w_scale, Tensor offsets, Tensor? bias=None,"
-    " ScalarType? out_dtype=None, bool use_fast_accum=True) -> Tensor"
+    " ScalarType? out_dtype=None, bool use_fast_accum=False) -> Tensor"
 )
 def scaled_grouped_mm(
     xq: Tensor,
@@ -72,7 +72,7 @@ def scaled_grouped_mm(
     offsets: Tensor,
     bias: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
-    use_fast_accum: bool = True,
+    use_fast_accum: bool = False,
 ) -> Tensor:
     check = Checks("scaled_grouped_mm")
     check.tensor("xq", xq, FP8_DTYPES, "R, K")
@@ -83,8 +83,8 @@ def scaled_grouped_mm(
     check.tensor("bias", bias, FLOATS, "E, N", wq.shape[0], wq.shape[2])
     check.option("out_dtype", out_dtype or torch.bfloat16, FLOATS)
     summing = _format_of(check, xq, wq, x_scale, w_scale).summing
-    if summing == "fast" and not use_fast_accum:
-        summing = "promoted"
+    if summing == "promoted" and use_fast_accum:
+        summing = "fast"
     xq, wq, x_scale, w_scale = (tensor.detach() for tensor in (xq, wq, x_scale, w_scale))
     bias = None if bias is None else bias.detach()
     return ops._scaled_mm(xq, wq, x_scale, w_scale, offsets, bias, summing, out_dtype or torch.bfloat16)

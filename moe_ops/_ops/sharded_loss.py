@@ -5,8 +5,8 @@ import math
 import torch
 from torch import Tensor
 
-from .._plain.head import FLOOR, Stats, Wants
 from .._runtime.dtypes import sum_dtype
+from .._values.head import FLOOR, Stats, Wants
 from .checks import Checks
 from .collectives import Peers, gather_for_all, sum_gradient
 from .head import Linear, Rule

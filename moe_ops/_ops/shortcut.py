@@ -14,9 +14,9 @@ import torch
 from torch import Tensor
 
 from .._formats.encoded import QuantizedWeight
-from .._formats.operands import LoRA, Maps
 from .._runtime import devices
 from .._runtime.compat import are_unobserved
+from .._values.operands import LoRA, Maps
 from . import layer_gradient
 from .adapters import Adapters, FlatLoRA, unfolded
 from .arguments import NUMBERS

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from .. import _kernels
 from .._plain import loss as plain
-from .._plain.head import Head, Weighting
 from .._runtime.dtypes import sum_dtype
+from .._values.head import Head, Weighting
 from .dense import add_weight_gradient, input_gradient, joined, weight_gradient
 from .head import HEAD, HEAD_BUNDLES, fake_head_gradients, head_flags, head_gradients, padded_width, taken
 from .library import backward_of, detached, inner, ops, pin

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from .. import _kernels
 from .._plain import top_k as plain
-from .._plain.top_k import SCORES, Rule
 from .._runtime.dtypes import sum_dtype
+from .._values.routing import SCORES, Rule
 from .checks import FLOATS, MAX_ROWS, Checks
 from .library import are_unwatched, backward_of, composite, detached, directly, inner, needs_grad, ops, pin
 

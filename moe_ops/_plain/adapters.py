@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from .._formats.operands import Adapted, FactorTarget, Packed, Rows, Weight
 from .._runtime.dtypes import sum_dtype
+from .._values.operands import Adapted, FactorTarget, Packed, Rows, Weight
 from . import grouped_mm
 
 

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
+from .._values.head import FLOOR, Head
 from . import widened
-from .head import FLOOR, Head
 from .loss import capped, entropy_of, log_softmax, through_cap, uncapped_logits
 
 

@@ -3,9 +3,10 @@
 import torch
 from torch import Tensor
 
-from .._formats.operands import Adapted, LayerTargets, Maps, Mlps, Rows, Weight
 from .._runtime.dtypes import sum_dtype
-from .activations import Activation, activate
+from .._values.activations import Activation
+from .._values.operands import Adapted, LayerTargets, Maps, Mlps, Rows, Weight
+from .activations import activate
 from .adapters import factor_gradient, kept, pack, project
 from .grouped_mm import group_sum, product, wgrad
 from .permute import row_probs, take, unpermute

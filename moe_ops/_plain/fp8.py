@@ -7,8 +7,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .._formats.fp8 import FP8_BLOCK, WHOLE, Fp8, column_tiles, count_blocks, spread
-from .._formats.operands import Rows
-from .activations import Activation, activate
+from .._values.activations import Activation
+from .._values.operands import Rows
+from .activations import activate
 from .grouped_mm import groups, in_order
 
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .._formats.encoded import Encoded
-from .._formats.operands import Rows, Weight
+from .._values.operands import Rows, Weight
 from . import widened
 from .permute import gathered, row_probs
 

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from .._values.head import FLOOR, IGNORED, STRAY, Head, Marks, Pulls, Stats, Wants, Weighting
 from . import widened
-from .head import FLOOR, IGNORED, STRAY, Head, Marks, Pulls, Stats, Wants, Weighting
 
 _CHUNK_ELEMENTS = 1 << 24
 

@@ -25,7 +25,7 @@ class Card(NamedTuple):
     sms: int
     shared_memory: int
     tma: bool
-    # Why the hand-scheduled kernels cannot run. Empty if they can.
+    # Why the warp-specialised kernels cannot run. Empty if they can.
     no_gluon: str = ""
 
     @property
@@ -34,7 +34,7 @@ class Card(NamedTuple):
         return self.capability >= 89
 
 
-# The interpreter takes Hopper's paths, with so few programs that persistent loops go round more than once.
+# The interpreter takes Hopper's paths, with so few CTAs that persistent loops go round more than once.
 INTERPRETER = Card(capability=90, sms=3, shared_memory=232448, tma=True, no_gluon="the interpreter cannot run Gluon")
 
 

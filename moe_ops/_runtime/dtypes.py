@@ -9,3 +9,8 @@ FP8_BITS = {torch.float8_e4m3fn: torch.uint8, torch.float8_e5m2: torch.int8}
 
 def sum_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float64 if dtype == torch.float64 else torch.float32
+
+
+def term_dtype(dtype: torch.dtype) -> torch.dtype:
+    """That of values which are still to be weighted or summed. In fp16 one could overflow where the result fits."""
+    return torch.float32 if dtype == torch.float16 else dtype

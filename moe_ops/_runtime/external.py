@@ -40,7 +40,7 @@ def _find(path: str) -> Any:
 def _encode(value: Any) -> Any:
     if isinstance(value, tl.dtype):
         return {"dtype": value.name}
-    if isinstance(value, triton.JITFunction):  # a format's
+    if isinstance(value, triton.JITFunction):
         return {"function": _path(value.fn), "scope": scope_of(value)}
     if hasattr(value, "_fields"):
         return {"type": _path(type(value)), "parts": [_encode(part) for part in value]}
@@ -55,15 +55,16 @@ def _decode(value: Any, operands: Sequence[Any]) -> Any:
     if "dtype" in value:
         return tl.dtype(value["dtype"])
     if "function" in value:
-        return device_function(_find(value["function"]), importlib.import_module(_own(value["scope"])))
+        function, scope = _find(value["function"]), value["scope"]
+        return function if scope is None else device_function(function, importlib.import_module(_own(scope)))
     made = _find(value["type"])(*_decode(value["parts"], operands))
     return operands[made.place] if isinstance(made, Operand) else made
 
 
 def describe(kernel: Any, arguments: Mapping[str, Any], config: Config) -> str:
-    """`arguments` and the number of programs hold an `Operand` for whatever is known only at run time."""
+    """`arguments` and the number of CTAs hold an `Operand` for whatever is known only at run time."""
     named = {name: _encode(value) for name, value in {**arguments, **config.constants}.items()}
-    shape = _encode((config.programs, config.warps, config.stages, config.whole_lines))
+    shape = _encode((config.ctas, config.warps, config.stages, config.whole_lines))
     return json.dumps({"kernel": _path(kernel.fn), "arguments": named, "shape": shape}, separators=(",", ":"))
 
 
@@ -72,8 +73,8 @@ def executor_for(description: str, count: int) -> Executor:
     launch = json.loads(description)
 
     def program(run: Runner, operands: Sequence[Any]) -> None:
-        programs, *options = _decode(launch["shape"], operands)
+        ctas, *options = _decode(launch["shape"], operands)
         arguments = {name: _decode(value, operands) for name, value in launch["arguments"].items()}
-        run.launch(_find(launch["kernel"]), arguments, [Config(programs, {}, *options)])
+        run.launch(_find(launch["kernel"]), arguments, [Config(ctas, {}, *options)])
 
     return Executor(program, dict.fromkeys(range(count), 0))

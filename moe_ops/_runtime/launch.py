@@ -3,6 +3,7 @@
 import contextvars
 import functools
 import inspect
+import threading
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -46,6 +47,10 @@ def _unspecialised(kernel: Any) -> list[str]:
     return list(options.get("do_not_specialize") or ())
 
 
+def is_gluon(kernel: Any) -> bool:
+    return isinstance(kernel, triton.JITFunction) and kernel.is_gluon()
+
+
 @functools.cache
 def signature_of(kernel: Any) -> Signature:
     parameters = inspect.signature(kernel.fn).parameters
@@ -67,7 +72,7 @@ class Binary(NamedTuple):
 
     run: Callable[..., None]
     handles: tuple[Any, ...]
-    # The bytes that each program needs for the tensor descriptors that it makes.
+    # The bytes that each CTA needs for the tensor descriptors that it makes.
     scratch: int
 
 
@@ -89,11 +94,17 @@ class Launch:
             )
         return {**named, **self.config.options()}
 
-    def __call__(self, programs: int, stream: int | None, *arguments: Any) -> None:
+    def __call__(self, ctas: int, stream: int | None, *arguments: Any) -> None:
         if self.binary is None:
-            self.kernel[programs, 1, 1](**self.keywords(arguments))
+            self.kernel[ctas, 1, 1](**self.keywords(arguments))
         else:
-            self.binary.run(programs, 1, 1, stream, *self.binary.handles, *arguments)
+            self.binary.run(ctas, 1, 1, stream, *self.binary.handles, *arguments)
+
+
+# Triton unloads a kernel that nothing refers to, and its cache drops one of two that were compiled side by side. Plans
+# and captured CUDA graphs hold bare handles, so every kernel that has been loaded stays here.
+_loaded: dict[tuple[str, int], Any] = {}
+_loading = threading.Lock()
 
 
 @guarded(lambda launch: None)
@@ -102,12 +113,14 @@ def _loaded_binary(launch: Launch) -> Binary | None:
     if compiled is None:  # the interpreter compiles nothing
         return None
     reassemble(compiled, launch.config.whole_lines)
+    with _loading:
+        compiled = _loaded.setdefault((compiled.hash, torch.cuda.current_device()), compiled)
+        run = compiled.run  # loads it
     # As in Inductor's code, there are no launch hooks and no metadata for them.
-    run = compiled.run  # loads it
     binary = Binary(
         run, (compiled.function, compiled.packed_metadata, None, None, None), compiled.metadata.global_scratch_size
     )
-    # A launch of no programs does nothing, but fails if the launcher wants other arguments.
+    # A launch of no CTAs does nothing, but fails if the launcher wants other arguments.
     addresses = map_parts(lambda _, part: 0 if isinstance(part, Pointer) else part, "", (*launch.examples.values(),))
     triton.set_allocator(lambda size, alignment, stream: None)
     binary.run(0, 1, 1, 0, *binary.handles, *addresses)

@@ -208,7 +208,7 @@ class Planner(Runner):
 
         def line() -> str:
             sources = (self._source(given[n], launch) if n in varying else self._named(given[n]) for n in parameters)
-            return f"{self._named(launch)}({config.programs!r}, stream, {', '.join(sources)})"
+            return f"{self._named(launch)}({config.ctas!r}, stream, {', '.join(sources)})"
 
         self._steps.append(_Step(line, variables))
 
@@ -224,7 +224,7 @@ class Planner(Runner):
         """Provides for Triton's scratch memory and, if the launches take addresses, for the small temporaries."""
         set_allocator = self._named(triton.set_allocator)
         scratch = [
-            each.config.programs * each.binary.scratch for each in self.launches if each.binary and each.binary.scratch
+            each.config.ctas * each.binary.scratch for each in self.launches if each.binary and each.binary.scratch
         ]
         if any(each.binary is None for each in self.launches):
             return [f"{set_allocator}({self._named(scratch_allocator(self.device))})"]

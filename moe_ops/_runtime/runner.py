@@ -13,14 +13,14 @@ from torch import Tensor
 
 from .devices import Card
 
-# The descriptors of groups wrap around at 2**34 elements, and the hand-scheduled gather keeps a stride in 35 bits.
+# The descriptors of groups wrap around at 2**34 elements, and the warp-specialised gather keeps a stride in 35 bits.
 _TMA_STRIDE = 2**34
 
 
 class Config(NamedTuple):
-    """One way to launch a kernel: the number of programs, and the constants that shape their work."""
+    """One way to launch a kernel: the number of CTAs, and the constants that shape their work."""
 
-    programs: int
+    ctas: int
     constants: Mapping[str, Any]
     warps: int = 4
     stages: int = 1

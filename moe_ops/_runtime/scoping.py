@@ -19,9 +19,9 @@ def device_function(function: Callable[..., Any] | None, scope: types.ModuleType
     return triton.jit(scoped)
 
 
-def scope_of(compiled: Any) -> str:
-    """The name of the module that `device_function` was given."""
-    return compiled.fn.__globals__["__scope__"]
+def scope_of(compiled: Any) -> str | None:
+    """The name of the module that `device_function` was given, if that made it."""
+    return compiled.fn.__globals__.get("__scope__")
 
 
 def constants_key(constants: tuple[Any, ...]) -> str:

@@ -8,7 +8,7 @@ from torch import Tensor
 from .._ops.dtensor import whole
 from .._ops.router import route_tokens
 from .._ops.top_k import check_rule
-from .._plain.top_k import Rule
+from .._values.routing import Rule
 from ._common import Device, as_tokens, checked_sizes, described, parameter, reset_linear
 from ._state import WideBuffer
 

@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from .._formats.encoded import QuantizedWeight
-from .._formats.operands import LoRA, Maps
 from .._ops.adapters import adapters_of
 from .._ops.arguments import clamp_of
 from .._ops.collectives import Peers, all_to_all
@@ -14,6 +13,7 @@ from .._ops.dispatch import OP
 from .._ops.layer import Options, Parameters, run_layer
 from .._ops.library import ops
 from .._runtime.compat import assume
+from .._values.operands import LoRA, Maps
 from ._groups import Group, peers_of
 
 

@@ -8,7 +8,18 @@ import moe_ops
 from ..support import reference
 from ..support.cases import Maker
 from ..support.compare import assert_matches, assert_near
-from ..support.fp8 import BLOCKS, LAYER, ONE_PRODUCT, assert_rows_near, dequantized, scaled_case, uneven
+from ..support.fp8 import (
+    BLOCKS,
+    LAYER,
+    ONE_PRODUCT,
+    ONE_SIGNED,
+    assert_rows_near,
+    check_one_signed_gradient,
+    check_one_signed_product,
+    dequantized,
+    scaled_case,
+    uneven,
+)
 from ..support.graphs import layer_inputs
 from ..support.paths import generated_code, op_calls_in, running_on, templates_in
 
@@ -119,26 +130,26 @@ def test_deep_products(kernels, recipe, depth):
     kernels.assert_ran("grouped_mm")
 
 
-@pytest.mark.parametrize("recipe", ["row", "block"])
-def test_terms_of_one_sign_need_promotion(kernels, recipe):
-    x, w = torch.rand(100, 7168, device=kernels.device), torch.rand(1, 256, 7168, device=kernels.device).mT
-    (xq, x_scale), (wq, w_scale) = map(moe_ops.quantize, (x, w), BLOCKS[recipe])
-    offsets = torch.tensor([100], device=kernels.device)
-    result = moe_ops.scaled_grouped_mm(xq, wq, x_scale, w_scale, offsets, use_fast_accum=recipe == "block")
-    assert_rows_near(
-        result, dequantized(xq, x_scale, BLOCKS[recipe][0]) @ dequantized(wq, w_scale, BLOCKS[recipe][1])[0], 1e-2
-    )
+@every_recipe
+@pytest.mark.parametrize("data", ONE_SIGNED)
+def test_terms_of_one_sign_are_added_in_fp32(kernels, recipe, data):
+    check_one_signed_product(recipe, data, kernels.device, rows=100, K=28672 if kernels.device == "cuda" else 640)
     kernels.assert_ran("grouped_mm")
 
 
-def test_a_long_group_loses_no_rows(kernels):
-    rows = 3300 if kernels.device == "cpu" else 100_000
-    x, upstream = (torch.rand(rows, width, device=kernels.device, dtype=torch.bfloat16) for width in (144, 160))
-    w = linear_case(kernels.device)[1]
-    offsets = torch.tensor([0, rows, rows, rows], device=kernels.device, dtype=torch.int32)
-    (dw,) = torch.autograd.grad(moe_ops.grouped_mm(x, w, offsets, fp8="tensor"), w, upstream)
-    assert_near(dw[1], x.double().T @ upstream.double(), ONE_PRODUCT)
+@pytest.mark.parametrize("recipe", ["row", "tensor"])
+def test_a_long_group_loses_no_rows(kernels, recipe):
+    rows = 700 if kernels.device == "cpu" else 100_000
+    check_one_signed_gradient(recipe, kernels.device, [0, rows, rows, rows], 144, 160)
     kernels.assert_ran("scaled_wgrad")
+
+
+@pytest.mark.gpu
+def test_the_short_accumulator_runs_only_if_asked_for(kernels):
+    if torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("the loss of bits is Hopper's")
+    with pytest.raises(AssertionError, match="relative error"):
+        check_one_signed_product("row", "mean 2", "cuda", rows=100, K=7168, use_fast_accum=True)
 
 
 @pytest.mark.parametrize("wrong", [lambda s: s[:, :1], lambda s: s.double(), lambda s: s[0], lambda s: s[:5]])
@@ -226,6 +237,27 @@ def test_experts_recipes(path, recipe, tokens, activation):
     args, kwargs = layer_case(path.device, tokens, fp8=recipe, activation=activation)
     assert_matches(moe_ops.experts, reference.experts, args, kwargs, tolerance=LAYER)
     path.assert_ran("route", *(("quantize", "grouped_mm", "scaled_wgrad") if tokens else ()))
+
+
+@every_recipe
+@pytest.mark.parametrize("dropped_by", ["id", "capacity"])
+@pytest.mark.parametrize("padding", [1e30, math.inf])
+def test_a_dropped_token_affects_no_other(path, recipe, dropped_by, padding):
+    (x, ids, *rest), options = layer_case(path.device, 20, fp8=recipe)
+    if dropped_by == "id":
+        ids[-1] = -1
+    else:
+        ids[:4], ids[-1], options["capacity"] = 0, 0, 8
+    upstream = torch.randn_like(x)
+
+    def step():
+        y = moe_ops.experts(x, ids, *rest, **options)
+        return y, *torch.autograd.grad(y, (x, *rest), upstream)
+
+    x.data[-1] = 0
+    clean = step()
+    x.data[-1], upstream[-1] = padding, padding
+    assert all(map(torch.equal, step(), clean)) and clean[0].any()
 
 
 @every_recipe

@@ -174,7 +174,7 @@ def test_the_compiled_layer():
 @pytest.mark.gpu
 @pytest.mark.parametrize("activation", ["swiglu", "swiglu_oss"])
 def test_many_rows_in_several_windows(fast, activation):
-    """Large enough for the hand-scheduled kernels."""
+    """Large enough for the warp-specialised kernels."""
     arguments = layer(fast.maker(BF16), ("mxfp4",) * 2, 8192, extras=True, sizes=(7, 512, 512), activation=activation)
     with expanding(3 << 20), torch.compiler.config.patch(force_disable_caches=True):
         check_layer(fast, *arguments)

@@ -54,7 +54,7 @@ def fp8_products(device, depth, cols):
 
 
 def large_block_products(device):
-    """A tile for every SM, which on Hopper selects `block_mm_kernel`. The last tile lacks its second scale block."""
+    """A tile for every SM, which on Hopper selects the Gluon kernel. The last tile lacks its second scale block."""
     cols = 256 * torch.cuda.get_device_properties(device).multi_processor_count + 8
     xq, x_scale = moe_ops.quantize(data(device, ROWS, 144), (1, 128))
     wq, w_scale = moe_ops.quantize(data(device, E, cols, 144).mT, (128, 128))
@@ -134,7 +134,7 @@ def quantized_layers(device, width, inner):
             both_directions(y)
 
 
-def hand_scheduled_layers(device):
+def warp_specialized_layers(device):
     """With tiles enough for a card of three SMs, which on Hopper selects the Gluon kernels."""
     with pretending_card(device, sms=3):
         layers(device, 248, 232)
@@ -142,7 +142,7 @@ def hand_scheduled_layers(device):
         quantized_layers(device, 224, 224)
 
 
-def twins(device):
+def clusters(device):
     """The same kernels in clusters, which larger groups select."""
     with pretending_card(device, sms=2), mock.patch("moe_ops._kernels.hopper.rules._TWIN_ROWS", 0):
         layers(device, 248, 232)
@@ -183,7 +183,7 @@ CASES = {"routing": (routing, ())} | {
     for name, widths in WIDTHS.items()
 }
 # The interpreter cannot run these kernels.
-GPU_CASES = {case.__name__: (case, ()) for case in (large_block_products, hand_scheduled_layers, twins, repeats)}
+GPU_CASES = {case.__name__: (case, ()) for case in (large_block_products, warp_specialized_layers, clusters, repeats)}
 
 if __name__ == "__main__":
     from moe_ops._runtime import plan

@@ -6,6 +6,7 @@ kernel for each tile shape and set of dtypes. Every kernel is then still compile
 generation share a further launch of it that is the same on both. Capabilities such as `90` select cards.
 """
 
+import itertools
 import os
 import re
 import sys
@@ -90,7 +91,7 @@ QUICK = {
     "added gradient": lambda: moe_ops.grouped_mm_wgrad_(meta(E, H, H, dtype=FP32), meta(T, H), meta(T, H), ints(E)),
     "row recipe": lambda: product(fp8="row"),
     "block recipe": lambda: product(fp8="block"),
-    "promoted": lambda: scaled(*ROW, use_fast_accum=False),
+    "short sums": lambda: scaled(*ROW, use_fast_accum=True),
     "loss": lambda: head(moe_ops.linear_cross_entropy, softcap=30.0),
     "log-probabilities": lambda: head(moe_ops.token_logprobs),
 }
@@ -144,7 +145,7 @@ def identity_of(launch):
 def variant_of(launch):
     """What decides a kernel's instructions and its shared memory: its tiles, its way of summing, and its dtypes."""
     parts = _parts_of(launch)
-    deciding = ("BM", "BN", "BK", "PRECISION", "WIDEN", "DECODE", "DECODES", "ADDS")
+    deciding = ("BM", "BN", "BK", "PRECISION", "WIDEN", "DECODE", "DECODES", "ADDS", "BLOCKWISE", "SUMMING")
     settings = [part for name, part in parts.items() if name.endswith(deciding)]
     dtypes = frozenset(part.dtype for part in parts.values() if isinstance(part, Pointer)) - {torch.int32, torch.int64}
     return name_of(launch), launch.config.warps, launch.config.stages, dtypes, *settings
@@ -155,6 +156,14 @@ def races(binary):
     code = binary.asm.get("ttgir", "")
     products = re.findall(r"(%\S+) = ttng.warp_group_dot [^\n]*isAsync = true[^\n]*: tensor<", code)
     return not set(products) <= set(re.findall(r"warp_group_dot_wait (%\w+)[^\n]*pendings = 0", code))
+
+
+def arrives_early(binary):
+    """Whether a thread may arrive for its warpgroup without a barrier before it: see `releases.arrive`."""
+    steps = re.findall(
+        r"bar(?:rier)?\.\S*sync|\smbarrier\.arrive\.shared|wgmma\.wait|[ls][dt]\.shared", binary.asm["ptx"]
+    )
+    return any("arrive" in step and "bar" not in before for before, step in itertools.pairwise(steps))
 
 
 def main(arguments):
@@ -177,7 +186,13 @@ def main(arguments):
                     binaries[key] = compile_for(card, launch)
                 binary = binaries[key]
                 fits = binary.metadata.shared <= card.shared_memory
-                verdict = "RACES" if races(binary) else "fits" if fits else "TOO LARGE"
+                verdict = (
+                    "RACES"
+                    if races(binary) or (launch.kernel.is_gluon() and arrives_early(binary))
+                    else "fits"
+                    if fits
+                    else "TOO LARGE"
+                )
                 failures += verdict != "fits"
                 print(
                     f"sm_{capability} {verdict}: {title}: {name_of(launch)}:",

@@ -1,4 +1,4 @@
-"""Quantised weights in the hand-scheduled kernels. A pretended card of few SMs gives each many tiles."""
+"""Quantised weights in the warp-specialised kernels. A pretended card of few SMs gives each many tiles."""
 
 import pytest
 import torch

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import moe_ops
-from moe_ops._plain.activations import ACTIVATIONS
+from moe_ops._values.activations import ACTIVATIONS
 
 from ..support import reference
 from ..support.compare import TOLERANCE, assert_matches, assert_near, in_float64

@@ -1,4 +1,4 @@
-"""The hand-scheduled 16-bit kernels, which only Hopper runs. A pretended card of few SMs gives each many tiles."""
+"""The warp-specialised 16-bit kernels, which only Hopper runs. A pretended card of few SMs gives each many tiles."""
 
 import functools
 import itertools
@@ -10,12 +10,12 @@ import torch.nn.functional as F
 
 import moe_ops
 from moe_ops.__main__ import main
-from moe_ops._plain.activations import ACTIVATIONS, CLAMPED
+from moe_ops._values.activations import ACTIVATIONS, CLAMPED
 
 from ..ops import test_layer_forms, test_lora
 from ..support import reference
 from ..support.compare import TOLERANCE, assert_matches, assert_near, trained
-from ..support.kernel_names import HAND_SCHEDULED
+from ..support.kernel_names import WARP_SPECIALIZED
 from ..support.launches import needs_gluon, pretending_card
 from ..support.paths import generated_code, op_calls_in, templates_in
 
@@ -61,7 +61,9 @@ def test_biases_dtypes_and_layouts(hopper, dtype, activation, options):
     biases = dict(up_bias=make.data(*arguments[3].shape[:2]), down_bias=make.data(*arguments[4].shape[:2]))
     keywords = dict(activation=activation, **biases)
     assert_matches(moe_ops.experts, reference.experts, arguments, keywords, tolerance=TOLERANCE[dtype])
-    hopper.assert_ran(*LAYER)
+    hopper.assert_ran(
+        "hopper_up_projection", "hopper_wgrad", LAYER[1] if dtype == torch.bfloat16 else "activation_gradient"
+    )
 
 
 @pytest.mark.parametrize("activation", CLAMPED)
@@ -197,8 +199,8 @@ def test_compiled_code_calls_them_between_templates_at_any_token_count(hopper):
 
 def test_the_self_check_covers_them(kernels, capsys):
     assert main([]) == 0
-    assert capsys.readouterr().out.count(" Gluon   ok ") == 4
-    kernels.assert_ran(*HAND_SCHEDULED)
+    assert capsys.readouterr().out.count(" Gluon   ok ") == 5
+    kernels.assert_ran(*WARP_SPECIALIZED)
 
 
 @pytest.mark.xdist_group("large")
@@ -221,8 +223,8 @@ def test_more_than_2_to_the_31_elements(kernels):
 
 
 @pytest.mark.parametrize("in_clusters", [True, False])
-def test_twins_are_right_in_clusters_and_without(hopper, in_clusters, monkeypatch):
-    """This width gives every product twins. Triton's own dispatch would launch them without clusters."""
+def test_pairs_are_right_in_clusters_and_without(hopper, in_clusters, monkeypatch):
+    """This width pairs the CTAs of every product. Without the edit of its PTX, a kernel runs without clusters."""
     from moe_ops._runtime import launch, ptx
 
     rewritten = []
@@ -241,7 +243,7 @@ def test_twins_are_right_in_clusters_and_without(hopper, in_clusters, monkeypatc
 
 
 def test_an_added_weight_gradient(hopper):
-    """Twins take the first tiles, and part for the rest."""
+    """A cluster's CTAs take the first tiles together, and part for the rest."""
     make = hopper.maker()
     left, right, offsets = make.data(3000, 504), make.data(3000, 488), make.ints([0, 700, 700, 701, 1500, 2990])
     out = torch.randn(6, 504, 488, device="cuda")

@@ -10,7 +10,7 @@ import pytest
 from moe_ops._runtime.devices import GLUON_RELEASES
 
 from ..support import HAS_GPU
-from ..support.kernel_names import HAND_SCHEDULED
+from ..support.kernel_names import WARP_SPECIALIZED
 
 triton = pytest.importorskip("triton")
 pytestmark = pytest.mark.skipif(HAS_GPU, reason="stands in for a GPU")
@@ -32,17 +32,17 @@ def test_every_kernel_compiles_and_fits(capabilities):
 def check_card(capability, lines):
     missing = set() if capability == 90 else {"down_backward"}
     if capability != 90 or not triton.__version__.startswith(GLUON_RELEASES):
-        missing |= HAND_SCHEDULED
+        missing |= WARP_SPECIALIZED
     else:
         missing |= {"counted_wgrad"}
     assert {kernel for _, kernel, _ in lines} == KERNELS - missing
     products = {title: features for title, kernel, features in lines if kernel == "grouped_mm"}
-    assert ("cp.async.bulk.tensor" in products["row recipe"]) == (capability >= 90)
-    assert ("wgmma" in products["row recipe"]) == (capability == 90)
+    assert ("cp.async.bulk.tensor" in products["short sums"]) == (capability >= 90)
+    assert ("wgmma" in products["short sums"]) == (capability == 90)
     reassembled = {kernel for _, kernel, features in lines if "reassembled" in features}
-    expected = {"grouped_mm", *HAND_SCHEDULED} - {"hopper_down_backward", *missing}
+    expected = {"grouped_mm", *WARP_SPECIALIZED} - {"hopper_down_backward", *missing}
     assert reassembled == (expected if capability == 90 else set())
     if "hopper_product" not in missing:
         assert ["quantised product with a decoder", "hopper_product"] in [line[:2] for line in lines]
-    if capability in (89, 120):  # their fp8 product sums in too few bits
-        assert "e4m3.e4m3" in products["row recipe"] and "e4m3.e4m3" not in products["promoted"]
+    if capability in (89, 120):  # adding in fp32 must not cost them their fp8 product
+        assert "e4m3.e4m3" in products["row recipe"]

@@ -23,14 +23,14 @@ MXFP4 = dict(encoding="mxfp4", packed_order="nk")
     [
         ({}, H100, "hopper_product", "loads ahead"),
         (dict(rank=16, adapter_alike=True), H100, "hopper_product", "loads ahead"),
-        (dict(width=1, summing="blockwise"), H100, "block_mm", "take turns"),
+        (dict(width=1, summing="blockwise"), H100, "hopper_fp8_product", "take turns"),
         ({}, RTX_3090, "grouped_mm", "holds no wider tiles"),
-        ({}, H100._replace(no_gluon="it is off"), "grouped_mm", "not hand-scheduled, as it is off"),
+        ({}, H100._replace(no_gluon="it is off"), "grouped_mm", "not warp-specialised, as it is off"),
         (dict(rows=512), H100, "grouped_mm", "too few rows"),
         (dict(fused=True), H100, "grouped_mm", "more work joins its epilogue"),
         (dict(aligned_rows=False), H100, "grouped_mm", "TMA cannot read"),
         (dict(cols=128), H100, "grouped_mm", "256 wide would be wasted"),
-        (dict(kind="wgrad", groups=1, depth=5_000_000), H100, "wgrad", "does not fit"),
+        (dict(kind="wgrad", groups=1, K=5_000_000), H100, "wgrad", "does not fit"),
         (dict(rank=16), H100, "grouped_mm", "its adapter"),
         (MXFP4 | dict(rows=16384, decodes="nk"), H100, "hopper_product", "decodes the weight"),
         (MXFP4 | dict(rows=1024, decodes="nk"), H100, "grouped_mm", "the main loop decodes"),
@@ -46,18 +46,18 @@ def test_the_kernel_and_the_reason(changes, card, kernel, reason):
 
 
 @pytest.mark.parametrize(
-    ("changes", "twins"),
+    ("changes", "cluster"),
     [
         ({}, True),
         (dict(rows=16384), False),
         (dict(kind="down_backward"), False),
         (dict(kind="wgrad"), True),
-        (dict(kind="wgrad", depth=384, cols=768), False),
+        (dict(kind="wgrad", K=384, cols=768), False),
     ],
 )
-def test_twins_need_tiles_to_share(changes, twins):
+def test_clusters_need_tiles_to_share(changes, cluster):
     choice = select(LARGE._replace(**changes), H100)
-    assert choice.hand_scheduled and choice.tiles.twins == twins
+    assert choice.warp_specialized and choice.tiles.cluster == cluster
 
 
 @pytest.mark.parametrize("kind", ["product", "up_projection", "down_backward", "logit_stats"])
@@ -65,7 +65,7 @@ def test_the_stages_fit_a_small_card(kind):
     for rows, cols, width in itertools.product((1, 4096, 2**20), (8, 768, 2880), (1, 2, 4, 8)):
         choice = select(LARGE._replace(kind=kind, rows=rows, cols=cols, width=width), RTX_3090)
         for tiles in (choice.tiles, *choice.variants):
-            assert max(tiles.stages - 1, 1) * (tiles.rows + tiles.cols) * tiles.depth * width <= RTX_3090.shared_memory
+            assert max(tiles.stages - 1, 1) * (tiles.rows + tiles.cols) * tiles.K * width <= RTX_3090.shared_memory
 
 
 @pytest.mark.parametrize(("stride", "fits"), [(2**34 - 8, True), (2**34, False), (2**35, False)])

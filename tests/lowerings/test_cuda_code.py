@@ -14,7 +14,7 @@ import torch.nn.functional as F
 import moe_ops
 
 from ..support import HAS_GPU, HAS_TRITON
-from ..support.kernel_names import HAND_SCHEDULED, HAND_SCHEDULED_LAYER
+from ..support.kernel_names import WARP_SPECIALIZED, WARP_SPECIALIZED_LAYER
 from ..support.paths import op_calls_in
 
 pytestmark = pytest.mark.skipif(HAS_GPU or not HAS_TRITON, reason="stands in for a GPU, and needs Triton")
@@ -48,6 +48,8 @@ def describe_all():
     def describe(function, *examples, unbacked=()):
         code = fake_cuda.wrapper_code(function, *examples, dynamic=[T], unbacked=unbacked)
         compiled = [features(kernel) for kernel in fake_cuda.compile_templates(code, PRODUCTS)]
+        # Triton's allocator belongs to the thread, so each call must set it.
+        assert "triton.set_allocator(" in code[code.index("def call(") : code.index(".run(")]
         return {"launches": explain._launches(code), "ops": op_calls_in(code), "compiled": compiled}
 
     def step(x, probs, w_up, w_down, ids, upstream):
@@ -107,16 +109,20 @@ def test_generated_code(described):
     assert set(launches["layer, no Gluon"]) == {*PRODUCTS, *others, "permute"}
     assert len(launches["layer, no Gluon"]) == 14
     assert launches["blocks, no Gluon"] == launches["residual"] == launches["fp32"] == ["schedule", "grouped_mm"]
-    assert launches["fp64"][:-1] == launches["unbacked"] == ["schedule", "grouped_mm"]
+    assert launches["fp64"][:-1] == ["schedule", "grouped_mm"]
     if pytest.importorskip("triton").__version__.startswith(GLUON_RELEASES):
         # No template holds a Gluon kernel, so those launches are calls, and the rest stay templates.
-        assert set(launches["layer"]) == HAND_SCHEDULED_LAYER | others
+        assert set(launches["layer"]) == WARP_SPECIALIZED_LAYER | others
         assert len(launches["layer"]) == 12
-        assert (launches["none"], launches["blocks"]) == (["schedule", "hopper_product"], ["schedule", "block_mm"])
+        assert (launches["none"], launches["blocks"]) == (
+            ["schedule", "hopper_product"],
+            ["schedule", "hopper_fp8_product"],
+        )
+        assert launches["unbacked"] == launches["none"]
         assert (launches["hinted"], described["hinted"]["ops"]) == (["schedule", "grouped_mm"], ["_launch"])
     for name in described.keys() - {"hinted"}:
         graph = described[name]
-        calls = sum(each in HAND_SCHEDULED for each in launches[name])
+        calls = sum(each in WARP_SPECIALIZED for each in launches[name])
         assert graph["ops"] == ["_launch"] * calls, name
         assert graph["compiled"] or calls, name
         for kernel in graph["compiled"]:

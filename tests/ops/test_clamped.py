@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import moe_ops
-from moe_ops._plain.activations import CLAMPED
+from moe_ops._values.activations import CLAMPED
 
 from ..support import reference
 from ..support.compare import TOLERANCE, assert_matches, in_float64
@@ -66,7 +66,7 @@ def test_new_numbers_make_no_plan(kernels, way):
     assert made[0] == made[1] > 0
     # As arguments of a launch they are no part of its binary, which they would be as constants.
     holders = {name for each in launches for name, value in each.arguments.items() if value in (1.3, 0.7)}
-    assert holders == {"clamp_alpha", "clamp_limit"}
+    assert holders == {"extras_alpha", "extras_limit"}
 
 
 @pytest.mark.parametrize("way", ["dense", "fp8", "quantized", "one quantized", "sorted"])

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from hypothesis.internal.conjecture import providers
 
 import moe_ops
-from moe_ops._plain.activations import ACTIVATIONS
+from moe_ops._values.activations import ACTIVATIONS
 
 from ..support import HAS_GPU, reference
 from ..support.cases import Maker

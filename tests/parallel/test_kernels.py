@@ -17,6 +17,7 @@ from moe_ops import parallel
 
 from ..support import HAS_GPU
 from ..support.gloo import group_of_one
+from ..support.kernel_names import WARP_SPECIALIZED
 from ..support.paths import generated_code, op_calls_in, templates_in
 from .scenarios import experts, loss, modules
 from .scenarios.registry import Collectives
@@ -47,7 +48,7 @@ def test_eager(kernels, rows_per_pair, exchanges):
     step(kernels, rows_per_pair=rows_per_pair, tokens=0)
 
 
-def test_templates_take_unbacked_row_counts(kernels):
+def test_compiled_kernels_take_unbacked_row_counts(kernels):
     compiled = torch.compile(parallel.experts, fullgraph=True)
     with generated_code() as codes:
         step(kernels, compiled)
@@ -55,14 +56,12 @@ def test_templates_take_unbacked_row_counts(kernels):
         step(kernels, compiled, ids_in=(3, 4))
         step(kernels, compiled, ids_in=(-1, 0))
     forward, backward = codes
-    assert not kernels.launched
-    assert not op_calls_in(forward + backward)
-    assert {"up_projection", "grouped_mm"} <= set(templates_in(forward))
-    assert {"grouped_mm", "wgrad"} <= set(templates_in(backward))
+    assert set(kernels.launched) <= WARP_SPECIALIZED and set(op_calls_in(forward + backward)) <= {"_launch"}
+    kernels.assert_ran(*PRODUCTS)
     for code, exchanges in ((forward, 4), (backward, 3)):
         assert code.count("all_to_all_single.default(") == exchanges
         # Inductor names unbacked sizes u0, u1, ...
-        launches = re.findall(r"^\s*triton_\w+\.run\((.*)", code, re.MULTILINE)
+        launches = re.findall(r"^\s*(?:triton_\w+\.run|torch\.ops\.moe\._launch\.directly)\((.*)", code, re.MULTILINE)
         assert sum(bool(re.search(r"\bu\d+\b", arguments)) for arguments in launches) >= 3
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from moe_ops._plain.activations import ACTIVATIONS
+from moe_ops._values.activations import ACTIVATIONS
 
 from . import reference
 

@@ -4,7 +4,8 @@
 JOBS = {
     "route": {"place"},
     "activation_gradient": {"activation_backward", "down_backward", "hopper_down_backward"},
-    "grouped_mm": {"grouped_mm", "hopper_product"},
+    "grouped_mm": {"grouped_mm", "hopper_product", "hopper_fp8_product"},
+    "scaled_wgrad": {"scaled_wgrad", "hopper_fp8_wgrad"},
     "up_projection": {"up_projection", "hopper_up_projection"},
     "wgrad": {"wgrad", "hopper_wgrad"},
     "counted_wgrad": {"counted_wgrad", "hopper_wgrad"},
@@ -16,8 +17,14 @@ ROUTE_TEMPLATES = ["count", "place"]
 # The loss's chunk loops launch these themselves, in compiled code too.
 LOOP_KERNELS = {"logit_stats", "finish_exps", "logit_grad", "scale_rows"}
 # No template holds these, so compiled code calls them.
-HAND_SCHEDULED_LAYER = {"hopper_product", "hopper_up_projection", "hopper_down_backward", "hopper_wgrad"}
-HAND_SCHEDULED = {*HAND_SCHEDULED_LAYER, "block_mm", "hopper_logit_stats", "hopper_split_product"}
+WARP_SPECIALIZED_LAYER = {"hopper_product", "hopper_up_projection", "hopper_down_backward", "hopper_wgrad"}
+WARP_SPECIALIZED = {
+    *WARP_SPECIALIZED_LAYER,
+    "hopper_fp8_product",
+    "hopper_fp8_wgrad",
+    "hopper_logit_stats",
+    "hopper_split_product",
+}
 
 
 def kernels_for(job):

@@ -98,6 +98,6 @@ def unchecked_values():
 
 
 def needs_gluon():
-    """A mark for tests of the hand-scheduled kernels."""
+    """A mark for tests of the warp-specialised kernels."""
     card = devices.card_of(torch.device("cuda", 0)) if torch.cuda.is_available() else devices.INTERPRETER
     return pytest.mark.skipif(card.capability != 90 or bool(card.no_gluon), reason=card.no_gluon or "needs Hopper")

@@ -17,7 +17,7 @@ import torch
 
 from . import HAS_TRITON, INTERPRETED, KERNEL_DEVICE, launches
 from .cases import Maker
-from .kernel_names import HAND_SCHEDULED, LOOP_KERNELS, kernels_for
+from .kernel_names import LOOP_KERNELS, WARP_SPECIALIZED, kernels_for
 
 # The paths that are open. The last is in force, and alone records.
 _open = []
@@ -59,7 +59,7 @@ class Path:
             assert not seen and not self.templates(), "kernels ran on the plain path"
             return
         if self.name == "compiled":
-            outside = seen - LOOP_KERNELS - HAND_SCHEDULED - self._hinted
+            outside = seen - LOOP_KERNELS - WARP_SPECIALIZED - self._hinted
             assert not outside, f"{outside} ran outside the compiled code"
             seen |= self.templates()
         missing = [job for job in jobs if not kernels_for(job) & seen]

@@ -6,9 +6,10 @@ import torch
 import triton
 import triton.language as tl
 
-from ..._plain.activations import Activation
 from ..._runtime.runner import Runner
-from .tiles import alternate_columns, read_number
+from ..._runtime.scoping import constants_key
+from ..._values.activations import Activation
+from .tiles import Patch, alternate_columns, load_patch, patch_at, read_number
 
 
 class Formula(NamedTuple):
@@ -16,6 +17,12 @@ class Formula(NamedTuple):
 
     curve: str
     layout: str
+    # The device function of an `Epilogue`.
+    APPLY: Any = None
+
+    @property
+    def cache_key(self) -> str:
+        return constants_key(self)
 
 
 class Clamp(NamedTuple):
@@ -25,24 +32,7 @@ class Clamp(NamedTuple):
     limit: Any
 
 
-class Patch(NamedTuple):
-    """Where a tile of the activation lies."""
-
-    rows: Any  # [BM, 1], int64
-    live: Any  # [BM, 1]
-    col: Any
-
-
-class Gradients(NamedTuple):
-    """What backward writes, each `None` if it is not wanted."""
-
-    d_hidden: Any  # the pre-activation's gradient
-    weighted: Any  # the activation times its row's probability
-    terms: Any  # [R, n]: each row sums to its probability's gradient
-    d_up: Any = None  # the second half of the pre-activation's gradient, if `d_hidden` is to hold only the first
-
-
-def activation_arguments(run: Runner, activation: Activation, dtype: torch.dtype) -> dict[str, Any]:
+def activation_arguments(run: Runner, activation: Activation, dtype: torch.dtype) -> tuple[Formula, Clamp | None]:
     """For a kernel whose operands have `dtype`."""
     numbers = activation.alpha, activation.limit
     if not activation.is_clamped:
@@ -51,7 +41,7 @@ def activation_arguments(run: Runner, activation: Activation, dtype: torch.dtype
         clamp = Clamp._make([run.contiguous(activation.clamp)] * 2)
     else:
         clamp = Clamp._make(run.full((2,), each, dtype) if dtype == torch.float64 else each for each in numbers)
-    return dict(A=Formula(activation.curve, activation.layout), clamp=clamp)
+    return Formula(activation.curve, activation.layout), clamp
 
 
 @triton.jit
@@ -59,11 +49,6 @@ def sigmoid(value: tl.tensor) -> tl.tensor:
     """`exp2` and `rsqrt` are one instruction each, where `exp` and a division add range checks."""
     root = tl.rsqrt(1 + tl.exp2(value * -1.4426950408889634))
     return root * root
-
-
-@triton.jit
-def read_clamp(clamp: Clamp, DTYPE: tl.constexpr) -> Clamp:
-    return Clamp(read_number(clamp.alpha, 0, DTYPE), read_number(clamp.limit, 1, DTYPE))
 
 
 @triton.jit
@@ -95,7 +80,7 @@ def _curve(value: tl.tensor, A: tl.constexpr) -> tl.tuple:
 
 @triton.jit
 def _clamped(gate: tl.tensor, up: tl.tensor, clamp: Clamp, A: tl.constexpr) -> tl.tuple:
-    alpha, limit = read_clamp(clamp, gate.dtype)
+    alpha, limit = read_number(clamp.alpha, 0, gate.dtype), read_number(clamp.limit, 1, gate.dtype)
     capped = gate if A.curve == "silu_then_clamp" else tl.where(gate > limit, limit, gate)
     scaled = capped * alpha if A.curve == "oss" else capped
     share = sigmoid(scaled)
@@ -124,56 +109,24 @@ def activate(gate: tl.tensor, up: tl.tensor, clamp: Clamp, A: tl.constexpr) -> t
 
 
 @triton.jit
-def load_gate_and_up(hidden: tl.tensor, patch: Patch, I: tl.constexpr, BN: tl.constexpr, A: tl.constexpr) -> tl.tuple:
-    """What `BN` of the activation's `I` columns are made of, in a contiguous pre-activation."""
-    rows, live, col = patch
-    cols = (col + tl.arange(0, BN))[None, :]
-    if A.layout == "interleaved":
-        both = (2 * col + tl.arange(0, 2 * BN))[None, :]
-        return alternate_columns(tl.load(hidden + rows * (2 * I) + both, live & (both < 2 * I), other=0.0))
-    elif A.layout == "halves":
-        pointers = hidden + rows * (2 * I) + cols
-        mask = live & (cols < I)
-        return tl.load(pointers, mask, other=0.0), tl.load(pointers + I, mask, other=0.0)
+def load_pre_activation(
+    hidden: tl.tensor, patch: Patch, I: tl.constexpr, A: tl.constexpr, POLICY: tl.constexpr
+) -> tl.tuple:
+    """As it lies in memory: gate and up if they are halves, and else one tile. An interleaved one's patch has both."""
+    if A.layout == "halves":
+        return load_patch(hidden, patch, 2 * I, I, POLICY), load_patch(hidden + I, patch, 2 * I, I, POLICY)
     else:
-        gate = tl.load(hidden + rows * I + cols, live & (cols < I), other=0.0)
-        return gate, gate
+        WIDTH: tl.constexpr = I if A.layout == "ungated" else 2 * I
+        return (load_patch(hidden, patch, WIDTH, WIDTH, POLICY),)
 
 
 @triton.jit
-def differentiate(
-    upstream: tl.tensor,
-    inputs: tl.tuple,
-    weight: tl.tensor,
-    out: Gradients,
-    patch: Patch,
-    clamp: Clamp,
-    I: tl.constexpr,
-    A: tl.constexpr,
-) -> tl.tensor:
-    """Stores a tile of the weighted activation and of its input's gradient, given its own gradient `upstream`.
-
-    `inputs` come from `load_gate_and_up`. Returns the terms of the weight's gradient.
-    """
-    rows, live, col = patch
-    BN: tl.constexpr = upstream.shape[1]
-    cols = (col + tl.arange(0, BN))[None, :]
-    mask = live & (cols < I)
-    value, by_gate, by_up = activate(inputs[0].to(upstream.dtype), inputs[1].to(upstream.dtype), clamp, A)
-    if out.weighted is not None:
-        tl.store(out.weighted + rows * I + cols, value * weight, mask)
-    scaled = upstream * weight
-    if out.d_hidden is not None:
-        if A.layout == "interleaved":
-            both = (2 * col + tl.arange(0, 2 * BN))[None, :]
-            pairs = tl.interleave(scaled * by_gate, scaled * by_up)
-            tl.store(out.d_hidden + rows * (2 * I) + both, pairs, live & (both < 2 * I))
-        elif out.d_up is not None:
-            tl.store(out.d_hidden + rows * I + cols, scaled * by_gate, mask)
-            tl.store(out.d_up + rows * I + cols, scaled * by_up, mask)
-        elif A.layout == "halves":
-            tl.store(out.d_hidden + rows * (2 * I) + cols, scaled * by_gate, mask)
-            tl.store(out.d_hidden + rows * (2 * I) + I + cols, scaled * by_up, mask)
-        else:
-            tl.store(out.d_hidden + rows * I + cols, scaled * by_gate, mask)
-    return upstream * value
+def load_gate_and_up(
+    hidden: tl.tensor, rows: tl.tuple, col: tl.tensor, I: tl.constexpr, BN: tl.constexpr, A: tl.constexpr
+) -> tl.tuple:
+    """What `BN` of the activation's `I` columns are made of. `rows` are those of `patch_at`."""
+    if A.layout == "interleaved":
+        return alternate_columns(load_pre_activation(hidden, patch_at(rows, 2 * col, 2 * BN), I, A, "")[0])
+    else:
+        loaded = load_pre_activation(hidden, patch_at(rows, col, BN), I, A, "")
+        return loaded[0], loaded[1 if A.layout == "halves" else 0]

@@ -3,6 +3,18 @@
 import triton
 import triton.language as tl
 
+from .tiles import finished
+
+
+@triton.jit
+def promoted_dot(left: tl.tensor, right: tl.tensor) -> tl.tensor:
+    """One step's product, for the caller to add in fp32. Unread, Triton would fold that addition into the product.
+
+    The fp8 accumulator keeps about 14 bits and cuts towards zero. Where one large term leads, each further one of the
+    same sign then loses 2**-14 of the sum on average, so 128 terms are the most that stay within 1%.
+    """
+    return finished(tl.dot(left, right))
+
 
 @triton.jit
 def widen(tile: tl.tensor, WIDEN: tl.constexpr) -> tl.tensor:

@@ -27,6 +27,14 @@ class Output(NamedTuple):
     width: Any
 
 
+class Patch(NamedTuple):
+    """Where a tile lies in a matrix."""
+
+    rows: Any  # [BM, 1], int64
+    live: Any  # which of them exist
+    cols: Any  # [1, BN]
+
+
 def sum_type(dtype: torch.dtype) -> Any:
     """The Triton type in which values of `dtype` are summed."""
     return tl.float64 if dtype == torch.float64 else tl.float32
@@ -57,6 +65,29 @@ def store_tile(
 ) -> None:
     """Write into a contiguous matrix; `rows` is int64. In a template this call is where Inductor adds epilogues."""
     tl.store(out + rows * width + cols, value.to(out.dtype.element_ty), mask)
+
+
+@triton.jit
+def patch_at(rows: tl.tuple, col: tl.tensor, BN: tl.constexpr) -> Patch:
+    """`rows` holds a patch's `rows` and `live`."""
+    return Patch(rows[0], rows[1], (col + tl.arange(0, BN))[None, :])
+
+
+@triton.jit
+def load_patch(
+    matrix: tl.tensor, patch: Patch, STRIDE: tl.constexpr, WIDTH: tl.constexpr, POLICY: tl.constexpr
+) -> tl.tensor:
+    """Zeros outside the matrix. `POLICY` is the cache's, for evicting."""
+    mask = patch.live & (patch.cols < WIDTH)
+    return tl.load(matrix + patch.rows * STRIDE + patch.cols, mask, other=0.0, eviction_policy=POLICY)
+
+
+@triton.jit
+def store_patch(
+    matrix: tl.tensor, tile: tl.tensor, patch: Patch, STRIDE: tl.constexpr, WIDTH: tl.constexpr, POLICY: tl.constexpr
+) -> None:
+    mask = patch.live & (patch.cols < WIDTH)
+    tl.store(matrix + patch.rows * STRIDE + patch.cols, tile, mask, eviction_policy=POLICY)
 
 
 @triton.jit

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ..._formats.operands import Adapted, Packed, Rows, Weight
 from ..._runtime.runner import Runner
+from ..._values.operands import Adapted, Packed, Rows, Weight
 from ..routing.schedule import Groups
 from .grouped_mm import multiply_groups
 from .narrow import project

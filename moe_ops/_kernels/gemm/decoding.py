@@ -124,12 +124,12 @@ def _dealt(tile: tl.tensor, P: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _dealt_rows(operands: Operands, tile: Tile, depth: tl.tensor, P: tl.constexpr) -> tl.tensor:
+def _dealt_rows(operands: Operands, tile: Tile, k: tl.tensor, P: tl.constexpr) -> tl.tensor:
     """What `_dealt` would make of `load_rows`."""
     WORDS: tl.constexpr = P.RUN // 8
     strides, places = operands.x.strides, tl.arange(0, P.BK)
     words = places // (4 * P.RUN) * (4 * WORDS) + places // 8 % 4 * WORDS + places // 32 % WORDS
-    ks = (depth + tl.max_contiguous(tl.multiple_of(8 * words + places % 8, 8), 8))[None, :]
+    ks = (k + tl.max_contiguous(tl.multiple_of(8 * words + places % 8, 8), 8))[None, :]
     pointers = operands.left + tile.sources.to(tl.int64)[:, None] * strides[0] + ks.to(tl.int64) * strides[1]
     return tl.load(pointers, tile.live[:, None] & below(ks, P.K, P.BK), other=0.0)
 

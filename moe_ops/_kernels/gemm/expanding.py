@@ -12,8 +12,8 @@ import triton.language as tl
 from torch import Tensor
 
 from ..._formats.encoded import Encoded
-from ..._formats.operands import Weight
 from ..._runtime.runner import Config, Runner, block_for, cdiv
+from ..._values.operands import Weight
 from ..common.tiles import below
 from ..select import window_experts
 from .decoding import coding_of, decode_block, encoded_operand

@@ -7,8 +7,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..._formats.operands import Rows
 from ..._runtime.runner import Config, Runner, block_for, cdiv
+from ..._values.operands import Rows
 from ..common.tiles import Slots, group_bounds, row_probs, sum_type
 from .loading import Left
 from .product import left_of

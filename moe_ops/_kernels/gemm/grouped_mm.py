@@ -5,8 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..._formats.operands import Rows, Weight
 from ..._runtime.runner import Runner
+from ..._values.operands import Rows, Weight
 from ..common.tiles import halves, open_output, quarters, store_rows, store_tile
 from ..routing.schedule import Groups
 from ..select import choose

@@ -135,20 +135,20 @@ def open_weights(w: Right, P: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _source_at(opened: tl.tuple, depth: tl.tensor, P: tl.constexpr) -> tl.tuple:
-    """Where the step at `depth` reads, and the depth there. A joined adapter follows the operand's last step.
+def _source_at(opened: tl.tuple, k: tl.tensor, P: tl.constexpr) -> tl.tuple:
+    """Where the step at `k` reads, and its `k` there. A joined adapter follows the operand's last step.
 
     Choosing the address keeps one load and one product in the loop, which is then pipelined as without an adapter.
     """
     if P.JOINED:
         END: tl.constexpr = (P.K + P.BK - 1) // P.BK * P.BK
         source = opened[0]
-        if depth >= END:
+        if k >= END:
             source = opened[1]
-            depth -= END
-        return source, depth
+            k -= END
+        return source, k
     else:
-        return opened, depth
+        return opened, k
 
 
 @triton.jit
@@ -175,32 +175,32 @@ def tile_columns(tile: Tile, P: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def load_rows(operands: Operands, tile: Tile, depth: tl.tensor, P: tl.constexpr) -> tl.tensor:
+def load_rows(operands: Operands, tile: Tile, k: tl.tensor, P: tl.constexpr) -> tl.tensor:
     """A `[BM, BK]` tile. TMA also brings rows of the next group, whose results are never stored."""
     if P.X_LOAD == "tma":
-        source, start = _source_at(operands.left, depth, P)
+        source, start = _source_at(operands.left, k, P)
         return source.load([tile.first, start])
     elif P.JOINED:
-        x, own = operands.x, depth < P.K
-        source, start = _source_at((x.data, x.adapter), depth, P)
+        x, own = operands.x, k < P.K
+        source, start = _source_at((x.data, x.adapter), k, P)
         ks = (start + tl.arange(0, P.BK))[None, :]
         rows = tl.where(own, tile.sources, tile.first + tl.arange(0, P.BM)).to(tl.int64)[:, None]
         pointers = source + rows * tl.where(own, x.strides[0], P.RANK) + ks
         return tl.load(pointers, tile.live[:, None] & (ks < tl.where(own, P.K, P.RANK)), other=0.0)
     else:
         strides = operands.x.strides
-        ks = (depth + tl.arange(0, P.BK))[None, :]
+        ks = (k + tl.arange(0, P.BK))[None, :]
         pointers = operands.left + tile.sources.to(tl.int64)[:, None] * strides[0] + ks.to(tl.int64) * strides[1]
         return tl.load(pointers, tile.live[:, None] & below(ks, P.K, P.BK), other=0.0)
 
 
 @triton.jit
-def load_weights(operands: Operands, tile: Tile, depth: tl.tensor, P: tl.constexpr) -> tl.tensor:
+def load_weights(operands: Operands, tile: Tile, k: tl.tensor, P: tl.constexpr) -> tl.tensor:
     """A `[BK, BN]` tile as it is stored, with zeros outside the weight."""
-    w, depth = _source_at(operands.right, depth, P)
+    w, k = _source_at(operands.right, k, P)
     if P.W_LOAD == "pointers":
         strides = operands.w.strides
-        ks = (depth + tl.arange(0, P.BK))[:, None]
+        ks = (k + tl.arange(0, P.BK))[:, None]
         cols, inside = tile_columns(tile, P)
         start = tl.cast(tile.expert, tl.int64) * strides[0]
         pointers = w + start + ks.to(tl.int64) * strides[1] + cols.to(tl.int64) * strides[2]
@@ -212,11 +212,11 @@ def load_weights(operands: Operands, tile: Tile, depth: tl.tensor, P: tl.constex
             pointers = tl.where(lanes < P.BN // 2, operands.w.gate + offsets, w + offsets)
         return tl.load(pointers, below(ks, P.K, P.BK) & inside, other=0.0)
     elif P.W_LOAD == "tma_kn":
-        return tl.reshape(w.load([tile.expert, depth, tile.col * P.BN]), (P.BK, P.BN))
+        return tl.reshape(w.load([tile.expert, k, tile.col * P.BN]), (P.BK, P.BN))
     elif P.PAIRED:
-        return tl.reshape(w.load([tile.expert, 0, tile.col * (P.BN // 2), depth]), (P.BN, P.BK)).T
+        return tl.reshape(w.load([tile.expert, 0, tile.col * (P.BN // 2), k]), (P.BN, P.BK)).T
     else:
-        return tl.reshape(w.load([tile.expert, tile.col * P.BN, depth]), (P.BN, P.BK)).T
+        return tl.reshape(w.load([tile.expert, tile.col * P.BN, k]), (P.BN, P.BK)).T
 
 
 @triton.jit
@@ -228,8 +228,8 @@ def add_adapter(total: tl.tensor, operands: Operands, tile: Tile, P: tl.constexp
     rows = (tile.first + tl.arange(0, P.BM)).to(tl.int64)[:, None]
     cols, inside = tile_columns(tile, P)
     factor = operands.w.adapter + tl.cast(tile.expert, tl.int64) * (P.RANK * P.N) + cols.to(tl.int64) * N_STRIDE
-    for depth in range(0, P.RANK, STEP):
-        ks = (depth + tl.arange(0, STEP)).to(tl.int64)
+    for k in range(0, P.RANK, STEP):
+        ks = (k + tl.arange(0, STEP)).to(tl.int64)
         left = tl.load(operands.x.adapter + rows * P.RANK + ks[None, :], tile.live[:, None], other=0.0)
         right = tl.load(factor + ks[:, None] * K_STRIDE, inside, other=0.0)
         total = tl.dot(left, right, total, input_precision=P.PRECISION, out_dtype=P.SUM)

@@ -4,8 +4,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..._formats.operands import Rows, Weight
 from ..._runtime.runner import Config
+from ..._values.operands import Rows, Weight
 from ..common.tiles import Output, Slots, row_probs, store_rows
 from ..routing.schedule import Groups
 from ..select import choose
@@ -66,7 +66,7 @@ def project(
         num_rows=groups.num_rows,
         num_slots=num_slots,
     )
-    # Most programs have one or two tiles, which would not repay making descriptors.
+    # Most CTAs have one or two tiles, which would not repay making descriptors.
     constants = dict(P=product.constants(tiles, tma_loads=False))
     run.launch(narrow_kernel, arguments, [Config(run.card.sms * tiles.residents, constants, tiles.warps, tiles.stages)])
     return rows._replace(projected=out), out if weighted is None else weighted

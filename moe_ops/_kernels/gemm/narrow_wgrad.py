@@ -1,6 +1,6 @@
 """The gradients of adapters' factors, `wide.T @ narrow` over each group's rows, several in one launch.
 
-One program sums a tile over all of its group's rows, so the sums have a fixed order.
+One CTA sums a tile over all of its group's rows, so the sums have a fixed order.
 """
 
 from collections.abc import Sequence
@@ -10,8 +10,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..._formats.operands import FactorTarget, Rows
 from ..._runtime.runner import Config, cdiv
+from ..._values.operands import FactorTarget, Rows
 from ..common.tiles import group_bounds, sum_type
 from ..problem import Problem
 from ..routing.schedule import Groups
@@ -42,7 +42,7 @@ class Sum(NamedTuple):
 class NarrowGradient(NamedTuple):
     """All that is constant about one of the gradients."""
 
-    FIRST: int  # of its programs
+    FIRST: int  # of its CTAs
     PROGRAMS: int
     E: int
     M: int
@@ -119,7 +119,7 @@ def _problem(groups: Groups, wide: Rows, target: FactorTarget) -> Problem:
         kind="narrow_wgrad",
         groups=groups.experts,
         rows=groups.run.hint(groups.num_rows),
-        depth=target.shape[1],
+        K=target.shape[1],
         cols=target.shape[2],
         width=wide.data.element_size(),
         out_width=target.dtype.itemsize,
@@ -131,7 +131,7 @@ def factor_gradients(groups: Groups, factors: Sequence[Factor]) -> list[Tensor |
     """Each as its target stores it. Nothing may be empty, and all gathered operands have the same number of tokens."""
     run, results = groups.run, list[Tensor | None]()
     jobs, moves = list[tuple[Sum, NarrowGradient]](), list[Move]()
-    programs = num_tokens = warps = 0
+    ctas = num_tokens = warps = 0
     for wide, narrow, target in factors:
         if target is None:
             results.append(None)
@@ -139,7 +139,7 @@ def factor_gradients(groups: Groups, factors: Sequence[Factor]) -> list[Tensor |
         assert narrow is not None
         results.append(out := run.empty(target.stored_shape, target.dtype))
         if target.order[2] == 0 and groups.experts > 1:
-            # With the expert innermost, as PEFT has it, each program would write lone elements.
+            # With the expert innermost, as PEFT has it, each CTA would write lone elements.
             order, target = target.order, target._replace(order=(0, 1, 2))
             moves.append(Move(run.empty(target.shape, target.dtype), out, order=order))
             out = moves[-1].source
@@ -149,7 +149,7 @@ def factor_gradients(groups: Groups, factors: Sequence[Factor]) -> list[Tensor |
         (row_stride, col_stride), (by_expert, by_row, by_rank) = wide.data.stride(), target.strides
         job = Sum(wide.data, row_stride, col_stride, run.dense(wide.slot_of_row), run.contiguous(narrow), out)
         constants = NarrowGradient(
-            FIRST=programs,
+            FIRST=ctas,
             PROGRAMS=count,
             E=experts,
             M=width,
@@ -164,15 +164,15 @@ def factor_gradients(groups: Groups, factors: Sequence[Factor]) -> list[Tensor |
             PRECISION=precision(narrow.dtype),
             BM=tiles.rows,
             BN=tiles.cols,
-            BK=tiles.depth,
+            BK=tiles.K,
             # Triton shares the stages between the row map and the rows that it names.
             STAGES=2 * tiles.stages - 1 if gathered else tiles.stages,
         )
         jobs.append((job, constants))
-        programs, warps = programs + count, max(warps, tiles.warps)
+        ctas, warps = ctas + count, max(warps, tiles.warps)
         num_tokens = wide.data.shape[0] if gathered else num_tokens
     if jobs:
         arguments = dict(four_jobs(jobs), offsets=groups.offsets, num_rows=groups.num_rows, num_tokens=num_tokens)
-        run.launch(narrow_wgrad_kernel, arguments, [Config(programs, {}, warps, stages=2)])
+        run.launch(narrow_wgrad_kernel, arguments, [Config(ctas, {}, warps, stages=2)])
     repack(run, moves)
     return results

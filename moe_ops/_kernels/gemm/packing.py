@@ -9,11 +9,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..._formats.operands import Packed, Weight
 from ..._runtime.runner import Config, Runner, block_for, cdiv
+from ..._values.operands import Packed, Weight
 from ..common.tiles import sum_type
 
-# The elements that a program moves, and the run that it takes along the dense dimension of each side.
+# The elements that a CTA moves, and the run that it takes along the dense dimension of each side.
 _ELEMENTS, _RUN = 4096, 32
 
 
@@ -43,10 +43,10 @@ class Ends(NamedTuple):
 class Moving(NamedTuple):
     """All that is constant about a move."""
 
-    FIRST: int  # of its programs
+    FIRST: int  # of its CTAs
     SCALE: float
     SUM: Any
-    # The target's shape, the part of it that the source fills, and a program's block.
+    # The target's shape, the part of it that the source fills, and a CTA's block.
     STACK: int
     ROWS: int
     COLS: int
@@ -112,13 +112,13 @@ def _block(shape: Sequence[int], dense: int) -> tuple[int, ...]:
 
 def repack(run: Runner, moves: Sequence[Move]) -> None:
     """Nothing may be empty."""
-    jobs, programs = [], 0
+    jobs, ctas = [], 0
     for source, target, scale, order in moves:
         strides, (_, rows, cols) = ([each[dim] for dim in order] for each in (source.stride(), source.shape))
         block = _block(target.shape, next((dim for dim in (2, 1, 0) if run.known(strides[dim] == 1)), 2))
         (stack, height, width), (layers, down, across) = target.shape, block
         constants = Moving(
-            FIRST=programs,
+            FIRST=ctas,
             SCALE=scale,
             SUM=sum_type(target.dtype),
             STACK=stack,
@@ -131,9 +131,9 @@ def repack(run: Runner, moves: Sequence[Move]) -> None:
             BN=across,
         )
         jobs.append((Ends._make([source, *strides, target]), constants))
-        programs += math.prod(map(cdiv, target.shape, block))
+        ctas += math.prod(map(cdiv, target.shape, block))
     if jobs:
-        run.launch(repack_kernel, four_jobs(jobs), [Config(programs, {})])
+        run.launch(repack_kernel, four_jobs(jobs), [Config(ctas, {})])
 
 
 def pack(

@@ -9,14 +9,15 @@ from torch import Tensor
 
 from ..._formats import DENSE
 from ..._formats.encoded import Encoded
-from ..._formats.operands import Rows, Weight, padded_rank
 from ..._runtime.runner import Config, Runner, map_parts
 from ..._runtime.scoping import device_function
-from ..common.fp8 import widen
+from ..._values.operands import Rows, Weight, padded_rank
+from ..architectures import architecture_of
+from ..common.fp8 import promoted_dot, widen
 from ..common.tiles import sum_type
 from ..problem import Choice, Problem, Tiles
 from ..routing.schedule import locate
-from ..select import expands, widens_fp8
+from ..select import expands, summing_on
 from . import loading
 from .decoding import coding_of, encoded_operand, multiply_decoding
 from .expanding import windows
@@ -51,8 +52,7 @@ def multiply(operands: Operands, tile: Tile, P: tl.constexpr) -> tl.tensor:
             if P.STEP_SCALES is not None:
                 total += tl.dot(left, right) * factor[:, None]
             elif P.PRECISION == "promoted":
-                # Hopper's fp8 accumulator keeps about 14 bits, so each step's product is added in fp32.
-                total = tl.dot(left, right, total, max_num_imprecise_acc=P.BK)
+                total += promoted_dot(left, right)
             else:
                 total = tl.dot(left, right, total, input_precision=P.PRECISION, out_dtype=P.SUM)
     if P.RESCALE is not None:
@@ -98,14 +98,14 @@ class Multiplication:
         may_expand: bool = True,
     ) -> None:
         self.run, self.rows, self.weight, self.layout, self.paired = run, rows, weight, layout, paired
-        (*stack, self.depth, _), self.cols = weight.data.shape, weight.cols
+        (*stack, self.K, _), self.cols = weight.data.shape, weight.cols
         self.experts = stack[0] if stack else 1
-        self.summing = summing or weight.format.summing
+        self.summing = summing_on(run.card, summing or weight.format.summing)
         self.rank = padded_rank(weight.adapter) if weight.adapter else 0
         # A quantised weight either expands into a scratch buffer, or is decoded in the main loop.
         self.encoded = weight.data if isinstance(weight.data, Encoded) else None
         self.expands = False
-        if self.encoded is not None and may_expand and self.depth and self.cols:
+        if self.encoded is not None and may_expand and self.K and self.cols:
             self.expands = expands(run.hint(rows.num_rows), self.experts, rows.data.element_size())
 
     def _weight_order(self) -> str | None:
@@ -144,7 +144,7 @@ class Multiplication:
             kind=kind,
             groups=self.experts,
             rows=self.run.hint(self.rows.num_rows),
-            depth=self.depth,
+            K=self.K,
             cols=self.cols,
             width=x.element_size(),
             out_width=(out_dtype or x.dtype).itemsize,
@@ -176,15 +176,14 @@ class Multiplication:
 
     def constants(self, tiles: Tiles, *, tma_store: bool = False, tma_loads: bool = True) -> Product:
         x, format, order = self.rows.data, self.weight.format, self._weight_order()
-        widens = x.element_size() == 1 and widens_fp8(self.run.card, self.summing)
-        # Making a descriptor would take a short-lived program longer than its loads and stores.
+        # Making a descriptor would take a short-lived CTA longer than its loads and stores.
         tma_loads = tma_loads and self.encoded is None and tiles.waves == 1
         reads_weights = tma_loads and (order == "nk" or (order == "kn" and not self.paired))
         reads_weights &= self.weight.gate is None  # a tile is one load, which no descriptor spreads over two tensors
         joined = reads_weights and self._joins(order)
         return Product(
             E=self.experts,
-            K=self.depth,
+            K=self.K,
             N=self.cols,
             TOP_K=self.rows.top_k,
             X_LOAD="tma" if tma_loads and self.rows.slot_of_row is None and self.run.tma_reads(x) else "pointers",
@@ -192,14 +191,14 @@ class Multiplication:
             PAIRED=self.paired,
             TMA_STORE=tma_store and tiles.waves == 1,
             SUM=sum_type(x.dtype),
-            PRECISION="promoted" if self.summing == "promoted" and not widens else precision(x.dtype),
-            WIDEN=widens,
+            PRECISION="promoted" if self.summing == "promoted" else precision(x.dtype),
+            WIDEN=x.element_size() == 1 and not self.run.card.fp8,
             DECODE=device_function(format.decode_tile, loading),
             STEP_SCALES=device_function(format.step_scales, loading),
             RESCALE=device_function(format.rescale, loading),
             BM=tiles.rows,
             BN=tiles.cols,
-            BK=tiles.depth,
+            BK=tiles.K,
             FLATTEN=tiles.flatten and reads_weights and (joined or not self.rank),
             RANK=self.rank,
             JOINED=joined,
@@ -225,14 +224,13 @@ class Multiplication:
     def launch(
         self, kernel: Any, choice: Choice, arguments: dict[str, Any], *, tma_store: bool = False, **for_inductor: Any
     ) -> None:
-        """Launches `kernel`, or the hand-scheduled one that `choice` puts in its place."""
+        """Launches `kernel`, or the warp-specialised one that `choice` puts in its place."""
         if self.expands and not choice.tiles.decoder:
             self._launch_windows(kernel, choice, arguments, tma_store)
-        elif choice.hand_scheduled:
-            from ..hopper.launching import launch_product
-
-            product, updates = self.constants(choice.tiles), for_inductor.get("updates", ())
-            launch_product(self.run, choice, arguments, product, self._weight_order() or self._packed_order(), updates)
+        elif choice.warp_specialized:
+            product, order = self.constants(choice.tiles), self._weight_order() or self._packed_order()
+            launcher, updates = architecture_of(self.run.card).launcher, for_inductor.get("updates", ())
+            launcher.launch_product(self.run, choice, arguments, product, order, updates)
         else:
             self.run.launch(kernel, arguments, self.configs(choice, tma_store=tma_store), **for_inductor)
 

@@ -7,8 +7,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..._formats.operands import Rows
 from ..._runtime.runner import Config, Runner
+from ..._values.operands import Rows
+from ..architectures import architecture_of
 from ..common.tiles import banded, below, group_corner, halves, open_groups, quarters, sum_type
 from ..problem import Problem, Tiles
 from ..routing.schedule import Groups, dealt_tiles, draw_tile
@@ -161,7 +162,7 @@ def wgrad_problem(groups: Groups, sides: tuple[Rows, Rows], out_dtype: torch.dty
         kind="wgrad",
         groups=groups.experts,
         rows=run.hint(groups.num_rows),
-        depth=left.data.shape[1],
+        K=left.data.shape[1],
         cols=right.data.shape[1],
         width=left.data.element_size(),
         out_width=out_dtype.itemsize,
@@ -172,7 +173,7 @@ def wgrad_problem(groups: Groups, sides: tuple[Rows, Rows], out_dtype: torch.dty
 
 
 def takes_tma_sums(run: Runner, out: Tensor) -> bool:
-    """Whether a hand-scheduled kernel can add to a stack, or to a lone matrix. In 16 bits it would round twice."""
+    """Whether a warp-specialised kernel can add to a stack, or to a lone matrix. In 16 bits it would round twice."""
     rows, cols = out.shape[-2:]
     dense = all(run.known(a == b) for a, b in zip(out.stride()[::-1], (1, cols, rows * cols), strict=False))
     return out.dtype == torch.float32 and dense and run.tma_reads(out, widest=4)
@@ -204,16 +205,14 @@ def _launch(groups: Groups, sides: tuple[Rows, Rows], out: Tensor, store: str) -
             PRECISION=precision(left.data.dtype),
             BM=tiles.rows,
             BN=tiles.cols,
-            BK=tiles.depth,
+            BK=tiles.K,
             FLATTEN=tiles.flatten,
         )
         return Config(run.card.sms * tiles.residents, dict(G=constants), tiles.warps, tiles.stages)
 
     configs = [config(tiles) for tiles in (choice.tiles, *choice.variants)]
-    if choice.hand_scheduled:
-        from ..hopper.launching import launch_wgrad
-
-        return launch_wgrad(run, choice, arguments, configs[0].constants["G"])
+    if choice.warp_specialized:
+        return architecture_of(run.card).launcher.launch_wgrad(run, choice, arguments, configs[0].constants["G"])
     updates = ("queue", "out_target") if store == "add" else ("queue",)
     run.launch(wgrad_kernel, arguments, configs, updates=updates, samples=groups.samples())
 

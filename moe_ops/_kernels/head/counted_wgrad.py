@@ -4,8 +4,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..._formats.operands import Rows
 from ..._runtime.runner import Config, Runner
+from ..._values.operands import Rows
 from ..common.tiles import banded, open_groups, sum_type
 from ..gemm.loading import Left
 from ..gemm.product import left_of, precision
@@ -54,14 +54,14 @@ def counted_wgrad_kernel(
 def add_counted_wgrad(run: Runner, total: Tensor, left: Tensor, right: Tensor, count: Tensor) -> None:
     (classes, width), left_tma, right_tma = total.shape, run.tma_reads(left), run.tma_reads(right)
     as_group = wgrad_problem(Groups(run, count, left.shape[0]), (Rows(left), Rows(right)), total.dtype)
-    if takes_tma_sums(run, total) and select(as_group, run.card).hand_scheduled:
+    if takes_tma_sums(run, total) and select(as_group, run.card).warp_specialized:
         return wgrad_add(run, total, left, right, count)
-    # The tiles of a dense product with this result, which are never those of a hand-scheduled kernel.
+    # The tiles of a dense product with this result, which are never those of a warp-specialised kernel.
     problem = Problem(
         kind="logit_grad",
         groups=1,
         rows=classes,
-        depth=run.hint(left.shape[0]),
+        K=run.hint(left.shape[0]),
         cols=width,
         width=left.element_size(),
         out_width=total.element_size(),
@@ -81,7 +81,7 @@ def add_counted_wgrad(run: Runner, total: Tensor, left: Tensor, right: Tensor, c
         PRECISION=precision(left.dtype),
         BM=tiles.rows,
         BN=tiles.cols,
-        BK=tiles.depth,
+        BK=tiles.K,
         FLATTEN=tiles.flatten,
     )
     arguments = dict(

@@ -5,13 +5,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..._formats.operands import Rows, Weight
 from ..._runtime.runner import Config, Runner, block_for, cdiv
+from ..._values.operands import Rows, Weight
 from ..common.tiles import banded, quarters, store_tile
 from ..gemm.loading import Left, Operands, Right, load_rows, load_weights, open_rows, open_weights
 from ..gemm.product import Multiplication
 from ..select import choose
-from .operands import counted_rows, dense_tile, depth_splits, times
+from .operands import counted_rows, dense_tile, k_splits, times
 
 
 @triton.jit(do_not_specialize=["num_rows"])
@@ -84,7 +84,7 @@ def split_product_kernel(
     operands = Operands(x, w, x_rows, open_rows(x, x_rows, P), open_weights(w, P))
     end = counted_rows(count, x_rows)
     row_tiles = tl.cdiv(end, P.BM)
-    splits, steps = depth_splits(row_tiles, ROOM, STEPS)
+    splits, steps = k_splits(row_tiles, ROOM, STEPS)
     for index in range(tl.program_id(0), splits * row_tiles * COL_TILES, tl.num_programs(0)):
         split = index // (row_tiles * COL_TILES)
         row_tile, col_tile = banded(index % (row_tiles * COL_TILES), row_tiles, COL_TILES, 16)
@@ -113,7 +113,7 @@ def add_splits_kernel(
     P: tl.constexpr,
 ) -> None:
     end = counted_rows(count, num_rows)
-    splits, _ = depth_splits(tl.cdiv(end, P.BM), ROOM, (P.K + P.BK - 1) // P.BK)
+    splits, _ = k_splits(tl.cdiv(end, P.BM), ROOM, (P.K + P.BK - 1) // P.BK)
     height = (tl.cdiv(end, P.BM) * P.BM).to(tl.int64)
     rows = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
     written = rows < (num_rows if FIRST else end)

@@ -9,9 +9,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..._plain.head import Head
 from ..._runtime.dtypes import sum_dtype
 from ..._runtime.runner import Config, Runner, block_for, cdiv
+from ..._values.head import Head
 from .logits import partial_results
 from .operands import capped, counted_rows, floored, power, through_cap
 from .rows import merge

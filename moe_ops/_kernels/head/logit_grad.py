@@ -4,8 +4,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..._plain.head import Head, Pulls
 from ..._runtime.runner import Runner
+from ..._values.head import Head, Pulls
 from ..common.tiles import banded, halves, open_output, store_rows
 from ..gemm.loading import Left, Operands, Right, open_rows, open_weights
 from ..gemm.product import multiply

@@ -10,9 +10,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..._plain.head import Head
 from ..._runtime.dtypes import sum_dtype
 from ..._runtime.runner import Runner, block_for, cdiv
+from ..._values.head import Head
 from ..common.tiles import banded, halves, open_output, quarters, store_rows
 from ..gemm.loading import Left, Operands, Right, open_rows, open_weights
 from ..gemm.product import multiply
@@ -95,7 +95,7 @@ def logit_stats_kernel(
     L: tl.constexpr,
     P: tl.constexpr,
 ) -> None:
-    """A program folds `SPAN` neighbouring tiles into one partial result, as an online softmax.
+    """A CTA folds `SPAN` neighbouring tiles into one partial result, as an online softmax.
 
     `exps` receives the exponentials times the cap's slope, with 0 for the label, and `raw` the logits before the cap.
     """
@@ -226,9 +226,9 @@ def logit_stats_kernel(
         tl.store(partials.mass + spot, mass, done)
 
 
-def _span(col_tiles: int, row_tiles: int, programs: int) -> int:
-    """Up to 16 tiles per partial result: fewer if programs would go idle, and a count that wastes few tiles."""
-    longest = block_for(col_tiles * row_tiles // (16 * programs), 16)
+def _span(col_tiles: int, row_tiles: int, ctas: int) -> int:
+    """Up to 16 tiles per partial result: fewer if CTAs would go idle, and a count that wastes few tiles."""
+    longest = block_for(col_tiles * row_tiles // (16 * ctas), 16)
     return min(range(longest, longest // 2, -1), key=lambda span: cdiv(col_tiles, span) * span)
 
 

@@ -5,8 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..._plain.head import Marks
 from ..._runtime.runner import Config, Runner
+from ..._values.head import Marks
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -20,7 +20,7 @@ def mark_tokens_kernel(
     MEAN: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """One program. With the maps, counted tokens fill the rows from the first, and the others from the last."""
+    """One CTA. With the maps, counted tokens fill the rows from the first, and the others from the last."""
     total = tl.zeros((BLOCK,), marks.weights.dtype.element_ty)
     count = tl.full((), 0, tl.int32)
     for start in range(0, tokens, BLOCK):

@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from ..._formats.operands import Rows, Weight
-from ..._plain.head import Head
 from ..._runtime.runner import Runner
+from ..._values.head import Head
+from ..._values.operands import Rows, Weight
 from ..gemm.loading import Tile
 from ..gemm.product import Multiplication
 from ..problem import Choice
@@ -32,8 +32,8 @@ def counted_rows(live: tl.tensor, num_rows: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def depth_splits(row_tiles: tl.tensor, room: tl.tensor, STEPS: tl.constexpr) -> tl.tuple:
-    """How many parts the depth is cut into, and the steps in each. Few rows take many, to keep every program busy."""
+def k_splits(row_tiles: tl.tensor, room: tl.tensor, STEPS: tl.constexpr) -> tl.tuple:
+    """How many parts K is cut into, and the steps in each. Few rows take many, to keep every CTA busy."""
     wished = tl.maximum(tl.minimum(room // tl.maximum(row_tiles, 1), STEPS // 8), 1)
     steps = (STEPS + wished - 1) // wished
     return (STEPS + steps - 1) // steps, steps
@@ -146,7 +146,7 @@ def plan_head(
     """The product, the choice of tiles, and the arguments that every head kernel takes.
 
     `narrow` is for an epilogue that reads a vector along the columns, or has no registers for a wide tile.
-    `only_exps` is for the one that a hand-scheduled kernel has too.
+    `only_exps` is for the one that a warp-specialised kernel has too.
     """
     product = product_of(run, head)
     vectors = narrow or head.bias is not None

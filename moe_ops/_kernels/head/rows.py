@@ -5,9 +5,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..._plain.head import Head, Stats, Wants, Weighting
 from ..._runtime.dtypes import sum_dtype
 from ..._runtime.runner import Config, Runner, block_for
+from ..._values.head import Head, Stats, Wants, Weighting
 from ..gemm.loading import Left, Right
 from .dense import add_counted_product, scale_rows
 from .logits import Layout, Partials, partial_results, stored_shift
@@ -185,12 +185,12 @@ def token_stats(run: Runner, head: Head, class_weight: Tensor | None, wants: Wan
 
 
 def _finish(run: Runner, head: Head, partials: Partials, layout: Layout, **given: object) -> Tensor:
-    (tokens, depth), operands = head.x.shape, product_of(run, head).arguments()
+    (tokens, K), operands = head.x.shape, product_of(run, head).arguments()
     factors = run.empty((tokens,), sum_dtype(head.x.dtype))
     arguments = dict(
         given, x=operands["x"], w=operands["w"], partials=partials, head=settings_of(run, head), factors=factors
     )
-    constants = dict(K=depth, BK=block_for(depth, 2048, 32), L=layout)
+    constants = dict(K=K, BK=block_for(K, 2048, 32), L=layout)
     run.launch(finish_exps_kernel, arguments, [Config(tokens, constants)], updates=("exps",))
     return factors
 

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from ..._plain.head import Head, Marks, Weighting
 from ..._runtime.dtypes import sum_dtype
 from ..._runtime.runner import Runner
+from ..._values.head import Head, Marks, Weighting
 from .dense import add_counted_product, scale_rows
 from .marks import mark_tokens
 from .rows import loss_exps
@@ -30,13 +30,13 @@ def forward(
 
     With `compact` that product is made too. The rows of `x`, their count and the row of each token follow it.
     """
-    (tokens, depth), vocabulary, wide = x.shape, w.shape[0], sum_dtype(x.dtype)
+    (tokens, K), vocabulary, wide = x.shape, w.shape[0], sum_dtype(x.dtype)
     marks = Marks._make(mark_tokens(run, target, None, vocabulary, ignore_index, mean, compact, wide))
     if compact:
         x = scale_rows(run, x, None, x.dtype, order=marks.token_of_row)
     head = Head(x, w, bias, marks.labels, scale, cap, marks.count if compact else None)
     losses, exps, factors = loss_exps(run, head, Weighting(marks.weights, marks.share, z_loss), width)
-    unscaled = run.empty((tokens if want_x else 0, depth), wide)
+    unscaled = run.empty((tokens if want_x else 0, K), wide)
     if not compact:
         return losses, exps, factors, unscaled
     if want_x:

@@ -1,1 +1,1 @@
-"""Hand-scheduled kernels for Hopper, in Gluon."""
+"""Warp-specialised kernels for Hopper, in Gluon."""

@@ -1,23 +1,23 @@
-"""Launches the hand-scheduled kernels, on the arguments of the Triton kernels that they stand in for."""
+"""Launches the warp-specialised kernels, on the arguments of the Triton kernels that they stand in for."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from ..._runtime.runner import Config, Runner
-from ..gemm.loading import Product
+from ..gemm.loading import Left, Product, Right
 from ..gemm.wgrad import Gradient
 from ..problem import Choice, Tiles
-from .block_mm import block_mm_kernel
 from .epilogues import hopper_down_backward_kernel, hopper_up_projection_kernel
-from .loader import Sources
+from .fp8 import Scales, hopper_fp8_product_kernel, hopper_fp8_wgrad_kernel
 from .logits import hopper_logit_stats_kernel
 from .pipeline import Schedule
+from .producer import Sources
 from .stores import hopper_product_kernel, hopper_split_product_kernel, hopper_wgrad_kernel
 
 
 class _Kernel(NamedTuple):
     function: Any
-    # The argument that its multipliers store into, or `None` if it applies an activation.
+    # The argument that its consumers store into, or `None` if it applies an activation.
     target: str | None
     # The other arguments that it takes as they are.
     others: tuple[str, ...]
@@ -25,9 +25,9 @@ class _Kernel(NamedTuple):
     walk: Callable[[dict[str, Any]], tuple[Any, int]] = lambda given: (given["table"], 0)
 
 
-_ACTIVATING = "hidden", "weights", "out", "num_slots", "clamp", "A"
+_ACTIVATING = "hidden", "weights", "out", "num_slots", "extras", "A"
 _PRODUCTS = {
-    "block_mm": _Kernel(block_mm_kernel, "out", ("x", "w", "table", "x_rows", "num_rows")),
+    "hopper_fp8_product": _Kernel(hopper_fp8_product_kernel, "out", ("x", "w", "table", "x_rows", "num_rows")),
     "hopper_product": _Kernel(hopper_product_kernel, "out", ("num_rows",)),
     "hopper_split_product": _Kernel(
         hopper_split_product_kernel, "parts", (), lambda given: (given["count"], given["ROOM"])
@@ -41,12 +41,12 @@ _PRODUCTS = {
 
 
 def _piece(tiles: Tiles, out: Any) -> int:
-    """The columns of a multiplier's sums that fit the shared memory which the stages leave."""
+    """The columns of a consumer's sums that fit the shared memory which the stages leave."""
     return (512 if tiles.stages == 3 else 256) // out.element_size()
 
 
-def _programs(run: Runner, tiles: Tiles) -> int:
-    return run.card.sms // 2 * 2 if tiles.twins else run.card.sms
+def _ctas(run: Runner, tiles: Tiles) -> int:
+    return run.card.sms // 2 * 2 if tiles.cluster else run.card.sms
 
 
 def _sources(arguments: dict[str, Any], work: Any, schedule: Schedule) -> Sources:
@@ -57,7 +57,7 @@ def _sources(arguments: dict[str, Any], work: Any, schedule: Schedule) -> Source
         slot_of_row=x.slot_of_row,
         right=w.data,
         expert_stride=None if schedule.DECODES else w.strides[0],
-        right_stride=None if schedule.DECODES else w.strides[2 if schedule.DENSE_DEPTH else 1],
+        right_stride=None if schedule.DECODES else w.strides[2 if schedule.K_MAJOR else 1],
         work=work,
         projected=x.adapter,
         factor=w.adapter,
@@ -78,25 +78,25 @@ def launch_product(
         E=product.E,
         K=product.K,
         N=product.N,
-        WGRAD=False,
         TOP_K=0 if arguments["x"].slot_of_row is None else product.TOP_K,
-        DENSE_DEPTH=order == "nk",
+        K_MAJOR=order == "nk",
         PAIRED=product.PAIRED,
-        HANDS_OVER=target is None and not tiles.decoder,
+        EPILOGUE_GROUP=target is None and not tiles.decoder,
         PIECE=0 if target is None else _piece(tiles, arguments[target]),
-        TRANSPOSED=False,
         STAGES=tiles.stages,
         RANK=product.RANK,
         SPLIT=arguments["w"].gate is not None,
-        TWINS=tiles.twins,
+        CLUSTER=tiles.cluster,
         DECODES=tiles.decoder,
         PARTIAL=room,
     )
     given = {name: arguments[name] for name in (target, *others) if name is not None}
-    if kernel is not block_mm_kernel:
+    if kernel is hopper_fp8_product_kernel:
+        given.update(F=Scales(product.STEP_SCALES is not None, 0, *map(int, arguments["w"].scale_strides)))
+    else:
         sources = _sources(arguments, work, schedule)
         given.update(sources=sources, left_rows=arguments["x_rows"], bias=arguments["w"].bias)
-    run.launch(kernel, given, [Config(_programs(run, tiles), dict(Q=product.CODING, S=schedule))], updates=updates)
+    run.launch(kernel, given, [Config(_ctas(run, tiles), dict(Q=product.CODING, S=schedule))], updates=updates)
 
 
 def launch_wgrad(run: Runner, choice: Choice, arguments: dict[str, Any], gradient: Gradient) -> None:
@@ -110,16 +110,29 @@ def launch_wgrad(run: Runner, choice: Choice, arguments: dict[str, Any], gradien
         N=right.data.shape[1],
         WGRAD=True,
         TOP_K=0 if left.slot_of_row is None else gradient.TOP_K,
-        DENSE_DEPTH=False,
-        PAIRED=False,
-        HANDS_OVER=False,
         PIECE=_piece(choice.tiles, out),
         TRANSPOSED=transposed,
         STAGES=choice.tiles.stages,
-        TWINS=choice.tiles.twins,
+        CLUSTER=choice.tiles.cluster,
         ADDS=gradient.STORE == "add",
     )
     sources = Sources(left.data, left.strides[0], left.slot_of_row, right.data, 0, right.strides[0], arguments["queue"])
     given = dict(sources=sources, left_rows=arguments[f"{near}_rows"], out=out)
-    config = Config(_programs(run, choice.tiles), dict(S=schedule))
+    config = Config(_ctas(run, choice.tiles), dict(S=schedule))
     run.launch(hopper_wgrad_kernel, given, [config], updates=("sources_work", "out"))
+
+
+def launch_fp8_wgrad(run: Runner, choice: Choice, arguments: dict[str, Any]) -> None:
+    (left, left_scales, of_left), (right, right_scales, of_right) = arguments["left"], arguments["right"]
+    tiles, out, length = choice.tiles, arguments["out"].target, left.shape[1]
+    experts, rows, cols = out.shape
+    schedule = Schedule(experts, rows, cols, tiles.stages, WGRAD=True, PIECE=_piece(tiles, out), CLUSTER=tiles.cluster)
+    given = dict(
+        x=Left(left, (length, 1), None, left_scales, of_left[1:]),
+        w=Right(right, (16, 1, length), None, right_scales, None),
+        queue=arguments["queue"],
+        out=out,
+        length=length,
+        F=Scales(False, int(of_left[0]), int(of_right[0]), 0, int(of_right[1])),
+    )
+    run.launch(hopper_fp8_wgrad_kernel, given, [Config(_ctas(run, tiles), dict(S=schedule))])

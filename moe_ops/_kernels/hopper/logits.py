@@ -7,8 +7,8 @@ from triton.experimental.gluon import language as gl
 
 from ..head.logits import Partials, stored_shift
 from ..head.operands import Settings, is_column, power, valid_labels
-from .loader import Sources, open_groups
 from .pipeline import Place
+from .producer import Sources, open_groups
 from .stores import run_storing
 
 

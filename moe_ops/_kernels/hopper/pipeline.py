@@ -1,12 +1,14 @@
-"""The main loop of the hand-scheduled 16-bit products, in Gluon, Triton's lower-level language. `S` is a `Schedule`.
+"""The main loop of the warp-specialised 16-bit products, in Gluon, Triton's lower-level language. `S` is a `Schedule`.
 
-A program has a warpgroup for each role. The *loader* takes 128 x 256 tiles from a work list, posts each one's `Place`,
-and fills a ring of stages. Two *multipliers* sum 64 rows each. They either store their sums through TMA, or hand them
-to a *finisher*, which runs an epilogue while they go on to the next tile. For a quantised weight a *decoder* takes the
-finisher's registers, and the multipliers its work.
+A CTA has a warpgroup for each role. The producer takes 128 x 256 tiles from a work list, posts each one's `Place`, and
+fills a pipeline of stages. Two consumers sum 64 rows each. They either store their sums through TMA, or hand them to an
+epilogue warpgroup, which works while they go on to the next tile. For a quantised weight a decoder takes that
+warpgroup's registers, and the consumers its work.
 
-Every buffer has two barriers, one for "full" and one for "free". A new barrier counts as having ended an odd phase, so
-the first round's wait for a free buffer returns at once.
+A `cursor` counts a role's steps: its stage is `cursor % STAGES`, and its phase `cursor // STAGES % 2`.
+
+Every buffer has two barriers, one for "full" and one for "empty". A new barrier counts as having ended an odd phase, so
+the first round's wait for an empty buffer returns at once.
 """
 
 from typing import Any, NamedTuple
@@ -15,11 +17,11 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
-from triton.language import debug_barrier
 
-from . import twins
+from . import cluster
+from .releases import arrive
 
-# The loader may be so many tiles ahead of the finisher.
+# The producer may be so many tiles ahead of the epilogue.
 PLACES = gl.constexpr(4)
 _EVERY_THREAD = gl.constexpr(gl.BlockedLayout([4], [32], [4], [0]))
 
@@ -30,22 +32,23 @@ class Schedule(NamedTuple):
     E: int
     K: int
     N: int
-    WGRAD: bool
-    # The choices of each token if the left operand is gathered, else 0.
-    TOP_K: int
-    # Whether the right operand's reduction is its dense dimension.
-    DENSE_DEPTH: bool
-    PAIRED: bool
-    # Whether there is a finisher. If not, the multipliers store so many columns at a time, transposed if asked.
-    HANDS_OVER: bool
-    PIECE: int
-    TRANSPOSED: bool
     STAGES: int
+    WGRAD: bool = False
+    # The choices of each token if the left operand is gathered, else 0.
+    TOP_K: int = 0
+    # Whether the right operand's reduction is its dense dimension.
+    K_MAJOR: bool = False
+    PAIRED: bool = False
+    # Whether there is an epilogue warpgroup.
+    EPILOGUE_GROUP: bool = False
+    # If not, the consumers store so many columns at a time, transposed if asked.
+    PIECE: int = 0
+    TRANSPOSED: bool = False
     # An adapter's padded rank. Its product is further steps of the same loop.
     RANK: int = 0
     # Whether the two halves of a paired weight are two tensors.
     SPLIT: bool = False
-    TWINS: bool = False
+    CLUSTER: bool = False
     DECODES: bool = False
     # Whether the sums are added to what the result holds.
     ADDS: bool = False
@@ -62,15 +65,15 @@ class Place(NamedTuple):
     corner: Any  # the column tile, plus 2**16 times a weight gradient's row tile
 
 
-class Ring(NamedTuple):
+class Pipeline(NamedTuple):
     lefts: Any
     rights: Any
-    filled: Any
-    freed: Any
+    full: Any
+    empty: Any
     places: Any
     posted: Any
     taken: Any
-    # How many of its tiles a program takes together with its twin.
+    # How many of its tiles a CTA takes together with its peer.
     rounds: Any
 
 
@@ -83,34 +86,27 @@ def barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr) -> gl.shared_memory_de
 
 
 @gluon.jit
-def arrive(barrier: gl.shared_memory_descriptor) -> None:
-    """One thread arrives for its whole warpgroup."""
-    debug_barrier()
-    mbarrier.arrive(barrier)
-
-
-@gluon.jit
-def open_ring(rounds: gl.tensor, DTYPE: gl.constexpr, S: gl.constexpr) -> Ring:
+def open_pipeline(rounds: gl.tensor, DTYPE: gl.constexpr, S: gl.constexpr) -> Pipeline:
     RIGHTS: gl.constexpr = 2 if S.DECODES else S.STAGES
     SWIZZLED: gl.constexpr = gl.NVMMASharedLayout(128, 16, 2)
     lefts = gl.allocate_shared_memory(DTYPE, (S.STAGES, 64, 128) if S.WGRAD else (S.STAGES, 128, 64), SWIZZLED)
-    rights = gl.allocate_shared_memory(DTYPE, (RIGHTS, 256, 64) if S.DENSE_DEPTH else (RIGHTS, 64, 256), SWIZZLED)
+    rights = gl.allocate_shared_memory(DTYPE, (RIGHTS, 256, 64) if S.K_MAJOR else (RIGHTS, 64, 256), SWIZZLED)
     places = gl.allocate_shared_memory(gl.int32, (PLACES, 4), gl.SwizzledSharedLayout(1, 1, 1, [0]))
-    # Each of the loader's threads arrives when its gathered rows are in.
-    filled = barriers(S.STAGES, (129 if S.TOP_K else 1) + (1 if S.DECODES else 0))
-    freed = barriers(S.STAGES, 4 if S.TWINS else 2)
-    posted, taken = barriers(PLACES, 1), barriers(PLACES, 3 if S.HANDS_OVER or S.DECODES else 2)
+    # Each of the producer's threads arrives when its gathered rows are in.
+    full = barriers(S.STAGES, (129 if S.TOP_K else 1) + (1 if S.DECODES else 0))
+    empty = barriers(S.STAGES, 4 if S.CLUSTER else 2)
+    posted, taken = barriers(PLACES, 1), barriers(PLACES, 3 if S.EPILOGUE_GROUP or S.DECODES else 2)
     hopper.fence_async_shared()
-    return Ring(lefts, rights, filled, freed, places, posted, taken, rounds)
+    return Pipeline(lefts, rights, full, empty, places, posted, taken, rounds)
 
 
 @gluon.jit
-def post(ring: Ring, count: gl.tensor, place: Place) -> None:
+def post(pipe: Pipeline, count: gl.tensor, place: Place) -> None:
     slot, fields = count % PLACES, gl.arange(0, 4, _EVERY_THREAD)
     low, high = gl.where(fields == 0, place.expert, place.first), gl.where(fields == 2, place.end, place.corner)
-    mbarrier.wait(ring.taken.index(slot), (count // PLACES + 1) % 2)
-    ring.places.index(slot).store(gl.where(fields < 2, low, high))
-    arrive(ring.posted.index(slot))
+    mbarrier.wait(pipe.taken.index(slot), (count // PLACES + 1) % 2)
+    pipe.places.index(slot).store(gl.where(fields < 2, low, high))
+    arrive(pipe.posted.index(slot))
 
 
 @gluon.jit
@@ -126,11 +122,11 @@ def unpacked(values: gl.tensor) -> gl.tuple:
 
 
 @gluon.jit
-def take(ring: Ring, count: gl.tensor) -> Place:
+def take(pipe: Pipeline, count: gl.tensor) -> Place:
     slot = count % PLACES
-    mbarrier.wait(ring.posted.index(slot), count // PLACES % 2)
-    expert, first, end, corner = unpacked(ring.places.index(slot).load(_EVERY_THREAD))
-    arrive(ring.taken.index(slot))
+    mbarrier.wait(pipe.posted.index(slot), count // PLACES % 2)
+    expert, first, end, corner = unpacked(pipe.places.index(slot).load(_EVERY_THREAD))
+    arrive(pipe.taken.index(slot))
     return Place(expert, first, end, corner)
 
 
@@ -158,7 +154,7 @@ def weight_columns(place: Place, lanes: gl.tensor, S: gl.constexpr) -> gl.tensor
 def first_sums(bias: gl.tensor, place: Place, DTYPE: gl.constexpr, S: gl.constexpr) -> gl.tensor:
     """Starting from the bias needs no registers beside the sums'."""
     # An instruction 256 wide needs 154 registers in every thread at launch, which allows three warpgroups at most.
-    WIDTH: gl.constexpr = 128 if S.HANDS_OVER or S.DECODES else 256
+    WIDTH: gl.constexpr = 128 if S.EPILOGUE_GROUP or S.DECODES else 256
     SUMS: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, WIDTH, 16])
     total = gl.zeros((64, 256), gl.float32, SUMS)
     if bias is not None:
@@ -169,64 +165,63 @@ def first_sums(bias: gl.tensor, place: Place, DTYPE: gl.constexpr, S: gl.constex
 
 
 @gluon.jit
-def free(
-    freed: gl.shared_memory_descriptor, S: gl.constexpr, together: gl.tensor = True, exists: gl.tensor = True
+def release(
+    empty: gl.shared_memory_descriptor, S: gl.constexpr, together: gl.tensor = True, exists: gl.tensor = True
 ) -> None:
-    """A multiplier is done with a stage, if it `exists`."""
-    debug_barrier()
-    mbarrier.arrive(freed, pred=exists)
-    if S.TWINS:
-        twins.tell_twin(freed, together, exists)
+    """A consumer is done with a stage, if it `exists`."""
+    arrive(empty, exists)
+    if S.CLUSTER:
+        cluster.arrive_at_peer(empty, together, exists)
 
 
 @gluon.jit
 def sum_steps(
-    ring: Ring, total: gl.tensor, turns: gl.tuple, count: gl.tensor, ROW: gl.constexpr, S: gl.constexpr
+    pipe: Pipeline, total: gl.tensor, cursors: gl.tuple, count: gl.tensor, ROW: gl.constexpr, S: gl.constexpr
 ) -> gl.tensor:
     pending = hopper.warpgroup_mma_init(total)
-    for step in range(turns[0], turns[1]):
+    for step in range(cursors[0], cursors[1]):
         gl.assume(step >= 0)
         stage = step % S.STAGES
-        mbarrier.wait(ring.filled.index(stage), step // S.STAGES % 2)
+        mbarrier.wait(pipe.full.index(stage), step // S.STAGES % 2)
         if S.WGRAD:
-            left = ring.lefts.index(stage).slice(ROW, 64, dim=1).permute((1, 0))
+            left = pipe.lefts.index(stage).slice(ROW, 64, dim=1).permute((1, 0))
         else:
-            left = ring.lefts.index(stage).slice(ROW, 64)
-        stored = ring.rights.index(step % ring.rights.shape[0])
-        right = stored.permute((1, 0)) if S.DENSE_DEPTH else stored
+            left = pipe.lefts.index(stage).slice(ROW, 64)
+        stored = pipe.rights.index(step % pipe.rights.shape[0])
+        right = stored.permute((1, 0)) if S.K_MAJOR else stored
         if S.TOP_K or S.DECODES:  # the tensor cores do not see ordinary copies and stores by themselves
             hopper.fence_async_shared()
         pending = hopper.warpgroup_mma(left, right, pending, is_async=True)
-        # Waiting at once frees the stage a step sooner, and the other multiplier keeps the tensor cores busy.
+        # Waiting at once releases the stage a step sooner, and the other consumer keeps the tensor cores busy.
         pending = hopper.warpgroup_mma_init(hopper.warpgroup_mma_wait(0, (pending,)))
-        free(ring.freed.index(stage), S, count < ring.rounds if S.WGRAD else True)
+        release(pipe.empty.index(stage), S, count < pipe.rounds if S.WGRAD else True)
     return hopper.warpgroup_mma_wait(0, (pending,))
 
 
 @gluon.jit
-def multiply(
-    ring: Ring, bias: gl.tensor, sink: gl.tuple, SINK: gl.constexpr, ROW: gl.constexpr, S: gl.constexpr
+def consume(
+    pipe: Pipeline, bias: gl.tensor, sink: gl.tuple, SINK: gl.constexpr, ROW: gl.constexpr, S: gl.constexpr
 ) -> None:
-    """The multiplier of each tile's 64 rows from `ROW` on. `SINK` takes its sums.
+    """The consumer of each tile's 64 rows from `ROW` on. `SINK` takes its sums.
 
-    Where a group has no such rows, it rests only beside a decoder. Elsewhere the programs would drift apart, and no
+    Where a group has no such rows, it rests only beside a decoder. Elsewhere the CTAs would drift apart, and no
     longer find each other's tiles in L2.
     """
-    if S.TWINS:
-        twins.meet()
-    turn, count = 0, 0
-    place = take(ring, count)
+    if S.CLUSTER:
+        cluster.sync()
+    cursor, count = 0, 0
+    place = take(pipe, count)
     while place.expert >= 0:
         steps = steps_of(place, S)
         busy = gl.where(place.first + ROW < place.end, steps, 0) if S.DECODES and ROW else steps
-        total = sum_steps(ring, first_sums(bias, place, ring.lefts.dtype, S), (turn, turn + busy), count, ROW, S)
+        total = sum_steps(pipe, first_sums(bias, place, pipe.lefts.dtype, S), (cursor, cursor + busy), count, ROW, S)
         if S.DECODES and ROW:
-            for step in range(turn + busy, turn + steps):
-                mbarrier.wait(ring.filled.index(step % S.STAGES), step // S.STAGES % 2)
-                free(ring.freed.index(step % S.STAGES), S)
+            for step in range(cursor + busy, cursor + steps):
+                mbarrier.wait(pipe.full.index(step % S.STAGES), step // S.STAGES % 2)
+                release(pipe.empty.index(step % S.STAGES), S)
         SINK(sink, total, place, count, ROW, S)
-        turn = (turn + steps) % (2 * S.STAGES)
+        cursor = (cursor + steps) % (2 * S.STAGES)
         count += 1
-        place = take(ring, count)
+        place = take(pipe, count)
     if S.PIECE:  # shared memory must outlive the stores that read it
         hopper.tma.store_wait(0)

@@ -32,3 +32,15 @@ def tma_add(target: Any, corner: Any, block: Any, _semantic: Any = None) -> None
     else:
         places = _semantic._convert_to_ir_values(corner, require_i64=False)
         _semantic.builder.create_async_tma_reduce(ir.DESCRIPTOR_REDUCE_KIND.ADD, target.handle, places, block.handle)
+
+
+# From 3.8 on, Triton puts a barrier of its own before every arrival. `tests/kernels/shared_memory.py` checks for one.
+_NEEDS_BARRIER = gl.constexpr(_RELEASE < (3, 8))
+
+
+@gluon.jit
+def arrive(barrier: gl.shared_memory_descriptor, pred: gl.tensor = True) -> None:
+    """One thread arrives for its whole warpgroup, once all of that has come this far."""
+    if _NEEDS_BARRIER:
+        debug_barrier()
+    mbarrier.arrive(barrier, pred=pred)

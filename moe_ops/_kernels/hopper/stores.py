@@ -1,16 +1,16 @@
-"""The products whose multipliers store their own sums: the grouped GEMM and the weight gradient."""
+"""The products whose consumers store their own sums: the grouped GEMM and the weight gradient."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
-from . import twins
+from . import cluster
 from .decoder import run_decoding
-from .loader import Sources, open_groups
-from .pieces import open_sink, pieces_of, store_piece
-from .pipeline import Place, Ring, first_sums, open_ring, steps_of, sum_steps, take
+from .pieces import open_gradient, open_sink, pieces_of, store_piece
+from .pipeline import Pipeline, Place, first_sums, open_pipeline, steps_of, sum_steps, take
+from .producer import Sources, open_groups
 from .rows import zero_rows
-from .walks import dealt_rounds, load_groups, load_parts, load_rows
+from .schedulers import dealt_rounds, load_groups, load_parts, load_rows
 
 
 @gluon.jit
@@ -23,8 +23,8 @@ def _store(
 
 
 @gluon.jit
-def _multiply_and_store(
-    ring: Ring,
+def _consume_and_store(
+    pipe: Pipeline,
     bias: gl.tensor,
     sink: gl.tuple,
     extra: gl.tuple,
@@ -33,35 +33,35 @@ def _multiply_and_store(
     ROW: gl.constexpr,
     S: gl.constexpr,
 ) -> None:
-    """As `multiply`. A tile's last piece stays in registers until the middle of the next, when the buffer is free.
+    """As `consume`. A tile's last piece stays in registers until the middle of the next, when the buffer is free.
 
     `EPILOGUE` changes the sums, given `extra` and what `PREPARE` has loaded half a tile earlier.
     """
     LAST: gl.constexpr = 256 // S.PIECE - 1
-    if S.TWINS:
-        twins.meet()
-    turn, count = 0, 0
-    place = take(ring, count)
+    if S.CLUSTER:
+        cluster.sync()
+    cursor, count = 0, 0
+    place = take(pipe, count)
     # Triton would not carry `before` through the loop if it began as `place`.
     before = Place(0, 0, 0, 0)
-    held = pieces_of(first_sums(None, place, ring.lefts.dtype, S), sink[0].dtype, S)[LAST]
+    held = pieces_of(first_sums(None, place, pipe.lefts.dtype, S), sink[0].dtype, S)[LAST]
     while place.expert >= 0:
         steps = steps_of(place, S)
-        middle = turn + steps // 2
-        total = sum_steps(ring, first_sums(bias, place, ring.lefts.dtype, S), (turn, middle), count, ROW, S)
+        middle = cursor + steps // 2
+        total = sum_steps(pipe, first_sums(bias, place, pipe.lefts.dtype, S), (cursor, middle), count, ROW, S)
         if count > 0:
             store_piece(sink, held, before, LAST, ROW, S)
         if EPILOGUE is not None:
             loaded = PREPARE(extra, total, place, ROW)
-        total = sum_steps(ring, total, (middle, turn + steps), count, ROW, S)
+        total = sum_steps(pipe, total, (middle, cursor + steps), count, ROW, S)
         if EPILOGUE is not None:
             total = EPILOGUE(extra, loaded, total, place, ROW, S)
         pieces = pieces_of(total, sink[0].dtype, S)
         for piece in gl.static_range(LAST):
             store_piece(sink, pieces[piece], place, piece, ROW, S)
         before, held = place, pieces[LAST]
-        turn, count = (turn + steps) % (2 * S.STAGES), count + 1
-        place = take(ring, count)
+        cursor, count = (cursor + steps) % (2 * S.STAGES), count + 1
+        place = take(pipe, count)
     if count > 0:
         store_piece(sink, held, before, LAST, ROW, S)
     tma.store_wait(0)  # shared memory must outlive the stores that read it
@@ -80,15 +80,15 @@ def run_storing(
     EPILOGUE: gl.constexpr = None,
 ) -> None:
     sink = open_sink(target, S)
-    ring = open_ring(dealt_rounds(sources.work, S) if S.WGRAD else 0, sources.left.dtype.element_ty, S)
+    pipe = open_pipeline(dealt_rounds(sources.work, S) if S.WGRAD else 0, sources.left.dtype.element_ty, S)
     if S.DECODES:
-        run_decoding(ring, sources, left_rows, bias, sink, _store, Q, S)
+        run_decoding(pipe, sources, left_rows, bias, sink, _store, Q, S)
     else:
         gl.warp_specialize(
             [
-                (_multiply_and_store, (ring, bias, sink, extra, PREPARE, EPILOGUE, gl.constexpr(0), S)),
-                (_multiply_and_store, (ring, bias, sink, extra, PREPARE, EPILOGUE, gl.constexpr(64), S)),
-                (load_groups if S.WGRAD else load_parts if S.PARTIAL else load_rows, (ring, sources, left_rows, S)),
+                (_consume_and_store, (pipe, bias, sink, extra, PREPARE, EPILOGUE, gl.constexpr(0), S)),
+                (_consume_and_store, (pipe, bias, sink, extra, PREPARE, EPILOGUE, gl.constexpr(64), S)),
+                (load_groups if S.WGRAD else load_parts if S.PARTIAL else load_rows, (pipe, sources, left_rows, S)),
             ],
             [4, 4],  # warps, and then registers per thread, of all but the first
             [200, 104] if S.TOP_K else [216, 72],
@@ -116,13 +116,4 @@ def hopper_split_product_kernel(sources: Sources, left_rows: gl.tensor, parts: g
 
 @gluon.jit(do_not_specialize=["left_rows"])
 def hopper_wgrad_kernel(sources: Sources, left_rows: gl.tensor, out: gl.tensor, S: gl.constexpr) -> None:
-    HEIGHT: gl.constexpr = S.N if S.TRANSPOSED else S.K
-    WIDTH: gl.constexpr = S.K if S.TRANSPOSED else S.N
-    target = tma.make_tensor_descriptor(
-        out,
-        [S.E, HEIGHT, WIDTH],
-        [HEIGHT * WIDTH, WIDTH, 1],
-        [1, S.PIECE, 64] if S.TRANSPOSED else [1, 64, S.PIECE],
-        gl.NVMMASharedLayout(128, out.dtype.element_ty.primitive_bitwidth, 3),
-    )
-    run_storing(sources, left_rows, None, target, S)
+    run_storing(sources, left_rows, None, open_gradient(out, S), S)

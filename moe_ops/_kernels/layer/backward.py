@@ -8,9 +8,10 @@ from typing import Any
 
 from torch import Tensor
 
-from ..._formats.operands import Adapted, LayerTargets, LoRA, Maps, Mlps, Rows, Target, Weight
+from ..._runtime.dtypes import term_dtype
 from ..._runtime.runner import Runner
-from ..common.activation import Gradients
+from ..._values.operands import Adapted, LayerTargets, LoRA, Maps, Mlps, Rows, Target, Weight
+from ..common.epilogue import Gradients, differentiating
 from ..gemm.group_sum import group_sum
 from ..gemm.grouped_mm import multiply_groups
 from ..gemm.narrow import project
@@ -79,7 +80,7 @@ def experts_backward(
         return Multiplication(run, d_rows, mlps.down.transposed(), layout=mlps.activation.layout)
 
     d_rows = maps.tokens(grad)
-    readers = [through_down(d_rows).problem("down_backward")]
+    readers = [through_down(d_rows).problem("down_backward", term_dtype(x.dtype))]
     if down:
         like_weighted = Rows(run.like((hidden.shape[0], mlps.down.data.shape[1]), hidden.dtype))
         readers.append(wgrad_problem(groups, down.ordered(d_rows, like_weighted), down.dtype))
@@ -99,7 +100,7 @@ def experts_backward(
         hidden=hidden,
         weights=weights_of(run, probs, maps),
         num_slots=maps.num_slots(x),
-        curve=mlps.activation,
+        epilogue=differentiating(run, mlps.activation, hidden.dtype),
         wanted=wanted,
     )
     if down:
@@ -118,20 +119,20 @@ def experts_backward(
         ],
     )
 
-    rows, job = None, None
+    rows, job, rows_dtype = None, None, maps.rows_dtype(targets.x or x.dtype)
     if targets.x and run.is_empty(x):
         found["x"] = run.zeros(x.shape, targets.x)
     elif targets.x and d_up is not None:
-        rows = multiply_groups(_through_both(run, d_hidden, d_up, mlps.up), groups, targets.x)
+        rows = multiply_groups(_through_both(run, d_hidden, d_up, mlps.up), groups, rows_dtype)
     elif targets.x:
-        rows = multiply_groups(Multiplication(run, d_outputs, mlps.up.transposed()), groups, targets.x)
+        rows = multiply_groups(Multiplication(run, d_outputs, mlps.up.transposed()), groups, rows_dtype)
     if targets.probs:
         found["probs"] = run.empty(maps.row_of_slot.shape, targets.probs)
         job = SlotSums(terms, groups.offsets, found["probs"])
     if maps.are_sorted:
         found.setdefault("x", rows)
     elif rows is not None or job:
-        found.setdefault("x", combine(run, rows, maps.row_of_slot, job=job))
+        found.setdefault("x", combine(run, rows, maps.row_of_slot, targets.x or x.dtype, job=job))
 
     if targets.up_bias:
         found["up_bias"] = group_sum(run, Rows(d_hidden), maps.offsets, targets.up_bias, None)

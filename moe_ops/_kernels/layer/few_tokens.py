@@ -1,6 +1,6 @@
 """The layer's forward pass for a few tokens: two launches, and no sort.
 
-There is a program for each slot and slice of columns. It reads all the ids, and goes on only if its slot *leads*: if it
+There is a CTA for each slot and slice of columns. It reads all the ids, and goes on only if its slot *leads*: if it
 is the first of a tile's worth that chose one expert. So an expert's weights are read once, however many slots chose it.
 """
 
@@ -11,16 +11,17 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..._formats.operands import LoRA, Mlps, Rows, padded_rank
+from ..._runtime.dtypes import term_dtype
 from ..._runtime.runner import Config, Runner, block_for, cdiv
-from ..common.activation import Clamp, activate, activation_arguments
-from ..common.tiles import alternate_columns, below, halves
+from ..._values.operands import LoRA, Mlps, Rows, padded_rank
+from ..common.epilogue import activating
+from ..common.tiles import alternate_columns, below, halves, patch_at, store_patch
 from ..gemm.loading import Left, Operands, Right, Tile, load_rows, tile_columns
 from ..gemm.product import Multiplication, multiply
 from ..problem import Choice
 from ..routing.route import load_ids
 from ..select import FEW_SLOTS, FEW_TOKENS, choose
-from .forward import up_product
+from .up_projection import up_product
 
 
 class Few(NamedTuple):
@@ -34,7 +35,7 @@ class Few(NamedTuple):
 
 class Combined(NamedTuple):
     rows: Any  # [T * k, H]: each slot's down projection
-    arrivals: Any  # for each slice of columns, the programs that are done with it
+    arrivals: Any  # for each slice of columns, the CTAs that are done with it
     probs: Any
     out: Any
 
@@ -46,7 +47,7 @@ class Factors(NamedTuple):
     # The strides are fields of their own, as Triton 3.6 can lose a constant in a nested tuple.
     a_expert: Any
     a_rank: Any
-    a_depth: Any
+    a_k: Any
     b: Any
     b_expert: Any
     b_col: Any
@@ -63,7 +64,7 @@ class Adapting(NamedTuple):
 def _add_factors(
     total: tl.tensor, operands: Operands, tile: Tile, factors: Factors, P: tl.constexpr, L: tl.constexpr
 ) -> tl.tensor:
-    """Each program projects its few rows for itself, which costs less than another launch."""
+    """Each CTA projects its few rows for itself, which costs less than another launch."""
     dtype: tl.constexpr = operands.x.data.dtype.element_ty
     expert = tl.cast(tile.expert, tl.int64)
     cols, inside = tile_columns(tile, P)
@@ -73,12 +74,12 @@ def _add_factors(
     for base in tl.range(0, L.RANK, L.BR, num_stages=1):
         ranks = (base + tl.arange(0, L.BR)).to(tl.int64)
         projected = tl.zeros((P.BM, L.BR), P.SUM)
-        for depth in tl.range(0, P.K, P.BK, num_stages=2):
-            ks = (depth + tl.arange(0, P.BK)).to(tl.int64)[:, None]
-            pointers = a + ranks[None, :] * factors.a_rank + ks * factors.a_depth
+        for k in tl.range(0, P.K, P.BK, num_stages=2):
+            ks = (k + tl.arange(0, P.BK)).to(tl.int64)[:, None]
+            pointers = a + ranks[None, :] * factors.a_rank + ks * factors.a_k
             values = tl.load(pointers, (ranks < L.RANK)[None, :] & below(ks, P.K, P.BK), other=0.0)
             scaled = (values.to(P.SUM) * tl.full((), L.SCALE, P.SUM)).to(dtype)
-            rows = load_rows(operands, tile, depth, P)
+            rows = load_rows(operands, tile, k, P)
             projected = tl.dot(rows, scaled, projected, input_precision=P.PRECISION, out_dtype=P.SUM)
         right = tl.load(b + ranks[:, None] * factors.b_rank, (ranks < L.RANK)[:, None] & inside, other=0.0)
         right = right.to(P.SUM).to(dtype)
@@ -88,7 +89,7 @@ def _add_factors(
 
 @triton.jit
 def _led_slots(ids: tl.tensor, num_slots: tl.tensor, P: tl.constexpr, F: tl.constexpr) -> tl.tuple:
-    """This program's expert, or -1 if its slot does not lead, and the tile's slots, with -1 for none."""
+    """This CTA's expert, or -1 if its slot does not lead, and the tile's slots, with -1 for none."""
     own = tl.program_id(0) % num_slots
     lanes = tl.arange(0, F.SLOTS)
     expert = load_ids(ids, own, num_slots, P.E)
@@ -108,7 +109,7 @@ def few_up_kernel(
     arrivals: tl.tensor,
     x_rows: tl.tensor,
     factors: Factors,
-    clamp: Clamp,
+    extras: tl.tuple,
     P: tl.constexpr,
     A: tl.constexpr,
     F: tl.constexpr,
@@ -129,9 +130,8 @@ def few_up_kernel(
         else:
             gate, up = halves(total) if P.PAIRED else alternate_columns(total)
         I: tl.constexpr = P.N if A.layout == "ungated" else P.N // 2
-        cols = (tile.col * gate.shape[1] + tl.arange(0, gate.shape[1]))[None, :]
-        pointers = out + slots.to(tl.int64)[:, None] * I + cols
-        tl.store(pointers, activate(gate, up, clamp, A)[0], tile.live[:, None] & (cols < I))
+        patch = patch_at((slots.to(tl.int64)[:, None], tile.live[:, None]), tile.col * gate.shape[1], gate.shape[1])
+        store_patch(out, A.APPLY(gate, up, 1.0, patch, extras, A), patch, I, I, "")
     for piece in range(tl.program_id(0), F.SLICES, tl.num_programs(0)):
         tl.store(arrivals + piece, 0)
 
@@ -140,7 +140,7 @@ def few_up_kernel(
 def _sum_choices(
     ids: tl.tensor, combined: Combined, num_slots: tl.tensor, tile: Tile, P: tl.constexpr, F: tl.constexpr
 ) -> None:
-    """In the order of each token's choices, so the sum does not depend on which program makes it."""
+    """In the order of each token's choices, so the sum does not depend on which CTA makes it."""
     UNROLL: tl.constexpr = F.TOP_K if F.TOP_K < 8 else 8
     tokens = tl.arange(0, F.TOKENS)[:, None].to(tl.int64)
     cols, inside = tile_columns(tile, P)
@@ -168,7 +168,7 @@ def few_down_kernel(
     F: tl.constexpr,
     L: tl.constexpr,
 ) -> None:
-    """The last program to finish a slice of columns sums it over each token's slots."""
+    """The last CTA to finish a slice of columns sums it over each token's slots."""
     num_slots = tl.cast(x_rows, tl.int32)
     expert, slots = _led_slots(ids, num_slots, P, F)
     tile = Tile(expert, 0, 0, tl.program_id(0) // num_slots, slots, slots >= 0)
@@ -186,7 +186,7 @@ def few_down_kernel(
 
 
 def _configs(product: Multiplication, choice: Choice, num_slots: int) -> list[Config]:
-    """Making a descriptor would take a program longer than its loads."""
+    """Making a descriptor would take a CTA longer than its loads."""
     tiles = choice.tiles
     constants = dict(P=product.constants(tiles, tma_loads=False))
     return [Config(num_slots * cdiv(product.cols, tiles.cols), constants, tiles.warps, tiles.stages)]
@@ -216,10 +216,10 @@ def few_tokens(run: Runner, x: Tensor, expert_ids: Tensor, probs: Tensor, mlps: 
 
     arrivals = run.empty((few.SLICES,), torch.int32)
     arguments = dict(up.arguments(), ids=ids, out=activated, arrivals=arrivals, F=few, **of_up)
-    arguments.update(activation_arguments(run, mlps.activation, x.dtype))
+    arguments.update(activating(run, mlps.activation, x.dtype).arguments())
     run.launch(few_up_kernel, arguments, _configs(up, up_choice, num_slots))
     out = run.empty((tokens, width), x.dtype)
-    combined = Combined(run.empty((num_slots, width), x.dtype), arrivals, run.contiguous(probs), out)
+    combined = Combined(run.empty((num_slots, width), term_dtype(x.dtype)), arrivals, run.contiguous(probs), out)
     arguments = dict(down.arguments(), ids=ids, combined=combined, F=few, **of_down)
     run.launch(few_down_kernel, arguments, _configs(down, down_choice, num_slots), updates=("combined_arrivals",))
     return out

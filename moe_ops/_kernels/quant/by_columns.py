@@ -10,8 +10,8 @@ import triton.language as tl
 from torch import Tensor
 
 from ..._formats.fp8 import FP8_BLOCK, WHOLE, Fp8, column_tiles
-from ..._formats.operands import Rows
 from ..._runtime.runner import Config, Runner, block_for, cdiv
+from ..._values.operands import Rows
 from ..gemm.loading import Left, source_rows
 from ..gemm.product import left_of
 from ..routing.schedule import Groups, locate

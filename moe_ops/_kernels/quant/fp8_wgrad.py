@@ -9,30 +9,25 @@ from torch import Tensor
 
 from ..._formats.fp8 import FP8_BLOCK, column_tiles
 from ..._runtime.runner import Config, Runner
-from ..common.fp8 import widen
-from ..common.tiles import quarters
+from ..architectures import architecture_of
+from ..common.fp8 import promoted_dot, widen
 from ..gemm.wgrad import Corner, Result, open_gradient, queued_tile, store_gradient
 from ..problem import Problem
-from ..routing.schedule import Groups, dealt_tiles, draw_tile, largest_group
-from ..select import choose, widens_fp8
-
-# The most rows in a run.
-_RUN_ROWS = 2560
+from ..routing.schedule import Groups, draw_tile
+from ..select import choose, summing_on
 
 
 class ScaledGradient(NamedTuple):
     E: int
     M: int
     N: int
-    BLOCKWISE: bool
+    SUMMING: str
     TMA: bool
     STORE: str
     WIDEN: bool
-    RUN: int
     BM: int
     BN: int
     BK: int
-    FLATTEN: bool
 
 
 class Columns(NamedTuple):
@@ -90,94 +85,32 @@ def _scaled(total: tl.tensor, scales: tl.tuple) -> tl.tensor:
     return total * scales[0][:, None] * scales[1][None, :]
 
 
-@triton.jit
-def _sum_run(pair: Pair, corner: Corner, start: tl.tensor, steps: tl.tensor, G: tl.constexpr) -> tl.tensor:
-    total = tl.zeros((G.BM, G.BN), tl.float32)
-    for step in range(steps):
-        a, b = _load_step(pair, corner, start + step, G)
-        total = tl.dot(a, b, total)
-    return total
-
-
-@triton.jit
-def _side_by_side(low: tl.tensor, high: tl.tensor) -> tl.tensor:
-    return tl.reshape(tl.permute(tl.join(low, high), (0, 2, 1)), (low.shape[0], 2 * low.shape[1]))
-
-
-@triton.jit
-def _with_carry(total: tl.tensor, carry: tl.tensor) -> tl.tensor:
-    """Adds a stored tile a quarter at a time, since registers cannot hold two whole ones."""
-    WIDTH: tl.constexpr = total.shape[1] // 4
-    pointers = carry + tl.arange(0, total.shape[0])[:, None] * total.shape[1] + tl.arange(0, WIDTH)[None, :]
-    parts = quarters(total)
-    low = _side_by_side(parts[0] + tl.load(pointers), parts[1] + tl.load(pointers + WIDTH))
-    high = _side_by_side(parts[2] + tl.load(pointers + 2 * WIDTH), parts[3] + tl.load(pointers + 3 * WIDTH))
-    return _side_by_side(low, high)
-
-
-@triton.jit
-def _store_carry(total: tl.tensor, carry: tl.tensor) -> None:
-    WIDTH: tl.constexpr = total.shape[1] // 4
-    pointers = carry + tl.arange(0, total.shape[0])[:, None] * total.shape[1] + tl.arange(0, WIDTH)[None, :]
-    parts = quarters(total)
-    for part in tl.static_range(4):
-        tl.store(pointers + part * WIDTH, parts[part])
-    tl.debug_barrier()
-
-
 @triton.jit(do_not_specialize=["num_tiles"])
 def scaled_wgrad_kernel(
-    left: Columns,
-    right: Columns,
-    queue: tl.tensor,
-    carries: tl.tensor,
-    out: Result,
-    num_tiles: tl.tensor,
-    G: tl.constexpr,
+    left: Columns, right: Columns, queue: tl.tensor, out: Result, num_tiles: tl.tensor, G: tl.constexpr
 ) -> None:
-    """Hopper's fp8 accumulator keeps about 14 bits. A long group is summed in runs, which add up in `carries`."""
     TILES: tl.constexpr = G.E * ((G.M + G.BM - 1) // G.BM) * ((G.N + G.BN - 1) // G.BN)
     pair = Pair(_open_columns(left, num_tiles, G.M, G.BM, G), _open_columns(right, num_tiles, G.N, G.BN, G), num_tiles)
     result = Result(open_gradient(out.target, G), out.strides)
 
-    dealt = 0
-    if G.FLATTEN:
-        dealt = tl.where(largest_group(queue) <= G.RUN, dealt_tiles(queue, tl.arange(0, 128), G.E, TILES // G.E), 0)
-        for turn in tl.range(tl.program_id(0), dealt, tl.num_programs(0), flatten=True):
-            own = queued_tile(queue, turn, G)
-            steps = own.end - own.start
-            tl.assume(steps > 0)
-            whole = _sum_run(pair, own, own.start, steps, G)
-            store_gradient(result, _scaled(whole, _both_scales(pair, own, own.expert, G)), own, G)
-
-    tile = dealt + tl.program_id(0)
-    zero = tl.zeros((), tl.int32)
-    done = zero
+    tile = tl.program_id(0)
     while tile < TILES:
         corner = queued_tile(queue, tile, G)
-        begin = corner.start + done
-        stop = corner.end if G.BLOCKWISE else tl.minimum(begin + G.RUN, corner.end)
-        if G.BLOCKWISE:
-            total = tl.zeros((G.BM, G.BN), tl.float32)
-            for step in range(corner.start, corner.end):
+        total = tl.zeros((G.BM, G.BN), tl.float32)
+        for step in range(corner.start, corner.end):
+            if G.SUMMING == "blockwise":
                 scales = _both_scales(pair, corner, step, G)
-                a, b = _load_step(pair, corner, step, G)
+            a, b = _load_step(pair, corner, step, G)
+            if G.SUMMING == "blockwise":
                 total += _scaled(tl.dot(a, b), scales)
-        else:
-            total = _sum_run(pair, corner, begin, stop - begin, G)
-            carry = carries + tl.program_id(0) * (G.BM * G.BN)
-            if done > 0:
-                total = _with_carry(total, carry)
-            if stop < corner.end:
-                _store_carry(total, carry)
-        if stop < corner.end:
-            done += G.RUN
-        else:
-            if not G.BLOCKWISE:
-                total = _scaled(total, _both_scales(pair, corner, corner.expert, G))
-            store_gradient(result, total, corner, G)
-            done = zero
-            tile = draw_tile(queue, dealt, TILES)
+            elif G.SUMMING == "promoted":
+                total += promoted_dot(a, b)
+            else:
+                total = tl.dot(a, b, total)
+        if G.SUMMING != "blockwise":
+            total = _scaled(total, _both_scales(pair, corner, corner.expert, G))
+        store_gradient(result, total, corner, G)
+        tile = draw_tile(queue, 0, TILES)
 
 
 def scaled_wgrad(
@@ -195,34 +128,33 @@ def scaled_wgrad(
     if run.is_empty(left, right) or run.known(num_rows == 0):
         return run.zeros(shape, out_dtype)
     out, tile_ends = run.empty(shape, out_dtype), run.empty((experts,), torch.int32)
-    num_tiles, summing = column_tiles(num_rows, experts), "blockwise" if blockwise else "fast"
+    num_tiles, summing = column_tiles(num_rows, experts), summing_on(run.card, "blockwise" if blockwise else "promoted")
     Groups(run, offsets, num_rows).table(FP8_BLOCK, tile_ends)
     left, right = run.contiguous(left), run.contiguous(right)
-    problem = Problem(
-        "scaled_wgrad", experts, run.hint(num_rows), rows, cols, width=1, out_width=out_dtype.itemsize, summing=summing
-    )
-    tiles = choose(run, problem).tiles
-    programs = run.card.sms * tiles.residents
+    tma = run.card.tma and run.aligned(left) and run.aligned(right)
+    problem = Problem("scaled_wgrad", experts, run.hint(num_rows), rows, cols, 1, out_dtype.itemsize)
+    choice = choose(run, problem._replace(aligned_rows=tma, other_order="nk", summing=summing))
+    tiles = choice.tiles
     arguments = dict(
         left=Columns(left, left_scales, left_scales.stride()),
         right=Columns(right, right_scales, right_scales.stride()),
         queue=Groups(run, tile_ends, num_tiles).queue(),
-        carries=None if blockwise else run.empty((programs, tiles.rows, tiles.cols), torch.float32),
         out=Result(out, out.stride()),
         num_tiles=num_tiles,
     )
+    if choice.warp_specialized:
+        architecture_of(run.card).launcher.launch_fp8_wgrad(run, choice, arguments)
+        return out
     constants = ScaledGradient(
         *shape,
-        BLOCKWISE=blockwise,
-        TMA=run.card.tma and run.aligned(left) and run.aligned(right),
+        SUMMING=summing,
+        TMA=tma,
         STORE="tma" if run.tma_reads(out, widest=4) else "pointers",
-        WIDEN=widens_fp8(run.card, summing),
-        RUN=_RUN_ROWS // FP8_BLOCK,
+        WIDEN=not run.card.fp8,
         BM=tiles.rows,
         BN=tiles.cols,
-        BK=tiles.depth,
-        FLATTEN=tiles.flatten,
+        BK=tiles.K,
     )
-    config = Config(programs, dict(G=constants), tiles.warps, tiles.stages)
+    config = Config(run.card.sms * tiles.residents, dict(G=constants), tiles.warps, tiles.stages)
     run.launch(scaled_wgrad_kernel, arguments, [config], updates=("queue",))
     return out

@@ -8,9 +8,9 @@ import triton.language as tl
 from torch import Tensor
 
 from ..._formats.fp8 import WHOLE, count_blocks
-from ..._plain.activations import Activation
 from ..._runtime.runner import Config, Runner, block_for, cdiv
-from ..common.activation import Clamp, Patch, activate, activation_arguments, load_gate_and_up
+from ..._values.activations import Activation
+from ..common.activation import Clamp, activate, activation_arguments, load_gate_and_up
 from ..common.fp8 import narrow
 
 
@@ -40,16 +40,16 @@ def to_fp8(values: tl.tensor, scale: tl.tensor, DTYPE: tl.constexpr) -> tl.tenso
 
 @triton.jit
 def _load_values(
-    x: tl.tensor, strides: tl.tuple, patch: Patch, clamp: Clamp, N: tl.constexpr, BN: tl.constexpr, A: tl.constexpr
+    x: tl.tensor, strides: tl.tuple, place: tl.tuple, clamp: Clamp, N: tl.constexpr, BN: tl.constexpr, A: tl.constexpr
 ) -> tl.tensor:
     """A tile in fp32, with zeros outside the matrix: every activation maps zeros to zero."""
+    rows, live, col = place
     if A is None:
-        rows, live, col = patch
         cols = (col + tl.arange(0, BN))[None, :]
         pointers = x + rows * strides[1] + cols.to(tl.int64) * strides[2]
         return tl.load(pointers, live & (cols < N), other=0.0).to(tl.float32)
     else:
-        gate, up = load_gate_and_up(x, patch, N, BN, A)
+        gate, up = load_gate_and_up(x, (rows, live), col, N, BN, A)
         return activate(gate.to(tl.float32), up.to(tl.float32), clamp, A)[0]
 
 
@@ -78,7 +78,7 @@ def quantize_kernel(
     BM: tl.constexpr,
     BN: tl.constexpr,
 ) -> None:
-    """A program covers `BM` rows and `SPAN` columns. `SHARED_*` say along which of these it lies in one scale block.
+    """A CTA covers `BM` rows and `SPAN` columns. `SHARED_*` say along which of these it lies in one scale block.
 
     If it holds whole blocks it finds their peaks itself, and its second read comes from the cache. Otherwise there
     are two launches: one without `q` raises `peaks`, and one with `q` reads them.
@@ -98,7 +98,7 @@ def quantize_kernel(
     keys = (matrix * scale_rows + key_rows // block_rows) * SCALE_COLS + key_cols // BLOCK_COLS
     keyed = (key_rows < num_rows) & (key_cols < N)
     if SPAN <= BN:
-        values = _load_values(source, strides, Patch(rows, live, start), clamp, N, BN, A)
+        values = _load_values(source, strides, (rows, live, start), clamp, N, BN, A)
 
     if peaks is not None and q is not None:
         peak = tl.load(peaks + keys, keyed, other=0).to(tl.float32, bitcast=True)
@@ -108,7 +108,7 @@ def quantize_kernel(
         else:
             peak = tl.zeros((BM, BN), tl.float32)
             for step in range(0, SPAN, BN):
-                part = _load_values(source, strides, Patch(rows, live, start + step), clamp, N, BN, A)
+                part = _load_values(source, strides, (rows, live, start + step), clamp, N, BN, A)
                 peak = tl.maximum(peak, magnitudes(part))
         if SHARED_COLS:
             peak = tl.max(peak, 1, keep_dims=True)
@@ -124,7 +124,7 @@ def quantize_kernel(
         tl.store(scales + keys, scale, keyed & (key_rows % block_rows == 0) & (key_cols % BLOCK_COLS == 0))
         for step in range(0, SPAN, BN):
             if SPAN > BN:
-                part = _load_values(source, strides, Patch(rows, live, start + step), clamp, N, BN, A)
+                part = _load_values(source, strides, (rows, live, start + step), clamp, N, BN, A)
             else:
                 part = values
             cols = (start + step + tl.arange(0, BN))[None, :]
@@ -141,7 +141,7 @@ def _side(block: int | None, size: int, longest: int) -> tuple[int, bool]:
 
 
 def _tiles(block_rows: int | None, block_cols: int | None, width: int, transposed: bool) -> tuple[dict[str, Any], bool]:
-    """The kernel's tile constants, and whether a program holds whole blocks."""
+    """The kernel's tile constants, and whether a CTA holds whole blocks."""
     if block_rows == 1 and not transposed:
         cols, shared_cols = _side(block_cols, width, 512 if width % 2048 else 2048)
         rows, shared_rows = (2048 if block_cols is None else 8192) // cols, False
@@ -171,10 +171,11 @@ def quantize(
     if run.is_empty(q):
         return q, run.full(scale_shape, 1.0, torch.float32)
     tiles, whole = _tiles(block_rows, block_cols, width, transposed)
-    # A row count that is 0 only at run time starts no program, and must still leave a finite scale.
+    # A row count that is 0 only at run time starts no CTA, and must still leave a finite scale.
     may_vanish = block_rows is None and not run.known(num_rows > 0)
     scales = run.full(scale_shape, 1.0, torch.float32) if may_vanish else run.empty(scale_shape, torch.float32)
     q_strides = q.stride()
+    formula, clamp = (None, None) if curve is None else activation_arguments(run, curve, torch.float32)
     arguments = dict(
         x=x,
         offsets=run.dense(offsets),
@@ -189,15 +190,16 @@ def quantize(
         BLOCK_COLS=block_cols or width,
         TRANSPOSED=transposed,
         LARGEST=torch.finfo(dtype).max,
-        **(dict(A=None, clamp=None) if curve is None else activation_arguments(run, curve, torch.float32)),
+        A=formula,
+        clamp=clamp,
     )
 
     def configs(tiles: dict[str, Any]) -> list[Config]:
-        programs = count * cdiv(num_rows, tiles["BM"]) * cdiv(width, tiles["SPAN"])
-        return [Config(programs, tiles, warps=8 if tiles["BM"] * tiles["BN"] > 4096 else 4)]
+        ctas = count * cdiv(num_rows, tiles["BM"]) * cdiv(width, tiles["SPAN"])
+        return [Config(ctas, tiles, warps=8 if tiles["BM"] * tiles["BN"] > 4096 else 4)]
 
     if not whole:
-        # Atomics on one address queue up, so under a single scale each program covers several tiles.
+        # Atomics on one address queue up, so under a single scale each CTA covers several tiles.
         wide = dict(tiles, BM=32, SPAN=min(cdiv(width, 128), 32) * 128, BN=128) if max(block) == WHOLE else tiles
         run.launch(quantize_kernel, dict(arguments, q=None, scales=None), configs(wide), updates=("peaks",))
     run.launch(quantize_kernel, dict(arguments, q=q, scales=scales), configs(tiles), updates=("scales",))

@@ -16,8 +16,8 @@ from ..problem import Problem
 from ..select import choose
 
 _PARTS = {torch.bfloat16: 1, torch.float16: 2, torch.float32: 3}
-# The least depth for which a split of the sum is worth its partial result.
-_SPLIT_DEPTH = 256
+# The least K for which a split of the sum is worth its partial result.
+_SPLIT_K = 256
 
 
 class Parts(NamedTuple):
@@ -63,7 +63,7 @@ def router_product_kernel(
     right: tl.tensor,
     out: tl.tensor,
     height: tl.tensor,
-    depth: tl.tensor,
+    k: tl.tensor,
     earlier_partial: tl.tensor,
     earlier_out: tl.tensor,
     EARLIER_SIZE: tl.constexpr,
@@ -77,7 +77,7 @@ def router_product_kernel(
     P: tl.constexpr,
     PART: tl.constexpr,
 ) -> None:
-    """`out[s]` is the product over every `SPLITS`-th block of the depth, from block `s` on.
+    """`out[s]` is the product over every `SPLITS`-th block of K, from block `s` on.
 
     It also adds up the splits of an earlier product, if given, which spares the host a launch.
     """
@@ -89,11 +89,11 @@ def router_product_kernel(
     cols = (tl.program_id(0) % COL_TILES * P.BN + tl.arange(0, P.BN))[None, :]
     left_rows, right_cols = left + rows.to(tl.int64) * LEFT_ROW, right + cols.to(tl.int64) * RIGHT_COL
     total = tl.zeros((P.BM, P.BN), tl.float32)
-    steps = tl.maximum(((depth + P.BK - 1) // P.BK - split + SPLITS - 1) // SPLITS, 1)
+    steps = tl.maximum(((k + P.BK - 1) // P.BK - split + SPLITS - 1) // SPLITS, 1)
     tl.assume(steps > 0)  # ptxas serialises the products of a loop that may not run
     for step in range(steps):
         inner = (split + step * SPLITS) * P.BK + tl.arange(0, P.BK)
-        wide, within = inner.to(tl.int64), inner < depth
+        wide, within = inner.to(tl.int64), inner < k
         left_tile = tl.load(left_rows + wide[None, :] * LEFT_COL, (rows < height) & within[None, :], other=0.0)
         right_tile = tl.load(right_cols + wide[:, None] * RIGHT_ROW, within[:, None] & (cols < N), other=0.0)
         total = _add_parts(total, left_tile, right_tile, P, PART)
@@ -122,29 +122,29 @@ def _product(
     strides: dict[str, int],
     dtype: torch.dtype,
     *,
-    splits_depth: bool = False,
+    splits_k: bool = False,
     earlier: _Result | None = None,
 ) -> _Result:
     """`left @ right` as `dtype`. `strides` are those of the two, which are dense in one order or the other."""
-    (height, depth), width = left.shape, right.shape[1]
-    if run.known(depth == 0):
+    (height, K), width = left.shape, right.shape[1]
+    if run.known(K == 0):
         return _Result(run.zeros((height, width), dtype))
     out = run.empty((height, width), dtype)
     if run.is_empty(out):
         return _Result(out)
     native, orders = left.dtype == right.dtype != torch.float32, 3 if dtype == torch.float32 else 2
     lefts, rights = (1 if native else min(_PARTS[each.dtype], orders) for each in (left, right))
-    kind, sizes = "router_wgrad" if splits_depth else "router", (run.hint(height), run.hint(depth), width)
+    kind, sizes = "router_wgrad" if splits_k else "router", (run.hint(height), run.hint(K), width)
     shape = choose(run, Problem(kind, 1, *sizes, width=2 if native else 4, out_width=dtype.itemsize)).tiles
-    parts = Parts(lefts, rights, orders, BM=shape.rows, BN=shape.cols, BK=shape.depth)
+    parts = Parts(lefts, rights, orders, BM=shape.rows, BN=shape.cols, BK=shape.K)
     tiles, splits = cdiv(height, parts.BM) * cdiv(width, parts.BN), 1
-    if splits_depth:
-        wanted = min(2 * run.card.sms // tiles, run.hint(depth) // _SPLIT_DEPTH)
+    if splits_k:
+        wanted = min(2 * run.card.sms // tiles, run.hint(K) // _SPLIT_K)
         splits = block_for(wanted // 2 + 1, 32)
     partial = None if splits == 1 else run.empty((splits, height, width), torch.float32)
     part = tl.float16 if native and left.dtype == torch.float16 else tl.bfloat16
     constants = dict(strides, N=width, SPLITS=splits, P=parts, PART=part, EARLIER_SIZE=0, EARLIER_SPLITS=0)
-    arguments = dict(left=left, right=right, out=out if partial is None else partial, height=height, depth=depth)
+    arguments = dict(left=left, right=right, out=out if partial is None else partial, height=height, K=K)
     arguments.update(earlier_partial=None, earlier_out=None)
     if earlier is not None:
         arguments.update(earlier_partial=earlier.partial, earlier_out=earlier.out)
@@ -168,8 +168,8 @@ def gradients(
         d_weight = _Result(run.empty((0,), weight_dtype))
     else:
         strides = dict(LEFT_ROW=1, LEFT_COL=experts, RIGHT_ROW=tokens.shape[1], RIGHT_COL=1)
-        d_weight = _product(run, grad.mT, run.contiguous(tokens), strides, weight_dtype, splits_depth=True)
-    # A graph that does not know its token count may find no program to share the sum with.
+        d_weight = _product(run, grad.mT, run.contiguous(tokens), strides, weight_dtype, splits_k=True)
+    # A graph that does not know its token count may find no CTA to share the sum with.
     shares = weight is not None and d_weight.partial is not None and run.known(grad.shape[0] > 0)
     if d_weight.partial is not None and not shares:
         size, splits = d_weight.sizes()

@@ -48,7 +48,7 @@ def _load_mask(
 
 @triton.jit
 def _own_range(length: tl.tensor, S: tl.constexpr) -> tl.tuple:
-    """This program's block."""
+    """This CTA's block."""
     span = tl.cdiv(tl.cdiv(length, S.CHUNK), tl.num_programs(0)) * S.CHUNK
     start = tl.program_id(0) * span
     return start.to(tl.int32), tl.minimum(start + span, length).to(tl.int32)
@@ -96,7 +96,7 @@ def place_kernel(
     capacity: tl.tensor,
     S: tl.constexpr,
 ) -> None:
-    """Each program gives rows to the slots of its block. All share the marking of rows that get no slot."""
+    """Each CTA gives rows to the slots of its block. All share the marking of rows that get no slot."""
     block = tl.program_id(0)
     lanes = tl.arange(0, S.CHUNK)
     start, end = _own_range(length, S)
@@ -133,8 +133,8 @@ def place_kernel(
                 here = (ids >= base) & (ids < base + S.BE)
                 local = tl.where(here, ids - base, 0)
                 # Earlier slots run down the columns, so that each thread sums a column by itself.
-                twins = (ids[:, None] == ids[None, :]) & (lanes[:, None] < lanes[None, :])
-                rows = tl.gather(free, local, 0) + tl.sum(twins.to(tl.int32), 0)
+                cluster = (ids[:, None] == ids[None, :]) & (lanes[:, None] < lanes[None, :])
+                rows = tl.gather(free, local, 0) + tl.sum(cluster.to(tl.int32), 0)
                 placed = here & (rows < tl.gather(limits, local, 0))
                 inside = (index < length) & (here | ((ids < 0) & (base == 0)))
                 free += tl.histogram(local, S.BE, here)

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from ..._plain.top_k import Rule
 from ..._runtime.runner import Runner
+from ..._values.routing import Rule
 from . import projection
 from .top_k import tallied_top_k, top_k_backward
 

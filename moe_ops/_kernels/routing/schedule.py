@@ -118,9 +118,9 @@ def largest_group(queue: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def dealt_tiles(queue: tl.tensor, lanes: tl.tensor, E: tl.constexpr, TILES_EACH: tl.constexpr) -> tl.tensor:
-    """How many tiles to deal out in turn, leaving enough to be drawn for the programs to finish together.
+    """How many tiles to deal out in turn, leaving enough to be drawn for the CTAs to finish together.
 
-    Dealing in falling order of cost puts programs at most (first cost - last cost) apart.
+    Dealing in falling order of cost puts CTAs at most (first cost - last cost) apart.
     """
     largest = largest_group(queue).to(tl.float32)
     dealt = 0 * lanes
@@ -137,7 +137,7 @@ def dealt_tiles(queue: tl.tensor, lanes: tl.tensor, E: tl.constexpr, TILES_EACH:
 
 @triton.jit
 def draw_tile(queue: tl.tensor, dealt: tl.tensor, TILES: tl.constexpr) -> tl.tensor:
-    """The next tile that no program has. Call it after each tile not dealt: the last call resets the counter."""
+    """The next tile that no CTA has. Call it after each tile not dealt: the last call resets the counter."""
     ticket = dealt + tl.atomic_add(queue, 1, sem="relaxed")
     tl.store(queue, 0, ticket == TILES - 1)
     return ticket + tl.num_programs(0)
@@ -145,7 +145,7 @@ def draw_tile(queue: tl.tensor, dealt: tl.tensor, TILES: tl.constexpr) -> tl.ten
 
 @triton.jit(do_not_specialize=["num_rows"])
 def schedule_kernel(offsets: tl.tensor, lists: Lists, num_rows: tl.tensor, L: tl.constexpr) -> None:
-    """One program for each expert."""
+    """One CTA for each expert."""
     if lists.table is not None:
         _list_row_tiles(offsets, lists, num_rows, L)
     if lists.queue is not None:

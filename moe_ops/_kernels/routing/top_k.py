@@ -7,24 +7,24 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..._plain.top_k import Rule
 from ..._runtime.dtypes import sum_dtype
 from ..._runtime.runner import Config, Runner, block_for, cdiv
+from ..._values.routing import Rule
 from ..common.tiles import read_number, sum_type
 from .scores import Scoring, columns_of, load_logits, logs_and_slopes, rank_experts, softmax_among, through_softmax
 
 # The elements of a tile. Merits are fp64, and their tiles half as large.
 _TILE = 1024
-# Enough programs to hide the latency of the choice's rounds, and few enough for one program to add up their sums.
-_PROGRAMS_PER_SM = 4
+# Enough CTAs to hide the latency of the choice's rounds, and few enough for one CTA to add up their sums.
+_CTAS_PER_SM = 4
 
 
 class Tallies(NamedTuple):
-    """Each program's sums over its tokens."""
+    """Each CTA's sums over its tokens."""
 
-    counts: Any  # [programs, E]
-    shares: Any  # [programs, E]: the normalised scores
-    squares: Any  # [programs]: the squared log-sum-exps
+    counts: Any  # [CTAs, E]
+    shares: Any  # [CTAs, E]: the normalised scores
+    squares: Any  # [CTAs]: the squared log-sum-exps
 
 
 class Factors(NamedTuple):
@@ -216,17 +216,17 @@ def tallied_top_k(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     (tokens, experts), wide = logits.shape, sum_dtype(logits.dtype)
     constants, warps = _constants(logits, rule, selection_bias is not None)
-    # One program more than the tokens fill, so that there are sums even when there are no tokens.
-    programs = run.smaller(tokens // constants["S"].BT + 1, _PROGRAMS_PER_SM * run.card.sms)
-    shape = (programs, experts)
-    tallies = Tallies(run.empty(shape, torch.int32), run.empty(shape, wide), run.empty((programs,), wide))
-    config = Config(programs, constants, warps)
+    # One CTA more than the tokens fill, so that there are sums even when there are no tokens.
+    ctas = run.smaller(tokens // constants["S"].BT + 1, _CTAS_PER_SM * run.card.sms)
+    shape = (ctas, experts)
+    tallies = Tallies(run.empty(shape, torch.int32), run.empty(shape, wide), run.empty((ctas,), wide))
+    config = Config(ctas, constants, warps)
     ids, probs = _choose(run, logits, selection_bias, rule, wide, config, token_mask=run.dense(mask), tallies=tallies)
     if run.is_empty(logits):
         return ids, probs, run.zeros((), wide), run.zeros((experts,), torch.int32)
     loss, counts, width = run.empty((), wide), run.empty((experts,), torch.int32), block_for(experts, 128, 16)
     totals = Config(1, dict(constants, BR=8192 // width, BE=width), warps=16)
-    arguments = dict(tallies=tallies, counts=counts, loss=loss, factors=_factors(run, logits, rule), num_rows=programs)
+    arguments = dict(tallies=tallies, counts=counts, loss=loss, factors=_factors(run, logits, rule), num_rows=ctas)
     run.launch(router_totals_kernel, arguments, [totals])
     return ids, probs, loss, counts
 

@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -24,7 +25,7 @@ class Combining(NamedTuple):
     SUM: Any
     BM: int
     BN: int
-    # For `SlotSums`: the groups, the terms in a row, and the slots and terms that a program takes at a time.
+    # For `SlotSums`: the groups, the terms in a row, and the slots and terms that a CTA takes at a time.
     E: int
     TERMS: int
     BS: int
@@ -84,14 +85,19 @@ def unpermute_kernel(
 
 
 def combine(
-    run: Runner, rows: Tensor | None, row_of_slot: Tensor, probs: Tensor | None = None, job: SlotSums | None = None
+    run: Runner,
+    rows: Tensor | None,
+    row_of_slot: Tensor,
+    dtype: torch.dtype,
+    probs: Tensor | None = None,
+    job: SlotSums | None = None,
 ) -> Tensor | None:
     """Each token's sum of `rows`, and `job`. One of the two may be `None`, and nothing may be empty."""
     tokens, top_k = row_of_slot.shape
     by_rows = job.terms if rows is None and job else rows
     assert by_rows is not None
     width, terms = 1 if rows is None else rows.shape[1], job.terms.shape[1] if job else 0
-    out = None if rows is None else run.empty((tokens, width), rows.dtype)
+    out = None if rows is None else run.empty((tokens, width), dtype)
     arguments = dict(
         source=rows,
         row_of_slot=run.contiguous(row_of_slot),
@@ -120,7 +126,9 @@ def combine(
     return out
 
 
-def unpermute(run: Runner, rows: Tensor, row_of_slot: Tensor, probs: Tensor | None) -> Tensor | None:
+def unpermute(
+    run: Runner, rows: Tensor, row_of_slot: Tensor, probs: Tensor | None, dtype: torch.dtype | None = None
+) -> Tensor | None:
     if run.is_empty(rows, row_of_slot):
-        return run.zeros((row_of_slot.shape[0], rows.shape[1]), rows.dtype)
-    return combine(run, rows, row_of_slot, probs)
+        return run.zeros((row_of_slot.shape[0], rows.shape[1]), dtype or rows.dtype)
+    return combine(run, rows, row_of_slot, dtype or rows.dtype, probs)

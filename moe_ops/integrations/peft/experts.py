@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..._formats.operands import LoRA
 from ..._ops.adapters import FlatLoRA, Folding
 from ..._ops.dtensor import is_dtensor
+from ..._values.operands import LoRA
 from ...nn import Experts, GroupedLinear
 from .._declining import Declined, defaults_of, is_default, name_of, warn_once
 from .._probing import trial

@@ -9,10 +9,10 @@ from torch import Tensor, nn
 from transformers import activations
 
 from ... import _functions as functions
-from ..._formats.operands import LoRA, Maps
 from ..._ops.adapters import adapters_of
 from ..._ops.layer import Options, run_layer
-from ..._plain.activations import ACTIVATIONS
+from ..._values.activations import ACTIVATIONS
+from ..._values.operands import LoRA, Maps
 from .._declining import Arguments, Declined, warn_once
 from .._modules import are_bare
 from .._patching import LibraryPatch, Undo

@@ -12,7 +12,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from ..._plain.activations import CLAMPED, activate, activation_of
+from ..._plain.activations import activate
+from ..._values.activations import CLAMPED, activation_of
 from .._probing import trial
 from ._compat import class_gate_of
 

@@ -11,7 +11,7 @@ from transformers.activations import SiLUActivation
 
 from .... import _functions as functions
 from ...._ops.dtensor import is_dtensor
-from ...._plain.top_k import Rule
+from ...._values.routing import Rule
 from ..._declining import Declined
 from ..._modules import are_bare, unwrapped
 from ..._patching import (

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers.activations import ACT2FN
 
-from ...._plain.top_k import Rule
+from ...._values.routing import Rule
 from ..._declining import Declined
 
 Routed = tuple[Tensor, ...]

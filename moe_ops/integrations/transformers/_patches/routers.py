@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ...._ops.top_k import MAX_EXPERTS, top_k_as
-from ...._plain.top_k import Rule
+from ...._values.routing import Rule
 from ..._declining import Arguments, Declined
 from ..._patching import Wrapper, replacement
 from ..._probing import StandIn, attributes_of, random_tensors, trial

@@ -1,4 +1,4 @@
-"""The operands and results of a linear head as values, for ops, programs and the plain path alike."""
+"""The operands and results of a linear head."""
 
 from collections.abc import Sequence
 from typing import NamedTuple

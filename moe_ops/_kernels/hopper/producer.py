@@ -1,4 +1,4 @@
-"""What the loader does for one stage: TMA for weights and for rows in order, and copies for gathered tokens."""
+"""What the producer does for one stage: TMA for weights and for rows in order, and copies for gathered tokens."""
 
 from typing import Any, NamedTuple
 
@@ -7,8 +7,8 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier, tma
 
 from ..common.tiles import group_corner
-from . import twins
-from .pipeline import Ring, weight_columns
+from . import cluster
+from .pipeline import Pipeline, weight_columns
 from .releases import async_load, reinterpret, tma_load
 
 
@@ -40,7 +40,7 @@ class Opened(NamedTuple):
 
 class Job(NamedTuple):
     place: Any
-    # Whether the twin's tile has the same right operand.
+    # Whether the peer's tile has the same right operand.
     shares: Any
 
 
@@ -68,9 +68,9 @@ def _open_rows(matrix: gl.tensor, rows: gl.tensor, stride: gl.tensor, K: gl.cons
 def open_stack(stack: gl.tensor, strides: gl.tuple, K: gl.constexpr, S: gl.constexpr) -> tma.tensor_descriptor:
     return tma.make_tensor_descriptor(
         stack,
-        [S.E, S.N // 2 if S.SPLIT else S.N, K] if S.DENSE_DEPTH else [S.E, K, S.N],
+        [S.E, S.N // 2 if S.SPLIT else S.N, K] if S.K_MAJOR else [S.E, K, S.N],
         [strides[0], strides[1], 1],
-        [1, 128, 64] if S.DENSE_DEPTH else [1, 64, 128],
+        [1, 128, 64] if S.K_MAJOR else [1, 64, 128],
         gl.NVMMASharedLayout(128, 16, 3),
     )
 
@@ -99,29 +99,29 @@ def _opened(source: tma.tensor_descriptor, stages: gl.shared_memory_descriptor) 
 
 
 @gluon.jit
-def open_operands(ring: Ring, sources: Sources, left_rows: gl.tensor, S: gl.constexpr) -> gl.tuple:
+def open_operands(pipe: Pipeline, sources: Sources, left_rows: gl.tensor, S: gl.constexpr) -> gl.tuple:
     """The left operand, or if it is gathered the number of its slots, and the right operand."""
-    left = left_rows * S.TOP_K if S.TOP_K else _opened(_open_left(sources, left_rows, S), ring.lefts)
+    left = left_rows * S.TOP_K if S.TOP_K else _opened(_open_left(sources, left_rows, S), pipe.lefts)
     if S.DECODES:
         return (left,)
     else:
-        return left, _opened(_open_right(sources, S), ring.rights)
+        return left, _opened(_open_right(sources, S), pipe.rights)
 
 
 @gluon.jit
-def open_factor(ring: Ring, sources: Sources, S: gl.constexpr) -> Opened:
-    strides = S.RANK * S.N, S.RANK if S.DENSE_DEPTH else S.N
-    return _opened(open_stack(sources.factor, strides, S.RANK, S), ring.rights)
+def open_factor(pipe: Pipeline, sources: Sources, S: gl.constexpr) -> Opened:
+    strides = S.RANK * S.N, S.RANK if S.K_MAJOR else S.N
+    return _opened(open_stack(sources.factor, strides, S.RANK, S), pipe.rights)
 
 
 @gluon.jit
-def open_adapter(ring: Ring, sources: Sources, S: gl.constexpr) -> gl.tuple:
+def open_adapter(pipe: Pipeline, sources: Sources, S: gl.constexpr) -> gl.tuple:
     used_rows = gl.maximum(gl.load(sources.work + 1), 1)
-    left = _opened(_open_rows(sources.projected, used_rows, S.RANK, S.RANK), ring.lefts)
+    left = _opened(_open_rows(sources.projected, used_rows, S.RANK, S.RANK), pipe.lefts)
     if S.DECODES:
         return (left,)
     else:
-        return left, open_factor(ring, sources, S)
+        return left, open_factor(pipe, sources, S)
 
 
 @gluon.jit
@@ -133,39 +133,39 @@ def load_slots(sources: Sources, first: gl.tensor, end: gl.tensor, S: gl.constex
 
 @gluon.jit
 def load_right(
-    opened: gl.tuple, job: Job, depth: gl.tensor, stage: gl.tensor, filled: gl.shared_memory_descriptor, S: gl.constexpr
+    opened: gl.tuple, job: Job, k: gl.tensor, stage: gl.tensor, full: gl.shared_memory_descriptor, S: gl.constexpr
 ) -> None:
     """`opened` holds the operand, and then the descriptor of its first half if that is a tensor of its own."""
     place = job.place
     for half in gl.static_range(2):
         col = weight_columns(place, 0 if S.SPLIT else half * 128, S)
         if S.WGRAD:
-            corner = group_corner(place.first + depth, place.end, col)
+            corner = group_corner(place.first + k, place.end, col)
         else:
-            corner = (place.expert, col, depth) if S.DENSE_DEPTH else (place.expert, depth, col)
+            corner = (place.expert, col, k) if S.K_MAJOR else (place.expert, k, col)
         source = opened[1] if S.SPLIT and half == 0 else opened[0].source
-        twins.load_half(source, corner, filled, opened[0].blocks.index(2 * stage + half), job.shares, half, S)
+        cluster.load_half(source, corner, full, opened[0].blocks.index(2 * stage + half), job.shares, half, S)
 
 
 @gluon.jit
 def fill(
-    ring: Ring, sources: Sources, opened: gl.tuple, job: Job, slots: gl.tensor, clock: gl.tuple, S: gl.constexpr
+    pipe: Pipeline, sources: Sources, opened: gl.tuple, job: Job, slots: gl.tensor, clock: gl.tuple, S: gl.constexpr
 ) -> None:
-    """One stage. `clock` holds the turn at which these operands began, and the step within them."""
+    """One stage. `clock` holds the cursor at which these operands began, and the step within them."""
     left, place = opened[0], job.place
     GATHERS: gl.constexpr = S.TOP_K and slots is not None
-    turn, depth = clock[0] + clock[1], clock[1] * 64
-    gl.assume(turn >= 0)
-    stage = turn % S.STAGES
-    filled = ring.filled.index(stage)
-    mbarrier.wait(ring.freed.index(stage), (turn // S.STAGES + 1) % 2)
-    mbarrier.expect(filled, ((0 if GATHERS else 128) + (0 if S.DECODES else 256)) * 128)
+    cursor, k = clock[0] + clock[1], clock[1] * 64
+    gl.assume(cursor >= 0)
+    stage = cursor % S.STAGES
+    full = pipe.full.index(stage)
+    mbarrier.wait(pipe.empty.index(stage), (cursor // S.STAGES + 1) % 2)
+    mbarrier.expect(full, ((0 if GATHERS else 128) + (0 if S.DECODES else 256)) * 128)
     if not S.DECODES:
-        load_right(opened[1:], job, depth, stage, filled, S)
+        load_right(opened[1:], job, k, stage, full, S)
 
-    left_col = (place.corner >> 16) * 128 if S.WGRAD else depth
+    left_col = (place.corner >> 16) * 128 if S.WGRAD else k
     if GATHERS:
-        WIDTH: gl.constexpr = ring.lefts.shape[2]
+        WIDTH: gl.constexpr = pipe.lefts.shape[2]
         lanes = gl.arange(0, WIDTH, gl.SliceLayout(0, _LANES))[None, :]
         # Rows without a slot, and columns past the last, become zeros.
         present = (slots.to(gl.uint32) < left.to(gl.uint32))[:, None]
@@ -173,9 +173,9 @@ def fill(
         tokens, stride = slots.to(gl.uint32) // S.TOP_K, (sources.left_stride // 8).to(gl.uint32)
         pointers = sources.left + left_col + (tokens.to(gl.int64) * stride.to(gl.int64) * 8)[:, None] + lanes
         mask = present if S.K % WIDTH == 0 else present & (left_col + lanes < S.K)
-        async_load(ring.lefts.index(stage), pointers, mask, ".cg")
+        async_load(pipe.lefts.index(stage), pointers, mask, ".cg")
     else:
-        start = group_corner(place.first + depth, place.end, left_col) if S.WGRAD else (place.first, left_col)
-        tma_load(left.source, start, filled, left.blocks.index(stage))
+        start = group_corner(place.first + k, place.end, left_col) if S.WGRAD else (place.first, left_col)
+        tma_load(left.source, start, full, left.blocks.index(stage))
     if S.TOP_K:
-        async_copy.mbarrier_arrive(filled, increment_count=False)
+        async_copy.mbarrier_arrive(full, increment_count=False)

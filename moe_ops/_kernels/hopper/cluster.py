@@ -1,7 +1,7 @@
-"""Twins: two neighbouring programs that take each step together, and share the loads of its right operand.
+"""Clusters of two CTAs, which take each step together, and share the loads of its right operand.
 
-Where their tiles lie in the same columns, each loads half of that operand into both. That spares a third of the reads
-from L2, and with them power, which is what limits a large product.
+Where their tiles lie in the same columns, each multicasts half of that operand to both. That spares a third of the
+reads from L2, and with them power, which is what limits a large product.
 """
 
 from triton.experimental import gluon
@@ -20,8 +20,8 @@ def rank() -> gl.tensor:
 
 
 @gluon.jit
-def meet() -> None:
-    """Every warp of both programs must call this, before any touches the other's barriers."""
+def sync() -> None:
+    """Every warp of both CTAs must call this, before any touches the other's barriers."""
     MEET: gl.constexpr = "barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned; mov.u32 $0, 0;"
     gl.inline_asm_elementwise(MEET, "=r", [], gl.int32, False, 1)
 
@@ -33,7 +33,7 @@ def can_share() -> gl.tensor:
 
 @gluon.jit
 def share_a_band(entry: gl.tuple, first: gl.tensor) -> gl.tensor:
-    """Whether the twin's tile lies in the same columns, where this one has that entry of a table and that first row."""
+    """Whether the peer's tile lies in the same columns, where this one has that entry of a table and that first row."""
     band_start, height = entry[1], entry[3] >> 8
     return can_share() & gl.where(rank() == 0, first + 128 < band_start + height * 128, first > band_start)
 
@@ -42,29 +42,29 @@ def share_a_band(entry: gl.tuple, first: gl.tensor) -> gl.tensor:
 def load_half(
     source: tma.tensor_descriptor,
     corner: gl.tuple,
-    filled: gl.shared_memory_descriptor,
+    full: gl.shared_memory_descriptor,
     block: gl.shared_memory_descriptor,
     shares: gl.tensor,
     HALF: gl.constexpr,
     S: gl.constexpr,
 ) -> None:
-    """Half of the right operand. Of one that the twins share, the first loads the first half."""
-    if S.TWINS:
+    """Half of the right operand. Of one that the two share, the first loads the first half."""
+    if S.CLUSTER:
         receivers = gl.where(shares, 3, rank() + 1).to(gl.int16)
         gl.inline_asm_elementwise(_MULTICAST, "=r,h", [receivers], gl.int32, False, 1)
-    tma_load(source, corner, filled, block, (rank() == HALF) | ~shares if S.TWINS else True)
+    tma_load(source, corner, full, block, (rank() == HALF) | ~shares if S.CLUSTER else True)
 
 
 @gluon.jit
-def tell_twin(freed: gl.shared_memory_descriptor, together: gl.tensor, exists: gl.tensor) -> None:
-    """A second arrival, after a multiplier's own. A program that has parted from its twin makes it for the twin."""
+def arrive_at_peer(empty: gl.shared_memory_descriptor, together: gl.tensor, exists: gl.tensor) -> None:
+    """A second arrival, after a consumer's own. A CTA that has parted from its peer makes it for the peer."""
     gl.inline_asm_elementwise(_REMOTE, "=r,r", [gl.where(together, 1 - rank(), rank())], gl.int32, False, 1)
-    mbarrier.arrive(freed, pred=exists)
+    mbarrier.arrive(empty, pred=exists)
 
 
 @gluon.jit
-def outlast_twin(freed: gl.shared_memory_descriptor, turn: gl.tensor) -> None:
-    """A program must not end while arrivals are on their way to it."""
-    STAGES: gl.constexpr = freed.shape[0]
-    for later in range(turn, turn + STAGES):
-        mbarrier.wait(freed.index(later % STAGES), (later // STAGES + 1) % 2)
+def drain(empty: gl.shared_memory_descriptor, cursor: gl.tensor) -> None:
+    """A CTA must not end while arrivals are on their way to it."""
+    STAGES: gl.constexpr = empty.shape[0]
+    for later in range(cursor, cursor + STAGES):
+        mbarrier.wait(empty.index(later % STAGES), (later // STAGES + 1) % 2)

@@ -1,4 +1,4 @@
-"""The operands of the products as values, for ops, programs and the plain path alike."""
+"""The operands of the products."""
 
 import math
 from typing import Any, NamedTuple, TypeVar
@@ -6,8 +6,9 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from .._plain.activations import Activation
-from .dense import DENSE, Format
+from .._formats.dense import DENSE, Format
+from .._runtime.dtypes import term_dtype
+from .activations import Activation
 
 _Side = TypeVar("_Side")
 
@@ -39,8 +40,8 @@ class Packed(NamedTuple):
 
     @staticmethod
     def shapes(adapter: LoRA, transposed: bool) -> list[tuple[int, int, int]]:
-        (experts, _, depth), cols, rank = adapter.a.shape, adapter.b.shape[1], padded_rank(adapter)
-        return [(experts, n, m) if transposed else (experts, m, n) for m, n in ((rank, depth), (cols, rank))]
+        (experts, _, K), cols, rank = adapter.a.shape, adapter.b.shape[1], padded_rank(adapter)
+        return [(experts, n, m) if transposed else (experts, m, n) for m, n in ((rank, K), (cols, rank))]
 
     def adapter(self, transposed: bool) -> LoRA:
         return LoRA(self.a.mT, self.b.mT) if transposed else LoRA(self.a, self.b)
@@ -139,6 +140,10 @@ class Maps(NamedTuple):
 
     def num_slots(self, tokens: Tensor) -> int:
         return tokens.shape[0] * (1 if self.are_sorted else self.row_of_slot.shape[1])
+
+    def rows_dtype(self, dtype: torch.dtype) -> torch.dtype:
+        """That of the rows from which a result of `dtype` is made."""
+        return dtype if self.are_sorted else term_dtype(dtype)
 
     def tokens(self, data: Tensor) -> Rows:
         return Rows(data) if self.are_sorted else Rows(data, self.slot_of_row, max(int(self.row_of_slot.shape[1]), 1))

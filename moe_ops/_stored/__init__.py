@@ -1,0 +1,8 @@
+"""Translations for what earlier releases saved. Nothing else in the package uses them.
+
+`tests/test_released.py` runs files of each format version.
+"""
+
+from . import pickles
+
+__all__ = ["pickles"]

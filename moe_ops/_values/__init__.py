@@ -1,0 +1,1 @@
+"""The value types that ops, programs and the plain path pass to each other. They compute nothing."""
