@@ -10,18 +10,18 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
-from moe_ops._runtime.compat import guarded
 from moe_ops._runtime.compiler import install_lowerings
+from moe_ops._runtime.guard import guarded
 
 
-@guarded(lambda graph, inputs: None)
+@guarded("its rewrites of stock code", lambda graph, inputs: None)
 def _rewrite(graph: GraphModule, inputs: Sequence[Any]) -> None:
     from .passes.stock import rewrite_stock_code
 
     rewrite_stock_code(graph, inputs)
 
 
-@guarded(lambda mode, options, settings: None)
+@guarded("its backend", lambda mode, options, settings: None)
 def _inductor(mode: str | None, options: dict[str, Any] | None, settings: dict[str, Any]) -> Any:
     inductor = torch._TorchCompileInductorWrapper(mode, options, None, **settings)
     # The call itself stays outside the guard, which would hide the errors of the user's program.
@@ -53,7 +53,6 @@ class Backend:
             self._inductors.append(inductor)
         return inductor(graph, inputs)
 
-    @guarded(lambda self: None)
     def reset(self) -> None:
         """`torch.compiler.reset` calls this, and Inductor then frees its CUDA graphs."""
         while self._inductors:

@@ -16,7 +16,7 @@ from torch.fx import GraphModule
 
 import moe_ops
 from moe_ops._runtime import devices
-from moe_ops._runtime.compat import guarded
+from moe_ops._runtime.guard import guarded
 
 
 @functools.cache
@@ -35,14 +35,12 @@ def _salt() -> str:
     return repr((_source_digest(), autocast, kernels))
 
 
-@guarded(lambda details: True)
 def _holds_our_ops(details: FxGraphHashDetails) -> bool:
     # The code also names an op that is the argument of a wrapper, as one that mutates is.
     modules = () if details.gm is None else details.gm.modules()
     return any("torch.ops.moe" in module.code for module in modules if isinstance(module, GraphModule))
 
 
-@guarded(lambda details: uuid.uuid4().hex)
 def _float_guards(details: FxGraphHashDetails) -> str:
     """What is known of the graph's float variables. The caches check the guards on sizes, and drop these.
 
@@ -55,6 +53,12 @@ def _float_guards(details: FxGraphHashDetails) -> str:
     return repr(([each.expr for each in floats], [each for each in guards if each.free_symbols & symbols]))
 
 
+@guarded("its cache keys", lambda details: uuid.uuid4().hex)
+def _key_of(details: FxGraphHashDetails) -> Any:
+    """`None` for a graph that holds none of our ops. If that cannot be told, no key is used twice."""
+    return (_salt(), _float_guards(details)) if _holds_our_ops(details) else None
+
+
 def install() -> None:
     """Both caches hash every attribute of these details. Inductor's own hooks would change the keys of all graphs."""
     gather = FxGraphHashDetails.__init__
@@ -62,7 +66,7 @@ def install() -> None:
     @functools.wraps(gather)
     def gather_with_salt(details: Any, *arguments: Any, **keywords: Any) -> None:
         gather(details, *arguments, **keywords)
-        if _holds_our_ops(details):
-            details.moe_ops = _salt(), _float_guards(details)
+        if (key := _key_of(details)) is not None:
+            details.moe_ops = key
 
     FxGraphHashDetails.__init__ = gather_with_salt  # type: ignore[method-assign, assignment]

@@ -9,7 +9,7 @@ import torch
 
 from moe_ops._explain import Explanation
 from moe_ops._runtime import notes
-from moe_ops._runtime.compat import guarded
+from moe_ops._runtime.guard import guarded
 
 from . import report
 from .backend import backend as moe_backend
@@ -28,22 +28,15 @@ def _launches(code: str) -> list[str]:
     return [next(external, name) if name == "torch.ops.moe._launch" else ours.get(name, name) for name in calls]
 
 
-@guarded(lambda stack: None)
-def _bypass_caches(stack: contextlib.ExitStack) -> None:
-    """A cache hit skips the passes."""
+@guarded("`explain`", lambda stack: None)
+def _collect_code(stack: contextlib.ExitStack) -> list[str] | None:
+    """A list that receives the code of every graph, the backward ones included. A cache hit would skip the passes."""
     from torch._functorch import config as autograd_config
     from torch._inductor import config
+    from torch._inductor.graph import GraphLowering
 
     stack.enter_context(config.patch(fx_graph_cache=False, fx_graph_remote_cache=False))
     stack.enter_context(autograd_config.patch(enable_autograd_cache=False, enable_remote_autograd_cache=False))
-
-
-@guarded(lambda stack: None)
-def _collect_code(stack: contextlib.ExitStack) -> list[str] | None:
-    """A list that receives the code of every graph, the backward ones included."""
-    from torch._functorch import config as autograd_config
-    from torch._inductor.graph import GraphLowering
-
     stack.enter_context(autograd_config.patch(force_non_lazy_backward_lowering=True))
     codes: list[str] = []
     stack.callback(setattr, GraphLowering, "save_output_code", GraphLowering.save_output_code)
@@ -55,7 +48,6 @@ def explain(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[st
     torch.compiler.reset()
     with contextlib.ExitStack() as stack:
         stack.callback(torch.compiler.reset)
-        _bypass_caches(stack)
         codes = _collect_code(stack)
         events = stack.enter_context(report.listening())
         stack.enter_context(notes.listening(report.chose))

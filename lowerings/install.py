@@ -5,11 +5,11 @@ Modules that use private interfaces are imported under the guard, and before the
 
 import functools
 
-from moe_ops._runtime.compat import guarded
+from moe_ops._runtime.guard import guarded
 
 
 @functools.cache
-@guarded(lambda: False)
+@guarded("its repair of in-place writes", lambda: False)
 def install_repairs() -> bool:
     from . import offsets
 
@@ -18,7 +18,7 @@ def install_repairs() -> bool:
 
 
 @functools.cache
-@guarded(lambda: False)
+@guarded("its cache keys", lambda: False)
 def install_cache_keys() -> bool:
     from . import cache
 
@@ -26,7 +26,7 @@ def install_cache_keys() -> bool:
     return True
 
 
-@guarded(lambda: False)
+@guarded("its lowerings and passes", lambda: False)
 def _install_fusions() -> bool:
     from . import ops
     from .passes import hooks

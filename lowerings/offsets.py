@@ -17,8 +17,6 @@ from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.fx.node import has_side_effect
 
-from moe_ops._runtime.compat import guarded
-
 _aten = torch.ops.aten
 # Where these ops take a storage offset.
 _OFFSET_PLACES: dict[Any, int] = {_aten.as_strided.default: 3, _aten.as_strided_scatter.default: 4}
@@ -78,13 +76,11 @@ def _forget_input_offsets() -> None:
 _forget_input_offsets.register_fake(lambda: None)
 
 
-@guarded(lambda: None)
 def _lower_forgetting() -> None:
     """Releases after 2.11 subtract each input's offset, which is now done already."""
     vars(V.graph).get("graph_input_storage_offsets", {}).clear()
 
 
-@guarded(lambda graph: None)
 def _rebase(graph: Graph) -> None:
     starts: dict[torch.UntypedStorage, Any] = {}
     shifts = {}

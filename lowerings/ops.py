@@ -9,10 +9,10 @@ from torch._inductor import config, ir, lowering
 from torch._inductor.virtualized import V
 from torch.utils import _pytree
 
-from moe_ops._ops.library import INNER_OPS
+from moe_ops._ops.common.library import INNER_OPS
 from moe_ops._runtime import devices
-from moe_ops._runtime.compat import guarded
 from moe_ops._runtime.dtypes import FP8_DTYPES
+from moe_ops._runtime.guard import guarded
 
 
 def _emits_templates(device: torch.device) -> bool:
@@ -29,7 +29,7 @@ def _emits_templates(device: torch.device) -> bool:
 def _program_lowering(name: str) -> Callable[..., Any]:
     call_op = lowering.fallback_handler(getattr(torch.ops.moe, name).default, add_to_fallback_set=False)
 
-    @guarded(call_op)
+    @guarded("its lowerings", call_op)
     def lower(*arguments: Any) -> Any:
         device = arguments[0].get_device()
         if not _emits_templates(device):

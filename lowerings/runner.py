@@ -12,7 +12,7 @@ from torch._inductor.virtualized import V
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from moe_ops._ops.external import DIRECT_CALL
+from moe_ops._ops.common.external import DIRECT_CALL
 from moe_ops._runtime import devices, external
 from moe_ops._runtime.launch import is_gluon
 from moe_ops._runtime.runner import Config, Runner, map_parts

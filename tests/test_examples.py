@@ -110,7 +110,7 @@ def test_finetuning(default, tmp_path, capsys, options, saved):
     assert calls == ["swiglu", "loss"] * 2
     assert "over 2 steps" in capsys.readouterr().out
     assert (tmp_path / "out" / f"{saved}.safetensors").exists()
-    assert_used_layer_and_loss(default, "_adapted_experts" if options else "_experts")
+    assert_used_layer_and_loss(default, "_experts")
 
 
 def test_model_benchmark(default, tmp_path):

@@ -1,9 +1,9 @@
-"""The direction of imports, and where private interfaces are used."""
+"""The direction of imports."""
 
 import ast
 import functools
+import graphlib
 import importlib.util
-import re
 from pathlib import Path
 
 import pytest
@@ -13,13 +13,16 @@ ROOT = Path(__file__).parents[1]
 # A module may import from its own layer and from those before it. Modules not named here come before all.
 LAYERS = [
     ("moe_ops._runtime",),
-    ("moe_ops._kernels", "moe_ops._plain", "moe_ops._formats", "moe_ops._values"),
+    ("moe_ops._formats",),
+    ("moe_ops._values",),
+    ("moe_ops._kernels", "moe_ops._plain"),
     ("moe_ops._ops",),
     ("moe_ops._functions", "moe_ops._explain", "moe_ops._stored"),
     ("moe_ops.nn",),
     ("moe_ops.parallel", "moe_ops.integrations"),
     ("moe_ops.__main__",),
 ]
+FAMILIES = {"gemm", "head", "layer", "quant", "routing"}
 
 
 def within(name, packages):
@@ -50,9 +53,32 @@ def imports():
 
 def test_imports_run_one_way():
     ours = [(module, name) for module, name in imports() if within(name, ["moe_ops"]) and module != "moe_ops"]
-    highest = {module: 3 if within(module, ["lowerings"]) else layer_of(module) for module, _ in ours}
+    highest = {module: 5 if within(module, ["lowerings"]) else layer_of(module) for module, _ in ours}
     assert ("moe_ops._functions", "moe_ops._ops") in ours
     assert [(module, name) for module, name in ours if layer_of(name) > highest[module]] == []
+
+
+def exists(module):
+    path = ROOT.joinpath(*module.split("."))
+    return path.with_suffix(".py").is_file() or path.is_dir()
+
+
+def test_no_imports_run_in_a_circle():
+    """Among the members of any one package. A folder counts as all that it holds."""
+    graph = {}
+    for module, name in imports():
+        ours, theirs = module.split("."), (name if exists(name) else name.rpartition(".")[0]).split(".")
+        shared = sum(ours[: size + 1] == theirs[: size + 1] for size in range(min(len(ours), len(theirs))))
+        if 0 < shared < min(len(ours), len(theirs)) and theirs[1] not in ("_lowerings", "integrations"):
+            graph.setdefault(".".join(ours[: shared + 1]), set()).add(".".join(theirs[: shared + 1]))
+    assert "moe_ops._kernels.gemm" in graph["moe_ops._kernels.hopper"]
+    assert "moe_ops._plain" not in graph["moe_ops._kernels"]
+    graphlib.TopologicalSorter(graph).prepare()
+
+
+@pytest.mark.parametrize("folder", ["moe_ops/_ops", "moe_ops/_kernels", "tests/ops"])
+def test_the_folders_show_the_families(folder):
+    assert {each.parent.name for each in ROOT.glob(f"{folder}/*/__init__.py")} >= FAMILIES
 
 
 @pytest.mark.parametrize(
@@ -68,20 +94,3 @@ def test_who_may_import(package, users):
     importers = {module for module, name in imports() if within(name, [package])}
     assert importers
     assert [module for module in importers if not within(module, users)] == []
-
-
-def test_private_names_are_under_the_guard():
-    """`lowerings` is loaded under it whole, and the Gluon kernels only on the releases of Triton that they know."""
-    private, found = re.compile(r"(torch|triton)(?!\.ops\.moe)\b[\w.]*\.(_[a-zA-Z]|experimental|runtime)"), []
-    for file in sorted(set(ROOT.glob("moe_ops/**/*.py")) - set(ROOT.glob("moe_ops/_kernels/hopper/*.py"))):
-        tree = ast.parse(file.read_text())
-        is_guarded = lambda node: any("guarded(" in ast.unparse(each) for each in getattr(node, "decorator_list", ()))  # noqa: E731
-        # The helper is called only by `are_unobserved`.
-        tree.body = [each for each in tree.body if not is_guarded(each) and getattr(each, "name", "") != "_extra_keys"]
-        for node in ast.walk(tree):
-            if isinstance(node, ast.Import | ast.ImportFrom):
-                names = [f"{getattr(node, 'module', '')}.{alias.name}".lstrip(".") for alias in node.names]
-            else:
-                names = [ast.unparse(node)] if isinstance(node, ast.Attribute) and node.attr[0] in "_er" else []
-            found += [(file.name, name) for name in names if private.match(name)]
-    assert found == []

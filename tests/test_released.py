@@ -93,11 +93,27 @@ def test_a_broken_signature_is_seen(current, broken):
 
 
 def extends(released, current):
-    """Whether the schema `current` is `released`, with at most some trailing arguments that have defaults."""
-    (old, old_returns), (new, new_returns) = (each.split(") -> ", 1) for each in (released, current))
-    added = torch._C.parse_schema(current).arguments[len(torch._C.parse_schema(released).arguments) :]
-    same_start = new == old or new.startswith(f"{old}, ")
-    return same_start and new_returns == old_returns and all(each.has_default_value() for each in added)
+    """Whether `current` takes every call that the schema `released` took, and begins with its results."""
+    old, new = map(torch._C.parse_schema, (released, current))
+
+    def takes(ours, theirs):
+        same = (ours.name, ours.kwarg_only, ours.default_value) == (
+            theirs.name,
+            theirs.kwarg_only,
+            theirs.default_value,
+        )
+        return same and str(ours.real_type) in (str(theirs.real_type), f"Optional[{theirs.real_type}]")
+
+    kept, added = new.arguments[: len(old.arguments)], new.arguments[len(old.arguments) :]
+    # A stored program picks the members of a tuple by their places, so a tuple may grow.
+    results = new.returns[: len(old.returns)] if len(old.returns) > 1 else new.returns
+    return (
+        len(kept) == len(old.arguments)
+        and all(map(takes, kept, old.arguments))
+        and all(each.has_default_value() for each in added)
+        and (new.is_mutable, [str(each.type) for each in results])
+        == (old.is_mutable, [str(e.type) for e in old.returns])
+    )
 
 
 @pytest.mark.parametrize("line", SCHEMAS, ids=name_in)
@@ -197,6 +213,16 @@ def test_a_decomposed_program_runs_on_the_kernels(kernels, request, name):
 def test_a_decomposed_program_compiles(request, name):
     with running_on("compiled") as path:
         check_program(path, request, name, "training-decomposed")
+
+
+@pytest.mark.parametrize("name", ["layer_lora_master_bf16", "layer_biases"])
+def test_a_stored_program_can_be_saved_again(plain, name):
+    case, again = STORED["programs"][name], BytesIO()
+    torch.export.save(torch.export.load(opened(case["files"]["training-decomposed"])), again)
+    again.seek(0)
+    program = torch.export.load(again)
+    (inputs,), module = program.example_inputs[0], program.module()
+    assert_as_released(name, case, module, moved(inputs, "cpu"), module.named_parameters())
 
 
 @pytest.mark.parametrize("stored", ["module", "state_dict"])

@@ -9,7 +9,7 @@ from torch._inductor.fx_passes.pre_grad import efficient_conv_bn_eval_pass as be
 from torch._inductor.pattern_matcher import CallFunctionVarArgs, register_graph_pattern
 from torch.fx import Node
 
-from moe_ops._runtime.compat import guarded
+from moe_ops._runtime.guard import guarded
 
 from . import fp8, layer, repeats, snapshot
 from .rewrite import attempt
@@ -20,7 +20,7 @@ def _register(patterns: Any, op: str, rewrite: Callable[[Node], None]) -> None:
     packet = getattr(torch.ops.moe, op)
 
     @register_graph_pattern(CallFunctionVarArgs([packet, packet.default]), pass_dict=patterns)
-    @guarded(lambda *arguments, **keywords: None)
+    @guarded("its passes", lambda *arguments, **keywords: None)
     def handle(match: Any, *arguments: Any, **keywords: Any) -> None:
         attempt(rewrite, match.output_node())
 

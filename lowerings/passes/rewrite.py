@@ -8,9 +8,8 @@ from typing import Any
 import torch
 from torch.amp.autocast_mode import _enter_autocast, _exit_autocast
 from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.fx.node import map_arg
-
-from moe_ops._runtime.compat import warn_of_fallback
 
 from .. import report
 from . import effects
@@ -23,7 +22,7 @@ _INHERITED = ("stack_trace", "nn_module_stack", "source_fn_stack", "custom", "re
 
 
 def attempt(rewrite: Callable[[Node], None], node: Node) -> None:
-    """Run a pass on `node`. Whatever stops it, the program is still valid as it was written, so it stays so.
+    """Run a pass on `node`. If it stops half way, the graph stays as it was written.
 
     A pass only adds nodes until its last step, which needs nothing private.
     """
@@ -35,8 +34,9 @@ def attempt(rewrite: Callable[[Node], None], node: Node) -> None:
         for added in reversed(graph.nodes):
             if added not in original and not added.users:
                 graph.erase_node(added)
-        report.declined(node.name, f"a pass failed with {error!r}")
-        warn_of_fallback(error)
+        if not (str(error).startswith("moe_ops.") or isinstance(error, GuardOnDataDependentSymNode)):
+            raise
+        report.declined(node.name, f"the fused op does not take its arguments: {error}")
 
 
 def _stand_in(node: Node) -> Node | int | None:

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch._inductor import ir, lowering
 
-from moe_ops._runtime.compat import guarded
+from moe_ops._runtime.guard import guarded
 
 
 @torch.library.custom_op("moe_compiled::snapshot", mutates_args=())
@@ -19,7 +19,7 @@ snapshot = torch.ops.moe_compiled.snapshot.default
 
 def install() -> None:
     @lowering.register_lowering(snapshot, type_promotion_kind=None)
-    @guarded(lowering.fallback_handler(snapshot, add_to_fallback_set=False))
+    @guarded("its lowerings", lowering.fallback_handler(snapshot, add_to_fallback_set=False))
     def lower(x: ir.TensorBox) -> ir.TensorBox:
         copy = lowering.clone(x)
         copy.realize()

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch.fx import Node
 
-from moe_ops._ops.checks import FLOATS
+from moe_ops._ops.common.checks import FLOATS
 from moe_ops._runtime.dtypes import sum_dtype
 
 from .. import report

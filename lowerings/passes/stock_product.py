@@ -5,8 +5,8 @@ from typing import NamedTuple
 import torch
 from torch.fx import Node
 
-from moe_ops._ops.checks import FLOATS
-from moe_ops._ops.library import pin
+from moe_ops._ops.common.checks import FLOATS
+from moe_ops._ops.common.library import pin
 
 from .. import report
 from .frame import VARYING, Frame

@@ -5,10 +5,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._ops import divergence, logprobs  # noqa: F401  (define their ops)
-from .._ops.arguments import any_symbolic, refuse_tensors
-from .._ops.head import Linear, Rule
-from .._ops.small_loss import loss_at_once
+from .._ops.common.arguments import any_symbolic, refuse_tensors
+from .._ops.head.operands import Linear, Rule
+from .._ops.head.small_loss import loss_at_once
 
 __all__ = ["TokenScores", "TokenStats", "linear_cross_entropy", "linear_divergence", "token_logprobs", "token_scores"]
 

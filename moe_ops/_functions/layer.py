@@ -7,17 +7,20 @@ import torch
 from torch import Tensor
 
 from .._formats.encoded import QuantizedWeight, quantize_weight
-from .._ops.adapters import Adapters, adapters_of, spelled
-from .._ops.arguments import clamp_of
-from .._ops.encodings import encodings_of, stand_in
-from .._ops.layer import Options, Parameters, stepwise
-from .._ops.quantized_mm import multiply_encoded
-from .._ops.shortcut import experts_at_once
+from .._ops.common.adapters import Adapters, adapters_of, spelled
+from .._ops.common.arguments import clamp_of
+from .._ops.common.encodings import stand_in
+from .._ops.gemm.quantized import multiply_encoded
+from .._ops.layer.arguments import stored_parts
+from .._ops.layer.eager import experts_at_once
+from .._ops.layer.routed import run_layer
+from .._ops.layer.steps import Options, Parameters
 from .._values.operands import LoRA, Maps
 
 __all__ = [
     "LoRA",
     "QuantizedWeight",
+    "expert_ops",
     "experts",
     "grouped_mlp",
     "grouped_mm",
@@ -104,11 +107,9 @@ def experts(
     `"gelu"`, `"silu"`, `"relu"`; or a function from the up projection to `[R, I]`. `up_lora` and `down_lora` adapt the
     two projections, whose weights are never merged with them. Each weight may be a `QuantizedWeight`.
     """
-    parameters = Parameters(w_up, w_down, up_bias, down_bias)
-    if fp8 is None and capacity is None:
-        curve, loras = (activation, alpha, limit), (up_lora, down_lora)
-        if (out := experts_at_once(x, expert_ids, probs, parameters, curve, loras, w_gate)) is not None:
-            return out
+    weights, curve, loras = (w_up, w_down, up_bias, down_bias), (activation, alpha, limit), (up_lora, down_lora)
+    if (out := experts_at_once(x, expert_ids, probs, weights, curve, loras, w_gate, fp8, capacity)) is not None:
+        return out
     alpha, limit, clamp = clamp_of("experts", x, activation, alpha, limit)
     adapters, name = adapters_of("experts", up_lora, down_lora), None if callable(activation) else activation
     if name is not None:
@@ -116,8 +117,8 @@ def experts(
         if _are_dense(w_gate, w_up, w_down):
             return torch.ops.moe.experts(x, expert_ids, probs, w_up, w_down, *settings)
         if w_gate is None and _as_stored(w_up) and _as_stored(w_down):
-            encodings = encodings_of(w_up, w_down)
-            return torch.ops.moe.quantized_experts(x, expert_ids, probs, w_up.data, w_down.data, *encodings, *settings)
+            (up, of_up), (down, of_down) = stored_parts(w_up), stored_parts(w_down)
+            return torch.ops.moe.quantized_experts(x, expert_ids, probs, up, down, *of_up, *of_down, *settings)
     like = _stand_ins("experts", x, w_gate, w_up, w_down, name)
     if name is not None:
         torch.ops.moe._check_layer(x, expert_ids, probs, *like, name, alpha, limit)
@@ -125,7 +126,7 @@ def experts(
     if adapters is not None:
         torch.ops.moe._check_adapters(*like, *adapters, "experts")
     options = Options(activation, alpha, limit, fp8, adapters=adapters, clamp=clamp)
-    return stepwise("experts", x, Maps(*maps), probs, parameters, options, w_gate)
+    return run_layer("experts", x, Maps(*maps), probs, Parameters(*weights), options, w_gate)
 
 
 def grouped_mlp(
@@ -159,9 +160,16 @@ def grouped_mlp(
     if adapters is not None:
         torch.ops.moe._check_adapters(*like, *adapters, op)
     options = Options(activation, alpha, limit, fp8, adapters=adapters, clamp=clamp)
-    return stepwise(
+    return run_layer(
         op, x, Maps(None, None, offsets), None, Parameters(w_up, w_down, up_bias, down_bias), options, w_gate
     )
+
+
+def expert_ops() -> list[Any]:
+    """The ops that make the experts' products in any form of the layer, for a policy of selective checkpointing."""
+    moe = torch.ops.moe
+    separate = moe._grouped_mm, moe._adapted_mm, moe._quantized_mm, moe._quantized_fp8_mm, moe._fp8_mm
+    return [op.default for op in (moe._experts, *separate)]
 
 
 def quantize(x: Tensor, block: Sequence[int], *, dtype: torch.dtype = torch.float8_e4m3fn) -> tuple[Tensor, Tensor]:

@@ -5,8 +5,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._ops import router  # noqa: F401  (defines its ops and those of `top_k`)
-from .._ops.arguments import any_symbolic, is_finite, refuse_tensors
+from .._ops.common.arguments import any_symbolic, is_finite, refuse_tensors
+from .._ops.routing.top_k import top_k_at_once
+from .._values.routing import Rule
 
 __all__ = ["Routing", "permute", "permute_probs", "route", "route_mask", "sort_chunks", "top_k", "unpermute"]
 
@@ -45,6 +46,9 @@ def top_k(
     `num_groups`, a token chooses within the `top_groups` groups of experts whose two best scores have the largest sum.
     Ties go to the lowest id.
     """
+    rule = Rule(k, score, renormalize, scale, num_groups, top_groups)
+    if (found := top_k_at_once(logits, rule, None, selection_bias)) is not None:
+        return found
     refuse_tensors("top_k", k=k, scale=scale)
     # The op's `float` would fix a number that a graph holds as a variable. It refuses what fails the comparisons.
     varies = any_symbolic(scale) and is_finite(scale)

@@ -3,23 +3,24 @@
 import contextvars
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 from . import devices, notes
-from .launch import current_stream
-from .plan import Described, Number, Plan, Planner
+
+if TYPE_CHECKING:
+    from .plan import Plan, Planner
 
 # The most plans that share a key. Each serves a class of sizes, of which few exist.
 _PLANS_PER_KEY = 128
 _MOST_ARGUMENTS = 128
-Sequel = Callable[[Planner, Sequence[Any], Any], object]
+Sequel = Callable[["Planner", Sequence[Any], Any], object]
 
 
 @functools.lru_cache(maxsize=1024)
-def plans_for(*key: Any) -> list[Plan]:
+def plans_for(*key: Any) -> list["Plan"]:
     return []
 
 
@@ -75,11 +76,13 @@ class Executor:
         if device.type != "cuda":
             return context.run(plan.run, None, *arguments, *sizes)
         if index == torch.cuda.current_device():
-            return context.run(plan.run, current_stream(index), *arguments, *sizes)
+            return context.run(plan.run, torch._C._cuda_getCurrentRawStream(index), *arguments, *sizes)
         with torch.cuda.device(device):
-            return context.run(plan.run, current_stream(index), *arguments, *sizes)
+            return context.run(plan.run, torch._C._cuda_getCurrentRawStream(index), *arguments, *sizes)
 
-    def _plan(self, device: torch.device, arguments: Sequence[Any], sequel: Sequel | None) -> Plan:
+    def _plan(self, device: torch.device, arguments: Sequence[Any], sequel: Sequel | None) -> "Plan":
+        from .plan import Described, Number, Planner  # these import Triton
+
         assert len(arguments) <= _MOST_ARGUMENTS
         if self.check is not None:
             self.check(arguments)

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 import triton.language as tl
 
-from .compat import guarded
+from .guard import guarded
 
 # numpy has none of these types, so the interpreter holds their bits as integers, and would add and round them as such.
 _NARROW = {tl.bfloat16: torch.bfloat16, tl.float8e4nv: torch.float8_e4m3fn, tl.float8e5: torch.float8_e5m2}
@@ -67,7 +67,7 @@ def _refuse() -> None:
 
 
 @functools.cache
-@guarded(_refuse)
+@guarded("its repairs of the interpreter", _refuse)
 def repair() -> None:
     from triton.runtime import interpreter
 

@@ -13,8 +13,8 @@ import torch
 import triton
 import triton.language as tl
 
-from .compat import guarded
 from .devices import interpreting
+from .guard import guarded
 from .ptx import reassemble
 from .runner import Config, map_parts
 
@@ -41,7 +41,6 @@ class Signature(NamedTuple):
     unspecialised: Sequence[str]
 
 
-@guarded(lambda kernel: [])
 def _unspecialised(kernel: Any) -> list[str]:
     options = kernel.kwargs if hasattr(kernel, "rewrite") else vars(kernel)  # the interpreter keeps them apart
     return list(options.get("do_not_specialize") or ())
@@ -56,11 +55,6 @@ def signature_of(kernel: Any) -> Signature:
     parameters = inspect.signature(kernel.fn).parameters
     constants = {name for name, each in parameters.items() if each.annotation in (tl.constexpr, "tl.constexpr")}
     return Signature(list(parameters), constants, _unspecialised(kernel))
-
-
-@guarded(lambda index: torch.cuda.current_stream(index).cuda_stream)
-def current_stream(index: int) -> int:
-    return triton.runtime.driver.active.get_current_stream(index)
 
 
 def _marked(name: str, part: Any) -> Any:
@@ -107,7 +101,7 @@ _loaded: dict[tuple[str, int], Any] = {}
 _loading = threading.Lock()
 
 
-@guarded(lambda launch: None)
+@guarded("its direct launches", lambda launch: None)
 def _loaded_binary(launch: Launch) -> Binary | None:
     compiled = launch.kernel.warmup(grid=(1, 1, 1), **launch.keywords(launch.examples.values()))
     if compiled is None:  # the interpreter compiles nothing
@@ -136,7 +130,7 @@ def bind(launches: Sequence[Launch], device: torch.device) -> None:
 
     if device.type != "cuda" or not launches:
         return
-    current_stream(device.index)  # starts Triton's driver, once
+    triton.runtime.driver.active.get_current_target()  # starts Triton's driver, once
     # Triton's front end changes the warning filters, and from several threads it may not put them back.
     with warnings.catch_warnings(), ThreadPoolExecutor(len(launches)) as pool:
         attempts = [pool.submit(load, launch) for launch in launches]

@@ -13,7 +13,6 @@ import torch
 import triton
 from torch import Tensor
 
-from .compat import allocator
 from .devices import Card
 from .dtypes import FP8_BITS
 from .launch import Launch, Pointer, bind, scratch_allocator, signature_of
@@ -119,8 +118,9 @@ class Planner(Runner):
         return cast(Tensor, made)
 
     def _allocation(self, like: Described) -> str:
-        owner, name = allocator(self.device.type == "cuda")
-        return f"{self._named(owner)}.{name}({like.shape}, {like.strides}, {self._named(like.dtype)})"
+        """Inductor's allocator takes a quarter of the host time of `torch.empty`."""
+        name = "_empty_strided_cuda" if self.device.type == "cuda" else "_empty_strided_cpu"
+        return f"{self._named(torch._C._dynamo.guards)}.{name}({like.shape}, {like.strides}, {self._named(like.dtype)})"
 
     def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         made = self._make(shape, dtype, self._allocation)

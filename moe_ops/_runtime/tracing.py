@@ -1,14 +1,6 @@
-"""Functions that Dynamo runs while it traces. They stand apart because their decorator imports Dynamo."""
+"""What Dynamo runs while it traces. It stands apart because its decorator imports Dynamo."""
 
 import torch
-
-from .compat import warn_of_fallback
-
-
-@torch.compiler.assume_constant_result
-def warn_while_tracing(function: str) -> None:
-    """A traced warning would break the graph."""
-    warn_of_fallback(f"what {function} uses has changed")
 
 
 @torch.compiler.assume_constant_result

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from .._functions import linear_cross_entropy, token_logprobs
-from .._ops.checks import FLOATS, Checks
+from .._ops.common.checks import FLOATS, Checks
 from .._runtime.dtypes import sum_dtype
 
 __all__ = ["CrossEntropyOutput", "LigerFusedLinearCrossEntropyLoss"]

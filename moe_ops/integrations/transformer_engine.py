@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .._functions import route_mask, sort_chunks
-from .._ops.checks import FLOATS, INDICES, INTEGERS, Checks
+from .._ops.common.checks import FLOATS, INDICES, INTEGERS, Checks
 
 __all__ = [
     "moe_permute",

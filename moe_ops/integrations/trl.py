@@ -15,8 +15,8 @@ import torch
 from torch import Tensor
 
 from .._functions import token_scores
-from .._ops.dtensor import whole
-from .._ops.library import ops
+from .._ops.common.dtensor import whole
+from .._ops.common.library import ops
 from ._declining import Arguments, Declined, warn_once
 from ._patching import LibraryPatch, Undo, patch_attributes
 from ._probing import run_trial

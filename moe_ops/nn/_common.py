@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._ops.checks import Checks
-from .._ops.dtensor import refuse_dtensor
+from .._ops.common.checks import Checks
+from .._ops.common.dtensor import refuse_dtensor
 
 Device = torch.device | str | int | None
 

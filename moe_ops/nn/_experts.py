@@ -8,8 +8,8 @@ from torch import Tensor
 
 from .._formats import FP8_OPTIONS
 from .._functions import LoRA, experts
-from .._ops.adapters import with_factors
-from .._ops.dtensor import whole
+from .._ops.common.adapters import with_factors
+from .._ops.common.dtensor import whole
 from .._runtime.compat import reshaped
 from .._values.activations import ACTIVATIONS
 from ._common import Device, as_tokens, checked_sizes, described, parameter, reset_linear

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from .._formats import FP8_OPTIONS
 from .._functions import LoRA, grouped_mm
-from .._ops.adapters import with_factors
-from .._ops.dtensor import is_dtensor, whole
+from .._ops.common.adapters import with_factors
+from .._ops.common.dtensor import is_dtensor, whole
 from ._common import Device, checked_sizes, described, parameter, reset_linear
 
 

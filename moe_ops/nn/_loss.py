@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from .._functions import linear_cross_entropy
-from .._ops.dtensor import whole
-from .._ops.loss import check_loss_options
+from .._ops.common.dtensor import whole
+from .._ops.head.loss import check_loss_options
 from ._common import Device, checked_sizes, described, reset_linear
 from ._state import WideBuffer
 

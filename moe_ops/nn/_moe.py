@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .._functions import route
-from .._ops.checks import Checks
+from .._ops.common.checks import Checks
 from .._runtime.compat import register_tuples
 from ._common import Device, as_tokens, checked_sizes, described
 from ._experts import Activation, Experts, SharedExpert

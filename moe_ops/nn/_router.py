@@ -5,9 +5,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._ops.dtensor import whole
-from .._ops.router import route_tokens
-from .._ops.top_k import check_rule
+from .._ops.common.dtensor import whole
+from .._ops.routing.router import route_tokens
+from .._ops.routing.top_k import check_rule
 from .._values.routing import Rule
 from ._common import Device, as_tokens, checked_sizes, described, parameter, reset_linear
 from ._state import WideBuffer

@@ -9,11 +9,9 @@ import torch
 from torch import Tensor
 from torch.utils.module_tracker import ModuleTracker
 
-from .._runtime.compat import expect_conversions
 from .._runtime.dtypes import sum_dtype
 
 _TRACKER = ModuleTracker()
-expect_conversions()
 
 
 def _add_once(total: Tensor, counts: Tensor) -> None:

@@ -6,12 +6,13 @@ import torch
 from torch import Tensor
 
 from .._formats.encoded import QuantizedWeight
-from .._ops.adapters import adapters_of
-from .._ops.arguments import clamp_of
-from .._ops.collectives import Peers, all_to_all
-from .._ops.dispatch import OP
-from .._ops.layer import Options, Parameters, run_layer
-from .._ops.library import ops
+from .._ops.common.adapters import adapters_of
+from .._ops.common.arguments import clamp_of
+from .._ops.common.library import ops
+from .._ops.layer.routed import run_layer
+from .._ops.layer.steps import Options, Parameters
+from .._ops.parallel.collectives import Peers, all_to_all
+from .._ops.parallel.dispatch import OP
 from .._runtime.compat import assume
 from .._values.operands import LoRA, Maps
 from ._groups import Group, peers_of

@@ -3,7 +3,7 @@
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
-from .._ops.collectives import Peers, peers_in
+from .._ops.parallel.collectives import Peers, peers_in
 
 Group = dist.ProcessGroup | DeviceMesh | None
 

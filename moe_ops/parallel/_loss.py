@@ -2,9 +2,9 @@
 
 from torch import Tensor
 
-from .._ops.arguments import any_symbolic, refuse_tensors
-from .._ops.library import needs_grad, ops
-from .._ops.sharded_loss import OP
+from .._ops.common.arguments import any_symbolic, refuse_tensors
+from .._ops.common.library import needs_grad, ops
+from .._ops.parallel.sharded_loss import OP
 from ._groups import Group, peers_of
 
 

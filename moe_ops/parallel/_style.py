@@ -9,10 +9,10 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ParallelStyle
 
-from .._ops.adapters import with_factors
-from .._ops.checks import Checks
-from .._ops.dispatch import check_division
-from .._ops.dtensor import divide_gradient, is_dtensor
+from .._ops.common.adapters import with_factors
+from .._ops.common.checks import Checks
+from .._ops.common.dtensor import divide_gradient, is_dtensor
+from .._ops.parallel.dispatch import check_division
 from ..nn import Experts, MoE
 from ._experts import experts
 

@@ -15,7 +15,7 @@ from safetensors.torch import load_file, save_file  # noqa: E402
 
 from moe_ops.integrations.transformers import load_packed  # noqa: E402
 
-from ..formats.test_quantized import FORMATS  # noqa: E402
+from ..ops.gemm.test_quantized import FORMATS  # noqa: E402
 from ..support.compare import assert_near  # noqa: E402
 from ..support.hf_models import MXFP4, batch, experts_of, save_gpt_oss, stock_model  # noqa: E402
 from ..support.packed_models import assert_compiles_whole, assert_loads_back, assert_same_tuning, detail_of_experts  # noqa: E402

@@ -6,8 +6,8 @@ import torch
 import moe_ops
 from moe_ops import QuantizedWeight
 
-from ..formats.test_quantized import BF16, FORMATS, FP32, check_layer, layer, merged, quantized
-from ..formats.test_quantized_owners import assert_same, every_code
+from ..ops.gemm.test_quantized import BF16, FORMATS, FP32, check_layer, layer, merged, quantized
+from ..ops.gemm.test_quantized_owners import assert_same, every_code
 from ..support import reference
 from ..support.compare import TOLERANCE, assert_matches
 from ..support.launches import needs_gluon, pretending_card

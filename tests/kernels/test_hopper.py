@@ -12,7 +12,7 @@ import moe_ops
 from moe_ops.__main__ import main
 from moe_ops._values.activations import ACTIVATIONS, CLAMPED
 
-from ..ops import test_layer_forms, test_lora
+from ..ops.layer import test_layer_forms, test_lora
 from ..support import reference
 from ..support.compare import TOLERANCE, assert_matches, assert_near, trained
 from ..support.kernel_names import WARP_SPECIALIZED

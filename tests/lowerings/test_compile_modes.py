@@ -11,7 +11,7 @@ from torch._dynamo.utils import counters
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 import moe_ops
-from moe_ops._runtime import compat
+from moe_ops._runtime import guard
 
 from ..support import HAS_GPU, reference
 from ..support.cases import Maker
@@ -193,11 +193,19 @@ def test_caches_tell_versions_and_autocast_dtypes_apart(kernels, tmp_path):
                 assert outcome() == ["miss"]
 
 
+def test_an_error_in_our_own_lowering_is_not_taken_for_inductors(kernels):
+    inputs = inference_inputs(kernels.device)
+    failing = mock.patch("lowerings.runner.TemplateRunner.launch", side_effect=TypeError("our own mistake"))
+    with failing, pytest.raises(Exception, match="our own mistake"):
+        torch.compile(moe_ops.experts, options={"fx_graph_cache": False}, fullgraph=True)(*inputs)
+    kernels.allow_no_kernel()
+
+
 def test_fallback_when_a_signature_has_changed(kernels):
     inputs = inference_inputs(kernels.device)
     with (
-        mock.patch("lowerings.compat.autotune_select_algorithm", side_effect=TypeError("no such keyword")),
-        mock.patch.object(compat, "_warned", False),
+        mock.patch("lowerings.compat.autotune_select_algorithm", lambda *, a_new_parameter: None),
+        mock.patch.object(guard, "_warned", set()),
         warnings.catch_warnings(record=True) as caught,
         generated_code() as codes,
     ):

@@ -10,8 +10,6 @@ from unittest import mock
 import pytest
 import torch
 
-from moe_ops._runtime import compat
-
 from ..support import reference
 from ..support.compare import assert_matches
 from ..support.graphs import Rewritten, handwritten, layer_inputs
@@ -100,23 +98,15 @@ def test_each_private_name_may_move():
     assert [line for line in lines if not line.endswith(": 1")] == []
 
 
-def test_a_name_that_has_moved_breaks_no_graph():
-    @compat.guarded(lambda x: 2 * x)
-    def doubled(x):
-        return torch._has_moved(x)
-
-    with mock.patch.object(compat, "_warned", False), pytest.warns(UserWarning, match="moe_ops cannot attach"):
-        assert torch.compile(lambda x: doubled(x), backend="eager", fullgraph=True)(torch.ones(())) == 2
-
-
-@pytest.mark.parametrize("error", [TypeError, RuntimeError])
-def test_a_pass_that_fails_half_way_leaves_the_graph_as_it_was(plain, error):
+def test_a_pass_whose_op_refuses_its_arguments_leaves_the_graph_as_it_was(plain):
     layer = Rewritten(handwritten, may_fail=True)
-    with (
-        mock.patch("lowerings.passes.rewrite.Rewrite.finish", side_effect=error("changed")),
-        mock.patch.object(compat, "_warned", False),
-        pytest.warns(UserWarning, match="moe_ops cannot attach"),
-    ):
+    with mock.patch("lowerings.passes.rewrite.Rewrite.finish", side_effect=ValueError("moe_ops.experts: no")):
         assert_matches(layer, reference.experts, layer_inputs("cpu", torch.float32), tolerance=2e-5)
     assert layer.after == layer.before
-    assert "a pass failed" in layer.declined[0]
+    assert "does not take its arguments" in layer.declined[0]
+
+
+def test_an_error_in_our_own_pass_comes_through(plain):
+    failing = mock.patch("lowerings.passes.rewrite.Rewrite.finish", side_effect=TypeError("our own mistake"))
+    with failing, pytest.raises(Exception, match="our own mistake"):
+        Rewritten(handwritten)(*layer_inputs("cpu", torch.float32))

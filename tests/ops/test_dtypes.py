@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import moe_ops
-from moe_ops._ops import dtypes
+from moe_ops._ops.common import dtypes
 
 from ..support import reference, samples
 from ..support.compare import TOLERANCE, assert_matches, assert_near, trained

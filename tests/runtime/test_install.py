@@ -57,11 +57,11 @@ def test_importing_defines_every_inner_op():
     """Or else an exported program that holds one could not load."""
     script = """
 import importlib, pkgutil, moe_ops
-from moe_ops._ops.library import INNER_OPS
+from moe_ops._ops.common.library import INNER_OPS
 before = set(INNER_OPS)
 moe_ops.parallel
-for each in pkgutil.iter_modules(moe_ops._ops.__path__):
-    importlib.import_module(f"moe_ops._ops.{each.name}")
+for each in pkgutil.walk_packages(moe_ops._ops.__path__, "moe_ops._ops."):
+    importlib.import_module(each.name)
 print(set(INNER_OPS) - before)
 """
     assert printed_by(script) == ["set()"]

@@ -2,7 +2,8 @@
 
 import functools
 import random
-import types
+import re
+import unittest
 from unittest import mock
 
 import pytest
@@ -11,13 +12,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import moe_ops
-from moe_ops._ops.adapters import FlatLoRA, Folding
+from moe_ops._ops.common.adapters import FlatLoRA, Folding
 from moe_ops._runtime.runner import map_parts
 from moe_ops._runtime.sizes import Size
 
 from ..support import reference
 from ..support.compare import assert_matches, trained
-from ..support.graphs import layer_inputs
+from ..support.graphs import layer_inputs, swiglu
 
 pytest.importorskip("triton")
 from moe_ops._runtime import eager, plan
@@ -41,7 +42,7 @@ def step(*arguments):
 
 def counting_plans():
     eager.plans_for.cache_clear()
-    return mock.patch.object(eager, "Planner", wraps=eager.Planner)
+    return mock.patch.object(plan, "Planner", wraps=plan.Planner)
 
 
 @pytest.mark.parametrize(("fp8", "tolerance"), [(None, 1e-2), ("row", 0.1)])
@@ -213,19 +214,17 @@ def test_a_watched_step_is_three_dispatches(kernels):
     ]
 
 
-@pytest.mark.parametrize("part", ["options", "stream", "binary"])
-def test_tritons_launcher_may_move(part, monkeypatch):
-    """Without a binary a launch goes through Triton's own dispatch, as every one in the interpreter does."""
-    triton = pytest.importorskip("triton")
-    from moe_ops._runtime import compat, launch
-
-    monkeypatch.setattr(compat, "_warned", False)
-    monkeypatch.setattr(triton.runtime, "driver", None)
-    monkeypatch.setattr(torch.cuda, "current_stream", lambda index: types.SimpleNamespace(cuda_stream=7))
-    function, argument, answer = {
-        "options": (launch._unspecialised, object(), []),
-        "stream": (launch.current_stream, 0, 7),
-        "binary": (launch._loaded_binary, launch.Launch(object(), {}, None), None),
-    }[part]
-    with pytest.warns(UserWarning, match="moe_ops cannot attach"):
-        assert function(argument) == answer
+@pytest.mark.parametrize(
+    ("call", "reason"),
+    [
+        (lambda x, *rest: moe_ops.experts(x, *rest, capacity=3), "experts goes .* fp8 or a capacity"),
+        (lambda x, *rest: moe_ops.experts(x, *rest, activation=swiglu), "experts goes .* not a name"),
+        (lambda x, *rest: torch.vmap(lambda x: moe_ops.experts(x, *rest))(x[None]), "experts goes .* transformed"),
+        (lambda x, *rest: moe_ops.top_k(x[None], 2), "top_k goes .* not a matrix"),
+        (lambda x, ids, _, w, *rest: moe_ops.linear_cross_entropy(x.half(), w[0], ids[:, 0] * 0), "than fp16 has"),
+    ],
+)
+def test_the_fast_path_says_why_it_declined(kernels, call, reason):
+    with unittest.TestCase().assertLogs("moe_ops", "DEBUG") as logged:
+        call(*layer_inputs(kernels.device, tokens=20))
+    assert re.search(reason, logged.records[0].getMessage())

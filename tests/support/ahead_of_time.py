@@ -11,7 +11,7 @@ from triton.compiler import ASTSource, make_backend
 from triton.experimental.gluon._runtime import GluonASTSource
 from triton.runtime.jit import create_function_from_signature
 
-from moe_ops._ops import library
+from moe_ops._ops.common import library
 from moe_ops._runtime import devices
 from moe_ops._runtime.devices import Card
 from moe_ops._runtime.plan import Described, Planner

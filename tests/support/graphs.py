@@ -60,7 +60,7 @@ class Rewritten:
         self.after = listing(module) if not list(module.children()) else ""
         self.rewrites += events.rewrites
         self.declined += events.declined
-        assert self.may_fail or not any("a pass failed" in reason for reason in events.declined), events.declined
+        assert self.may_fail or not any("does not take its" in reason for reason in events.declined), events.declined
         return module
 
     def __call__(self, *args, **kwargs):
@@ -98,7 +98,7 @@ class Partitioned:
             compiled = compile_fx(module, inputs, lambda graph, *a, **k: make_boxed_func(graph), options)
         self.rewrites += events.rewrites
         self.declined += events.declined
-        assert not any("a pass failed" in reason for reason in events.declined), events.declined
+        assert not any("does not take its" in reason for reason in events.declined), events.declined
         return compiled
 
     def __call__(self, *args, **kwargs):

@@ -8,7 +8,7 @@ from unittest import mock
 import pytest
 import torch
 
-from moe_ops._ops import library
+from moe_ops._ops.common import library
 from moe_ops._runtime import devices
 from moe_ops._runtime.runner import map_parts
 

@@ -5,7 +5,6 @@ lowerings, so it belongs in a process of its own: `python -m tests.support.moved
 """
 
 import ast
-import collections
 import contextlib
 import copy
 import functools
@@ -18,18 +17,15 @@ from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
 
-import pytest
 import torch
 import torch.nn.functional as F
 from torch._inductor import compile_fx, config, lowering
 from torch._inductor.codecache import FxGraphHashDetails
 from torch._inductor.codegen.common import custom_backend_passes, init_backend_registration
 from torch._inductor.fx_passes import joint_graph, post_grad, pre_grad
-from torch.autograd import forward_ad
-from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 import moe_ops
-from moe_ops._runtime import compat, compiler
+from moe_ops._runtime import compiler, guard
 
 from . import reference
 from .cases import Maker
@@ -90,7 +86,7 @@ def private_nodes(tree):
 
 
 def uses():
-    for file in [*sorted((ROOT / "lowerings").rglob("*.py")), Path(compat.__file__)]:
+    for file in sorted((ROOT / "lowerings").rglob("*.py")):
         only_imports = file.parent.name == "lowerings" and file.name in TEMPLATE_FILES
         nodes = private_nodes(ast.parse(file.read_text()))
         found = {
@@ -114,20 +110,6 @@ def changed_code(use):
 
 
 @contextlib.contextmanager
-def changed_in_place(module, use):
-    """`use` changed in the guarded functions of a module, which others have imported by name."""
-    with contextlib.ExitStack() as stack:
-        exec(changed_code(use), changed := {"__name__": module.__name__, "__package__": module.__package__})
-        for name, function in changed.items():
-            if hasattr(function, "__wrapped__"):
-                original = getattr(module, name).__wrapped__
-                stack.callback(setattr, original, "__code__", original.__code__)
-                original.__code__ = function.__wrapped__.__code__
-        stack.enter_context(mock.patch.object(compat, "_warned", False))
-        yield
-
-
-@contextlib.contextmanager
 def freshly_loaded(use):
     """Inductor as it was before moe_ops attached to it, and `use` changed in the modules that are loaded next."""
     with contextlib.ExitStack() as stack:
@@ -140,12 +122,10 @@ def freshly_loaded(use):
             patch(patterns, "patterns", copy.copy(patterns.patterns))
             patterns.patterns.update({key: list(entries) for key, entries in patterns.patterns.items()})
         patch(FxGraphHashDetails, "__init__", FxGraphHashDetails.__init__)
-        patch(compat, "_warned", False)
+        patch(guard, "_warned", set())
         get_code = SourceFileLoader.get_code
         is_changed = lambda loader: use and Path(loader.path) == use.file  # noqa: E731
         patch(SourceFileLoader, "get_code", lambda *a: changed_code(use) if is_changed(a[0]) else get_code(*a))
-        if use and use.file == Path(compat.__file__):
-            stack.enter_context(changed_in_place(compat, use))
         compiler.install_lowerings.cache_clear()
         torch.compiler.reset()
         yield
@@ -220,44 +200,6 @@ def repeats():
     assert_matches(compiled(ours), exact, (x, w), tolerance=1e-5)
 
 
-def eager_checks():
-    x, w, offsets = product()
-    compat.require(True, lambda: "too small")
-    with pytest.raises(ValueError, match="too small"):
-        compat.require(False, lambda: "too small")
-    with forward_ad.dual_level(), pytest.raises(NotImplementedError):
-        moe_ops.grouped_mm(forward_ad.make_dual(x, x), w, offsets)
-    with pytest.raises((NotImplementedError, RuntimeError)):
-        torch.func.grad(lambda x: moe_ops.grouped_mm(x, w, offsets).sum())(x)
-
-
-def traced_helpers():
-    def function(x):
-        compat.assume(x.shape[0] > 1)
-        return compat.reshaped(2 * x, (6,)) * compat.is_static(1.0)
-
-    x = torch.randn(2, 3)
-    assert torch.equal(torch.compile(function, backend="eager")(x), 2 * x.flatten())
-
-
-def shortcuts():
-    compat.expect_conversions()
-    assert compat.version_of(written := torch.ones(1)) != compat.version_of(written.zero_())
-    compat.register_tuples(collections.namedtuple(f"Box{next(_BOXES)}", "data"))
-    compat.register_container(type(f"Box{next(_BOXES)}", (), {}), flatten=vars, unflatten=dict, parts=["data"])
-    assert not compat.is_provable(ShapeEnv().create_unbacked_symint() > 0)
-    assert moe_ops.top_k(torch.tensor([[1.0, 3.0, 2.0]]), 2)[0].tolist() == [[1, 2]]
-    compat._extra_keys.cache_clear()
-    assert not compat.are_unobserved([torch.ones(1), torch.ones(1).to_sparse()])
-    assert getattr(*compat.allocator(on_gpu=False))((2, 3), (1, 2), torch.int8).stride() == (1, 2)
-    with torch.library._scoped_library("moe_test", "DEF") as library:
-        library.define("doubled(Tensor x) -> Tensor")
-        library.impl("doubled", lambda x: 2 * x, "CompositeExplicitAutograd")
-        compat.register_autograd(library, "doubled", lambda ctx, grad: 2 * grad, lambda ctx, inputs, output: None)
-        x = torch.ones((), requires_grad=True)
-        assert torch.autograd.grad(torch.ops.moe_test.doubled(x), x) == (2,)
-
-
 def accumulation():
     x, w, offsets = product()
     flat = torch.zeros(8 + w.numel() * 4 // 3)
@@ -270,7 +212,6 @@ PASSES = [symbolic_weights, symbolic_sizes, passes]
 PROGRAMS = {
     "backend.py": [product],
     "cache.py": [product],
-    "compat.py": [shortcuts, traced_helpers, eager_checks],
     "explain.py": [explanation],
     "offsets.py": [accumulation],
     "repeats.py": [repeats],
@@ -298,7 +239,7 @@ def warnings_of(use, programs, detached):
             run(program)
             if count():
                 break
-        return count()
+        return min(count(), 1)
 
 
 def main():

@@ -12,7 +12,10 @@ _TESTS = Path(__file__).parents[1]
 WHOLE = [_TESTS / name for name in ("lowerings", "runtime", "test_released.py")]
 LEFT_OUT = [
     *(_TESTS / "kernels" / f"test_{name}.py" for name in ("bounds", "overflow", "unwritten")),
-    *(_TESTS / name for name in ("ops/test_loss_extremes.py", "ops/test_properties.py", "nn/test_router_extremes.py")),
+    *(
+        _TESTS / name
+        for name in ("ops/head/test_loss_extremes.py", "ops/test_properties.py", "nn/test_router_extremes.py")
+    ),
 ]
 
 

@@ -113,15 +113,12 @@ def activation_backward(
     run: Runner,
     hidden: Tensor,
     grad: Tensor | None,
-    slot_of_row: Tensor | None,
-    probs: Tensor | None,
-    num_slots: int,
     curve: Activation,
     wanted: list[bool],
 ) -> tuple[Tensor, ...]:
     """An unwanted result has no rows."""
-    weights, epilogue = Slots(run.dense(probs), run.dense(slot_of_row)), differentiating(run, curve, hidden.dtype)
-    made = differentiate_rows(run, hidden, grad, weights, num_slots, epilogue, Gradients(*wanted))
+    weights, epilogue = Slots(None, None), differentiating(run, curve, hidden.dtype)
+    made = differentiate_rows(run, hidden, grad, weights, 0, epilogue, Gradients(*wanted))
     kinds = (
         (hidden.shape[1], hidden.dtype),
         (hidden.shape[1] // curve.inputs, hidden.dtype),

@@ -42,9 +42,9 @@ def _of_no_rows(run: Runner, x: Tensor, maps: Maps, mlps: Mlps, targets: LayerTa
 
 
 def _through_both(run: Runner, d_gate: Tensor, d_up: Tensor, weight: Weight) -> Multiplication:
-    """`d_gate @ w_gate + d_up @ w_up` in one reduction, as the second term has the form of an adapter's."""
+    """`d_gate @ w_gate + d_up @ w_up` in one loop. The kernels can add a second product for LoRA, which serves here."""
     assert weight.gate is not None
-    run.note("gate and up are separate weights, so up's part of the tokens' gradient is added as an adapter's is")
+    run.note("gate and up are separate weights, so the tokens' gradient sums a product with each")
     w_up = run.contiguous(weight.data.mT)
     return Multiplication(run, Rows(d_gate, projected=d_up), Weight(weight.gate.mT, adapter=LoRA(w_up, w_up.mT)))
 
@@ -58,16 +58,16 @@ def experts_backward(
     probs: Tensor | None,
     mlps: Mlps,
     targets: LayerTargets,
-    adapted: tuple[Adapted, Adapted] | None = None,
+    adapted: tuple[Adapted, Adapted],
 ) -> tuple[Tensor, ...]:
     """The gradients in the order of `targets`, and then the adapters'.
 
     The rows of `x`'s go before the weights' come, which lowers the peak.
     """
-    of_up, of_down = adapted or (Adapted(), Adapted())
+    of_up, of_down = adapted
 
     def in_order(found: dict[str, Tensor | None], factors: list[Tensor | None]) -> tuple[Tensor, ...]:
-        results = [*map(found.get, targets._fields), *(factors if adapted else ())]
+        results = [*map(found.get, targets._fields), *factors]
         return tuple(run.empty((0,), grad.dtype) if each is None else each for each in results)
 
     if run.is_empty(hidden) or run.known(maps.num_slots(x) == 0):

@@ -63,7 +63,7 @@ def router_product_kernel(
     right: tl.tensor,
     out: tl.tensor,
     height: tl.tensor,
-    k: tl.tensor,
+    K: tl.tensor,
     earlier_partial: tl.tensor,
     earlier_out: tl.tensor,
     EARLIER_SIZE: tl.constexpr,
@@ -89,11 +89,11 @@ def router_product_kernel(
     cols = (tl.program_id(0) % COL_TILES * P.BN + tl.arange(0, P.BN))[None, :]
     left_rows, right_cols = left + rows.to(tl.int64) * LEFT_ROW, right + cols.to(tl.int64) * RIGHT_COL
     total = tl.zeros((P.BM, P.BN), tl.float32)
-    steps = tl.maximum(((k + P.BK - 1) // P.BK - split + SPLITS - 1) // SPLITS, 1)
+    steps = tl.maximum(((K + P.BK - 1) // P.BK - split + SPLITS - 1) // SPLITS, 1)
     tl.assume(steps > 0)  # ptxas serialises the products of a loop that may not run
     for step in range(steps):
         inner = (split + step * SPLITS) * P.BK + tl.arange(0, P.BK)
-        wide, within = inner.to(tl.int64), inner < k
+        wide, within = inner.to(tl.int64), inner < K
         left_tile = tl.load(left_rows + wide[None, :] * LEFT_COL, (rows < height) & within[None, :], other=0.0)
         right_tile = tl.load(right_cols + wide[:, None] * RIGHT_ROW, within[:, None] & (cols < N), other=0.0)
         total = _add_parts(total, left_tile, right_tile, P, PART)

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..._ops.adapters import FlatLoRA, Folding
-from ..._ops.dtensor import is_dtensor
+from ..._ops.common.adapters import FlatLoRA, Folding
+from ..._ops.common.dtensor import is_dtensor
 from ..._values.operands import LoRA
 from ...nn import Experts, GroupedLinear
 from .._declining import Declined, defaults_of, is_default, name_of, warn_once

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..._ops.library import are_unwatched, backward_by_name
+from ..._ops.common.fast_path import are_unwatched, backward_by_name
 from .._declining import Declined
 from .._modules import are_bare, has_global_hooks
 from .._patching import LibraryPatch, Undo, patch_attributes

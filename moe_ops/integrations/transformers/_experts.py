@@ -9,8 +9,9 @@ from torch import Tensor, nn
 from transformers import activations
 
 from ... import _functions as functions
-from ..._ops.adapters import adapters_of
-from ..._ops.layer import Options, run_layer
+from ..._ops.common.adapters import adapters_of
+from ..._ops.layer.routed import run_layer
+from ..._ops.layer.steps import Options
 from ..._values.activations import ACTIVATIONS
 from ..._values.operands import LoRA, Maps
 from .._declining import Arguments, Declined, warn_once

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ..._formats import FP8_OPTIONS
-from ..._ops.checks import Checks
+from ..._ops.common.checks import Checks
 from ._compat import experts_implementation
 from ._experts import FP8_OF, NAME, REGISTRATION, add_implementation
 from ._patches import experts_adapters

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from transformers.integrations.finegrained_fp8 import FP8Experts
 
 from ..._formats.encoded import QuantizedWeight
-from ..._ops.layer import Parameters
+from ..._ops.layer.steps import Parameters
 from .._declining import name_of
 from ._owners import from_bitsandbytes, from_torchao, from_transformers_fp8
 from ._packed import packed_weight

@@ -1,7 +1,6 @@
 """`moe_ops.parallel.experts` against one process's float64 loop over the experts."""
 
 import functools
-from unittest import mock
 
 import pytest
 import torch
@@ -11,13 +10,10 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.utils.checkpoint import checkpoint
 
 from moe_ops import parallel
-from moe_ops._ops import collectives
-from moe_ops._runtime import compat
 
 from ...support import reference
 from ...support.compare import TOLERANCE, assert_near
 from ...support.paths import generated_code, op_calls_in
-from . import loss
 from .registry import Collectives, scenario
 
 E, K, H, I = 8, 3, 16, 24
@@ -188,19 +184,6 @@ def experts_under_inductor_compile_once_for_any_sizes(_):
     assert "_experts" in op_calls_in(codes[0])
     with torch.compiler.set_stance("fail_on_recompile"):
         check_every_load(compiled)
-
-
-@scenario(2)
-def the_functional_collectives_may_move(_):
-    with (
-        mock.patch.object(torch.ops, "_c10d_functional", object()),
-        mock.patch.object(compat, "_warned", False),
-        pytest.warns(UserWarning, match="moe_ops cannot attach"),
-    ):
-        stand_in = collectives._find_collectives()
-    with mock.patch.object(collectives, "_functional", stand_in):
-        check([7, 0])
-        loss.check([26, 11])
 
 
 @scenario(2)

@@ -12,7 +12,7 @@ from transformers.integrations.moe import ExpertsInterface
 from transformers.utils import GENERATION_CONFIG_NAME, SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file
 
 from ...._formats.quantized import FORMATS
-from ...._ops.checks import Checks
+from ...._ops.common.checks import Checks
 from .._register import register
 from .quantizer import METHOD, WHO, PackedConfig, weights_of_experts
 from .repack import SCHEMES, Scheme, repack

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from transformers.activations import SiLUActivation
 
 from .... import _functions as functions
-from ...._ops.dtensor import is_dtensor
+from ...._ops.common.dtensor import is_dtensor
 from ...._values.routing import Rule
 from ..._declining import Declined
 from ..._modules import are_bare, unwrapped

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ...._ops.top_k import MAX_EXPERTS, top_k_as
+from ...._ops.routing.top_k import MAX_EXPERTS, top_k_as
 from ...._values.routing import Rule
 from ..._declining import Arguments, Declined
 from ..._patching import Wrapper, replacement

@@ -1,0 +1,5 @@
+"""How ops are declared, checked and called, whatever their family."""
+
+from . import external
+
+__all__ = ["external"]

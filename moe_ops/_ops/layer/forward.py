@@ -1,0 +1,91 @@
+"""The layer's two forward ops: `_experts` on a given routing, and `_few_tokens`, which needs none."""
+
+from typing import Any
+
+from torch import Tensor
+
+from ... import _kernels
+from ..._plain import experts as plain
+from ..._runtime.runner import Runner
+from ..._values.operands import Maps
+from ..common.adapters import kept_like
+from ..common.checks import check_maps, check_offsets
+from ..common.library import call, inner, pin
+from .arguments import ACTIVATION, EXTRAS, WEIGHTS, Experts, Masters
+
+BUNDLES: dict[str, Any] = dict(maps=Maps, experts=Experts, masters=Masters, mlps=lambda experts: experts.mlps())
+# What backward needs of each adapter, beside the pre-activation.
+KEPT = tuple(f"{side}_{part}" for side in ("up", "down") for part in ("packed_a", "packed_b", "projected"))
+
+
+def _check_values(x: Tensor, maps: Maps) -> None:
+    if not maps.are_sorted:
+        check_maps("permute", maps.row_of_slot, maps.slot_of_row)
+    check_offsets("grouped_mlp" if maps.are_sorted else "grouped_mm", maps.offsets, maps.num_rows(x))
+
+
+def _plain(
+    x: Tensor, maps: Maps, probs: Tensor | None, experts: Experts, probs_first: bool, save: bool, transposed: bool
+) -> tuple[Tensor, ...]:
+    results = plain.experts(x, maps, probs, experts.mlps(), probs_first, save, transposed)
+    return results if experts.is_adapted else (*results, *[x.new_empty(0) for _ in KEPT])
+
+
+def _program(
+    run: Runner,
+    x: Tensor,
+    maps: Maps,
+    probs: Tensor | None,
+    experts: Experts,
+    probs_first: bool,
+    save: bool,
+    transposed: bool,
+) -> tuple[Tensor | None, ...]:
+    results = _kernels.layer.forward.experts(run, x, maps, probs, experts.mlps(), probs_first, save, transposed)
+    return results if experts.is_adapted else (*results, *[run.empty((0,), x.dtype) for _ in KEPT])
+
+
+@inner(
+    f"_experts(Tensor x, Tensor? row_of_slot, Tensor? slot_of_row, Tensor offsets, Tensor? probs, {WEIGHTS},"
+    f" Tensor? up_master, Tensor? down_master, {ACTIVATION}, bool probs_first, bool save, Tensor? gate_master=None,"
+    f" bool transposed=False, Tensor? clamp=None, Tensor? w_gate=None, {EXTRAS})"
+    " -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
+    plain=_plain,
+    program=lambda: _program,
+    varying=("x", "row_of_slot", "slot_of_row", "probs", "alpha", "limit"),
+    bundles=BUNDLES,
+    check_values=_check_values,
+)
+def _experts(x: Tensor, maps: Maps, experts: Experts, save: bool, transposed: bool) -> tuple[Tensor, ...]:
+    """The output, the pre-activation if `save` asks for it, and then `KEPT`, which is empty without an adapter.
+
+    Tokens without maps are in expert order already, and have no probabilities. `transposed` is that of `Packed`.
+    """
+    pin(x.shape[1], maps.tokens(x).top_k)
+    experts.pin()
+    mlps, kept_rows = experts.mlps(), maps.num_rows(x) if save else 0
+    kept = [each for adapter in experts.adapters() for each in kept_like(x, adapter, kept_rows, transposed)]
+    return x.new_empty(x.shape[0], mlps.down.cols), x.new_empty(kept_rows, mlps.up.cols), *kept
+
+
+def call_experts(
+    x: Tensor, maps: Maps, probs: Tensor | None, experts: Experts, masters: Masters, *, probs_first: bool, save: bool
+) -> tuple[Tensor, ...]:
+    """The schema's order is that of its first release, with what came later at the end."""
+    first = x, *maps, probs, *experts[:4], *masters[:2], *experts[4:7], probs_first, save
+    return call("_experts", *first, masters.gate_master, experts.packs_transposed(), *experts[7:])
+
+
+@inner(
+    f"_few_tokens(Tensor x, Tensor expert_ids, Tensor probs, {WEIGHTS}, {ACTIVATION}, Tensor? clamp, Tensor? w_gate,"
+    f" {EXTRAS}) -> Tensor",
+    plain=plain.few_tokens,
+    program=lambda: _kernels.layer.few_tokens.few_tokens,
+    varying=("x", "expert_ids", "probs", "alpha", "limit"),
+    bundles=BUNDLES,
+)
+def _few_tokens(x: Tensor, expert_ids: Tensor, experts: Experts) -> Tensor:
+    """For a call that needs no gradient."""
+    pin(x.shape[1], expert_ids.shape[1])
+    experts.pin()
+    return x.new_empty(x.shape[0], experts.w_down.shape[1])

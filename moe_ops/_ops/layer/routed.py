@@ -1,0 +1,58 @@
+"""The layer on a given routing, written once for `experts`, `grouped_mlp`, expert parallelism and the passes."""
+
+from typing import Any
+
+from torch import Tensor
+
+from ..._formats.encoded import Encoded
+from ..._values.operands import Maps
+from ..common.adapters import Adapters
+from ..common.checks import Checks, surely
+from ..common.dtypes import operand_dtype
+from ..common.library import composite, needs_grad, ops
+from .arguments import ACTIVATION, EXTRAS, WEIGHTS, Experts, stored_parts
+from .checks import check_frozen_weights
+from .forward import call_experts
+from .steps import Options, Parameters, stepwise
+
+
+def routed(
+    x: Tensor, maps: Maps, probs: Tensor | None, experts: Experts, *, probs_first: bool, fp8: str | None
+) -> Tensor:
+    """With a named activation, on checked arguments."""
+    dtype, shapes = operand_dtype(x), (*experts.w_up.shape, *experts.w_down.shape)
+    x = x if x.dtype == dtype else x.to(dtype)
+    if fp8 is None and experts.can_fuse() and not (maps.are_sorted and any(surely(size == 0) for size in shapes)):
+        save = needs_grad(x, probs, *experts.tensors())
+        return call_experts(x, maps, probs, *experts.cast(dtype), probs_first=probs_first, save=save)[0]
+    adapters = Adapters(*experts[9:15]) if experts.is_adapted else None
+    options = Options(*experts[4:7], fp8, probs_first, adapters=adapters, clamp=experts.clamp)
+    parameters = Parameters(*experts.weights(), experts.up_bias, experts.down_bias)
+    return stepwise("experts", x, maps, probs, parameters, options, experts.w_gate)
+
+
+@composite(
+    f"_routed_experts(Tensor x, Tensor? row_of_slot, Tensor? slot_of_row, Tensor offsets, Tensor? probs, {WEIGHTS},"
+    f" {ACTIVATION}, bool probs_first, str? fp8, Tensor? clamp=None, Tensor? w_gate=None, {EXTRAS}) -> Tensor"
+)
+def _routed_experts(x: Tensor, *arguments: Any) -> Tensor:
+    maps, probs, (probs_first, fp8) = Maps(*arguments[:3]), arguments[3], arguments[11:13]
+    experts = Experts(*arguments[4:11], *arguments[13:])
+    check = Checks("experts")
+    check.tensor("x", x, None)
+    check_frozen_weights(check, experts)
+    return routed(x, maps, probs, experts, probs_first=probs_first, fp8=fp8)
+
+
+def run_layer(
+    op: str, x: Tensor, maps: Maps, probs: Tensor | None, parameters: Parameters, options: Options, w_gate: Any = None
+) -> Tensor:
+    """For Python code, which Dynamo may trace. `op` is the name under which errors are raised."""
+    activation, alpha, limit, fp8, probs_first, _, adapters, clamp = options
+    w_up, w_down, up_bias, down_bias = parameters
+    is_transposed = any(isinstance(w, Encoded) and w.transposed for w in (w_up, w_down))
+    if callable(activation) or is_transposed or isinstance(w_gate, Encoded):
+        return stepwise(op, x, maps, probs, parameters, options, w_gate)
+    (w_up, of_up), (w_down, of_down) = stored_parts(w_up), stored_parts(w_down)
+    first = x, *maps, probs, w_up, w_down, up_bias, down_bias, activation, alpha, limit, probs_first, fp8
+    return ops._routed_experts(*first, clamp, w_gate, *(Adapters() if adapters is None else adapters), *of_up, *of_down)
