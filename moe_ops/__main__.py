@@ -15,6 +15,7 @@ from torch import Tensor
 
 import moe_ops
 
+from ._kernels.architectures import architecture_of
 from ._runtime import devices, notes
 
 T, k, E, H, I, V = 48, 2, 4, 32, 32, 64
@@ -130,8 +131,9 @@ def main(arguments: list[str] | None = None) -> int:
     print(f"path: {'Triton' if path.triton else 'plain PyTorch'}, because {path.reason}")
     torch.manual_seed(0)
     samples = _samples()
-    if path.triton and (card := devices.card_of(device)).capability == 90:
-        print(f"warp-specialised kernels: {f'off, because {card.no_gluon}' if card.no_gluon else 'on'}")
+    if path.triton and architecture_of(card := devices.card_of(device)).rules:
+        state = f"off, so slower ones run, because {card.no_gluon}" if card.no_gluon else "on"
+        print(f"warp-specialised kernels: {state}")
         samples |= {} if card.no_gluon else _warp_specialized_samples(card.sms)
     print()
 

@@ -104,6 +104,8 @@ OTHERS = {
     "ungated layer": lambda: layer(inner=1000, gated=False, activation="gelu"),
     "odd layer": lambda: layer(inner=1100),
     "one token in fp32": lambda: layer(tokens=1, dtype=FP32, trained=False),
+    "fp16 layer": lambda: layer(inner=2048, dtype=torch.float16),
+    "fp16, a small step": lambda: layer(tokens=100, dtype=torch.float16),
     "fp32 layer": lambda: layer(dtype=FP32),
     "fp64 layer": lambda: layer(dtype=torch.float64),
     "fp64 results": lambda: product(torch.float64),

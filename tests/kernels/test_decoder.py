@@ -50,8 +50,8 @@ def test_the_layer(kernels, format):
 )
 def test_adapters_and_biases(kernels, formats, dtype, activation):
     check_layer(kernels, *layer(kernels.maker(dtype), formats, 700, extras=True, sizes=SIZES, activation=activation))
-    kernels.assert_ran(*LAYER)
-    assert not kernels.ran("expand")
+    kernels.assert_ran(*(LAYER if dtype == BF16 else LAYER[::2]))  # fp16 sums reach no epilogue unweighted
+    assert dtype != BF16 or not kernels.ran("expand")
 
 
 def test_compiled_code_calls_them(kernels):

@@ -13,6 +13,7 @@ import moe_ops
 from moe_ops.__main__ import main
 
 from ..support import HAS_GPU, HAS_TRITON
+from ..support.launches import pretending_card
 
 TRAIN = """
 x, ids, probs, labels = torch.randn(32, 8), torch.randint(4, (32, 2)), torch.rand(32, 2), torch.randint(5, (32,))
@@ -98,6 +99,14 @@ def test_the_self_check_runs_the_kernels(kernels, capsys):
     assert f"path: Triton, because {'the card is' if HAS_GPU else 'TRITON_INTERPRET=1'}" in capsys.readouterr().out
     kernels.assert_ran("route", "permute", "chunk_maps", "grouped_mm", "up_projection", "logit_stats")
     kernels.allow_plain(*kernels.fell_back)  # it compares each op with its plain version
+
+
+def test_the_report_says_why_slower_kernels_run(kernels, capsys):
+    unknown = pretending_card(kernels.device, capability=90, no_gluon="this Triton is unknown")
+    with unknown, mock.patch("moe_ops.__main__._samples", dict):
+        assert main([]) == 0
+    assert "off, so slower ones run, because this Triton is unknown" in capsys.readouterr().out
+    kernels.allow_no_kernel()
 
 
 def test_the_self_check_reports_a_failure(plain, capsys):
