@@ -16,8 +16,8 @@ _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
 
 _PRIVATE = re.compile(r"torch\.(\w+\.)*(_|experimental)|triton\b")
-# How Python, or a function written in C, says that arguments do not fit a signature.
-_MISMATCH = re.compile(r"(?:(\w+)[\w.<>]*\(\) |function |<lambda>\(\) )(?:takes|missing|got) .*argument")
+# How Python, a function written in C, or `inspect` says that arguments do not fit a signature.
+_MISMATCH = re.compile(r"(?:(\w*)[\w.<>]*\(\) |function )?(?:takes|missing|got|too many) .*argument")
 _warned: set[str] = set()
 
 

@@ -34,8 +34,9 @@ from .graphs import handwritten, layer_inputs, swiglu
 
 ROOT = Path(moe_ops.__file__).parents[1]
 PACKAGE = "moe_ops._lowerings"
-# These run only where there are kernels, inside the guard of each op's lowering. Their imports are tried here.
-TEMPLATE_FILES = {"compat.py", "ops.py", "runner.py", "template.py"}
+# Only the imports of these are tried. Most run only where there are kernels, inside the guard of each op's lowering.
+# Once `offsets.py` is attached nothing could stand in for it, as a write would land in the wrong place.
+ONLY_IMPORTS = {"compat.py", "offsets.py", "ops.py", "runner.py", "template.py"}
 # Private, though nothing in their spelling says so.
 UNMARKED = {"fake_mode", "maybe_as_int", "output_node"}
 _BOXES = itertools.count()
@@ -87,12 +88,16 @@ def private_nodes(tree):
 
 def uses():
     for file in sorted((ROOT / "lowerings").rglob("*.py")):
-        only_imports = file.parent.name == "lowerings" and file.name in TEMPLATE_FILES
+        only_imports = file.parent.name == "lowerings" and file.name in ONLY_IMPORTS
         nodes = private_nodes(ast.parse(file.read_text()))
         found = {
             Use(file, name, change) for name, change, node in nodes if isinstance(node, ast.alias) or not only_imports
         }
         yield from sorted(found)
+
+
+def with_a_new_parameter(*, new):
+    raise AssertionError("no caller passes it")
 
 
 def changed_code(use):
@@ -105,7 +110,7 @@ def changed_code(use):
         elif isinstance(node, ast.Attribute):
             node.attr += "_has_moved"
         else:
-            node.func = ast.parse("(lambda *, a_new_parameter: None)", mode="eval").body
+            node.func = ast.parse("__import__('__main__').with_a_new_parameter", mode="eval").body
     return compile(ast.fix_missing_locations(tree), use.file, "exec")
 
 
@@ -200,20 +205,12 @@ def repeats():
     assert_matches(compiled(ours), exact, (x, w), tolerance=1e-5)
 
 
-def accumulation():
-    x, w, offsets = product()
-    flat = torch.zeros(8 + w.numel() * 4 // 3)
-    compiled(moe_ops.grouped_mm_wgrad_)(flat[8:].view(2, 4, 4), x, x, offsets)
-    assert_near(flat[8:], torch.cat([(rows.T @ rows).flatten() for rows in x.double().split(2)[:2]]), 1e-5)
-
-
 # The cheapest first.
 PASSES = [symbolic_weights, symbolic_sizes, passes]
 PROGRAMS = {
     "backend.py": [product],
     "cache.py": [product],
     "explain.py": [explanation],
-    "offsets.py": [accumulation],
     "repeats.py": [repeats],
     "snapshot.py": [copied],
 }
