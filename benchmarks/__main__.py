@@ -29,8 +29,8 @@ def main() -> None:
     failed = []
     if options.load:
         results = json.loads(options.load.read_text())
-    elif not torch.cuda.is_available():
-        parser.error("the benchmarks need a CUDA device")
+    elif not torch.cuda.is_available() and names != ["plain/cpu"]:
+        parser.error("all benchmarks but plain/cpu need a CUDA device")
     else:
         if options.compile_workers:
             fill_caches(names, options.compile_workers)
@@ -41,7 +41,7 @@ def main() -> None:
             if name in packages
         ]
         results = {
-            "card": torch.cuda.get_device_name(),
+            "card": torch.cuda.get_device_name() if torch.cuda.is_available() else "CPU",
             "versions": {name: metadata.version(name) for name in installed},
             "rows": [],
         }

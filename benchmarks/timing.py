@@ -15,13 +15,18 @@ single_run = False
 _SETTLING_MS, _BLOCK_MS = 70, 150
 
 
+def _wait() -> None:
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
+
+
 def wall_ms(work: Work, runs: int) -> float:
     """The time of one among so many calls in a row, from an idle card until it is idle again."""
-    torch.cuda.synchronize()
+    _wait()
     start = time.perf_counter()
     for _ in range(runs):
         work()
-    torch.cuda.synchronize()
+    _wait()
     return 1e3 * (time.perf_counter() - start) / runs
 
 

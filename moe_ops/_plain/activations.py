@@ -1,48 +1,73 @@
-"""The named activations and their derivatives."""
+"""The named activations and their gradients."""
 
-import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from .._values.activations import Activation
-from . import widened
-
-_TANH_GAIN = 2 * math.sqrt(2 / math.pi)
 
 
-def _curve(value: Tensor, curve: str, alpha: Any, limit: Any) -> tuple[Tensor, Tensor]:
-    """A curve and its slope. Autograd is not available inside an op."""
-    if curve in ("relu", "relu2"):
-        positive = value.relu()
-        return (positive, (value > 0).to(value.dtype)) if curve == "relu" else (positive.square(), 2 * positive)
-    if curve == "gelu":
-        gate = torch.special.ndtr(value)
-        return value * gate, gate + value * torch.exp(-value.square() / 2) / math.sqrt(2 * math.pi)
-    if curve == "gelu_tanh":
-        gate = torch.sigmoid(_TANH_GAIN * value * (1 + 0.044715 * value.square()))
-        return value * gate, gate + value * gate * (1 - gate) * _TANH_GAIN * (1 + 0.134145 * value.square())
-    capped = value.clamp(max=limit) if curve in ("clamp_then_silu", "oss") else value
-    scaled = alpha * capped if curve == "oss" else capped
-    gate = torch.sigmoid(scaled)
-    result, slope = capped * gate, gate + scaled * gate * (1 - gate)
-    if curve == "silu_then_clamp":
-        return result.clamp(max=limit), slope.masked_fill(result > limit, 0)
-    return result, slope if curve == "silu" else slope.masked_fill(value > limit, 0)
+class Activated(NamedTuple):
+    """An activation's value is its curve of the gate, times a factor from up if it is gated."""
+
+    value: Tensor
+    curve: Tensor
+    factor: Tensor | None
 
 
-def activate(hidden: Tensor, activation: Activation) -> tuple[Tensor, list[Tensor]]:
-    """The activation, and its derivatives by the gate and, if there is one, by up."""
-    curve, layout, hidden = activation.curve, activation.layout, widened(hidden)
-    numbers: Any = (activation.alpha, activation.limit) if activation.clamp is None else activation.clamp.unbind()
-    alpha, limit = numbers
+def _columns(hidden: Tensor, layout: str) -> tuple[Tensor, ...]:
+    """Views of the gate and, if there is one, of up."""
     if layout == "ungated":
-        value, slope = _curve(hidden, curve, alpha, limit)
-        return value, [slope]
-    gate, up = hidden.tensor_split(2, 1) if layout == "halves" else (hidden[:, 0::2], hidden[:, 1::2])
-    value, slope = _curve(gate, curve, alpha, limit)
-    if not activation.is_clamped:
-        return value * up, [slope * up, value]
-    factor = up.clamp(-limit, limit) + 1 if curve == "oss" else up.clamp(-limit, limit)
-    return value * factor, [slope * factor, value.masked_fill(up.abs() > limit, 0)]
+        return (hidden,)
+    return hidden.tensor_split(2, 1) if layout == "halves" else (hidden[:, 0::2], hidden[:, 1::2])
+
+
+def _numbers(activation: Activation) -> Any:
+    return (activation.alpha, activation.limit) if activation.clamp is None else activation.clamp.unbind()
+
+
+def _curve(gate: Tensor, curve: str, alpha: Any, limit: Any) -> Tensor:
+    if curve in ("relu", "relu2"):
+        return gate.relu() if curve == "relu" else gate.relu().square()
+    if curve in ("gelu", "gelu_tanh"):
+        return F.gelu(gate, approximate="none" if curve == "gelu" else "tanh")
+    gate = gate.clamp(max=limit) if curve in ("clamp_then_silu", "oss") else gate
+    if curve == "oss":
+        return gate * torch.sigmoid(gate * alpha)
+    return F.silu(gate) if curve != "silu_then_clamp" else F.silu(gate).clamp(max=limit)
+
+
+def activate(hidden: Tensor, activation: Activation) -> Activated:
+    """In the dtype of `hidden`, as stock code computes it. Each step works in fp32 inside, and rounds its result."""
+    (gate, *ups), (alpha, limit) = _columns(hidden, activation.layout), _numbers(activation)
+    curve = _curve(gate, activation.curve, alpha, limit)
+    if not ups:
+        return Activated(curve, curve, None)
+    factor = ups[0].clamp(-limit, limit) if activation.is_clamped else ups[0]
+    factor = factor + 1 if activation.curve == "oss" else factor
+    return Activated(curve * factor, curve, factor)
+
+
+def through_activation(grad: Tensor, hidden: Tensor, activated: Activated, activation: Activation) -> Tensor:
+    """The gradient of `hidden`. Autograd is not available inside an op, so this calls the functions that it would."""
+    aten, curve, (alpha, limit) = torch.ops.aten, activation.curve, _numbers(activation)
+    d_hidden = hidden.new_empty(hidden.shape)
+    (gate, *ups), (d_gate, *d_ups) = (_columns(each, activation.layout) for each in (hidden, d_hidden))
+    if activated.factor is not None:
+        torch.mul(grad, activated.curve, out=d_ups[0])
+        grad = grad * activated.factor
+    if curve == "relu":
+        aten.threshold_backward.grad_input(grad, gate, 0, grad_input=d_gate)
+    elif curve == "relu2":
+        torch.mul(grad, gate.relu(), out=d_gate).mul_(2)
+    elif curve in ("gelu", "gelu_tanh"):
+        d_gate.copy_(aten.gelu_backward(grad, gate, approximate="none" if curve == "gelu" else "tanh"))
+    else:
+        # The slope of `g * sigmoid(alpha * g)` is that of SiLU at `alpha * g`.
+        aten.silu_backward.grad_input(grad, gate * alpha if curve == "oss" else gate, grad_input=d_gate)
+    if activation.is_clamped:
+        d_gate.masked_fill_((F.silu(gate) if curve == "silu_then_clamp" else gate) > limit, 0)
+        d_ups[0].masked_fill_(ups[0].abs() > limit, 0)
+    return d_hidden

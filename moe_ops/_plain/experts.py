@@ -5,12 +5,27 @@ from torch import Tensor
 
 from .._runtime.dtypes import sum_dtype
 from .._values.activations import Activation
-from .._values.operands import Adapted, LayerTargets, Maps, Mlps, Rows, Weight
-from .activations import activate
+from .._values.operands import Adapted, LayerTargets, Maps, Mlps, Rows, Target, Weight
+from . import widened, without_overflow
+from .activations import activate, through_activation
 from .adapters import factor_gradient, kept, pack, project
-from .grouped_mm import group_sum, product, wgrad
+from .grouped_mm import Groups, in_order, multiply, outer_sums, row_sums
 from .permute import row_probs, take, unpermute
 from .route import route
+
+
+def _row_gradients(hidden: Tensor, grad: Tensor, weights: Tensor | None, curve: Activation) -> tuple[Tensor, ...]:
+    """The pre-activation's gradient, the weighted activation, and each row's gradient for its weight."""
+    activated = activate(hidden, curve)
+    value = activated.value
+    dots = (grad * value).sum(1, keepdim=True, dtype=sum_dtype(grad.dtype))
+    if weights is not None:
+        grad, value = (torch.mul(each, weights, out=torch.empty_like(each)) for each in (grad, value))
+    return through_activation(grad, hidden, activated, curve), value, dots
+
+
+def _weights_of_rows(probs: Tensor | None, slot_of_row: Tensor | None) -> Tensor | None:
+    return None if probs is None or slot_of_row is None else row_probs(probs, slot_of_row)
 
 
 def activation_backward(
@@ -21,52 +36,111 @@ def activation_backward(
     curve: Activation,
     wanted: list[bool],
 ) -> tuple[Tensor, ...]:
-    value, slopes = activate(hidden, curve)
-    grad = torch.zeros_like(value, dtype=hidden.dtype) if grad is None else grad
-    weight = (
-        value.new_ones(1) if probs is None or slot_of_row is None else row_probs(probs, slot_of_row).to(value.dtype)
-    )
-    parts = [grad * weight * slope for slope in slopes]
-    d_hidden = torch.stack(parts, 2 if curve.layout == "interleaved" else 1).flatten(1)
-    results = d_hidden.to(grad.dtype), (value * weight).to(grad.dtype), (grad * value).sum(1, keepdim=True)
+    grad = hidden.new_zeros(len(hidden), hidden.shape[1] // curve.inputs) if grad is None else grad
+    d_hidden, value, dots = _row_gradients(widened(hidden), widened(grad), _weights_of_rows(probs, slot_of_row), curve)
     return tuple(
         result.contiguous() if want else result.new_empty(0, result.shape[1])
-        for result, want in zip(results, wanted, strict=True)
+        for result, want in zip((d_hidden.to(grad.dtype), value.to(grad.dtype), dots), wanted, strict=True)
     )
 
 
-def _combined(rows: Tensor, maps: Maps, probs: Tensor | None) -> Tensor:
-    return rows if maps.are_sorted else unpermute(rows, maps.row_of_slot, maps.slot_of_row, probs)
+def _combined(rows: Tensor, maps: Maps, groups: Groups, probs: Tensor | None = None) -> Tensor:
+    if maps.are_sorted:
+        return groups.with_zero_tail(rows)
+    return unpermute(rows, maps.row_of_slot, maps.slot_of_row, probs)
 
 
 def experts(
     x: Tensor, maps: Maps, probs: Tensor | None, mlps: Mlps, probs_first: bool, save: bool, transposed: bool = False
 ) -> tuple[Tensor, ...]:
     (up_packed, up), (down_packed, down) = pack(mlps.up, x.dtype, transposed), pack(mlps.down, x.dtype, transposed)
-    tokens = project(maps.tokens(x), up, maps.offsets)
-    hidden = product(tokens, up, maps.offsets, x.dtype)
-    activated = activate(hidden, mlps.activation)[0]
-    if probs_first and probs is not None:
-        activated = activated * row_probs(probs, maps.slot_of_row)
-    inputs = project(Rows(activated.to(x.dtype)), down, maps.offsets)
-    rows = product(inputs, down, maps.offsets, x.dtype)
-    out = _combined(rows, maps, None if probs_first else probs)
-    weighted = inputs.projected
-    if weighted is not None and probs is not None and not probs_first:
-        weighted = (weighted * row_probs(probs, maps.slot_of_row)).to(x.dtype)
-    projected, weighted = (
-        each if save or each is None else x.new_empty(0, each.shape[1]) for each in (tokens.projected, weighted)
-    )
-    hidden = hidden if save else x.new_empty(0, hidden.shape[1])
-    if up_packed is None and down_packed is None:
-        return out, hidden
-    return out, hidden, *kept(x, up_packed, projected), *kept(x, down_packed, weighted)
+    groups = Groups(maps.offsets, maps.num_rows(x))
+    # Weighting the narrower rows is less work. Small products would fall below fp16's range.
+    weighs_first = probs_first or (down.bias is None and x.dtype != torch.float16)
+
+    def compute(dtype: torch.dtype) -> tuple[Tensor, ...]:
+        tokens = project(in_order(maps.tokens(x.to(dtype))), up, groups)
+        hidden, projected = multiply(tokens, up, groups, dtype), tokens.projected
+        del tokens
+        activated = activate(hidden, mlps.activation).value
+        if weighs_first and probs is not None:
+            activated *= row_probs(probs, maps.slot_of_row)
+        inputs = project(activated, down, groups)
+        out = _combined(multiply(inputs, down, groups, dtype), maps, groups, None if weighs_first else probs)
+        weighted = inputs.projected
+        if weighted is not None and probs is not None and not weighs_first:
+            weighted = weighted * row_probs(probs, maps.slot_of_row)
+        results = out.to(x.dtype), groups.with_zero_tail(hidden).to(x.dtype) if save else x.new_empty(0, up.cols)
+        if up_packed is None and down_packed is None:
+            return results
+        return *results, *kept(x, up_packed, projected, save), *kept(x, down_packed, weighted, save)
+
+    return without_overflow(compute, x.dtype)
 
 
 def few_tokens(x: Tensor, expert_ids: Tensor, probs: Tensor, mlps: Mlps) -> Tensor:
     slots = expert_ids.numel()
     row_of_slot, slot_of_row, offsets, _ = route(expert_ids, mlps.up.data.shape[0], slots, 1, slots)
     return experts(x, Maps(row_of_slot, slot_of_row, offsets), probs, mlps, probs_first=False, save=False)[0]
+
+
+def _gradients(
+    grad: Tensor,
+    hidden: Tensor,
+    x: Tensor,
+    maps: Maps,
+    probs: Tensor | None,
+    mlps: Mlps,
+    targets: LayerTargets,
+    adapted: tuple[Adapted, Adapted] | None,
+    dtype: torch.dtype,
+) -> tuple[Tensor, ...]:
+    groups, (up, curve, down) = Groups(maps.offsets, len(hidden)), mlps
+    of_up, of_down = adapted or (Adapted(), Adapted())
+    # In a wider dtype than forward's, what forward kept is made again, since it may have overflowed.
+    is_repeat = dtype != x.dtype
+    tokens = in_order(maps.tokens(x.to(dtype))) if is_repeat or targets.up or targets.gate or of_up.a else x[:0]
+    if is_repeat:
+        inputs = project(tokens, up, groups)
+        hidden = torch.where(hidden.isfinite(), hidden, multiply(inputs, up, groups, dtype))
+        of_up = of_up._replace(projected=inputs.projected)
+
+    d_rows = project(in_order(maps.tokens(grad.to(dtype))), down.transposed(), groups)
+    upstream = multiply(d_rows, down.transposed(), groups, dtype)
+    d_hidden, weighted, dots = _row_gradients(hidden, upstream, _weights_of_rows(probs, maps.slot_of_row), curve)
+    del upstream
+    if is_repeat:
+        of_down = of_down._replace(projected=project(weighted, down, groups).projected)
+    d_outputs = project(d_hidden, up.transposed(), groups)
+    d_gate, d_up = (d_hidden, d_hidden) if up.gate is None else d_hidden.tensor_split(2, 1)
+
+    def of_tokens(target: torch.dtype) -> Tensor:
+        rows = multiply(d_outputs._replace(data=d_up), up.transposed(), groups, dtype)
+        if up.gate is not None:
+            rows += multiply(Rows(d_gate), Weight(up.gate.mT), groups, dtype)
+        return _combined(rows, maps, groups).to(target)
+
+    def of_weight(target: Target | None, left: Tensor, right: Tensor) -> Tensor:
+        return x.new_empty(0) if target is None else outer_sums(*target.ordered(left, right), groups, target.dtype)
+
+    slots = maps.row_of_slot
+    found = (
+        of_tokens(targets.x) if targets.x else x.new_empty(0),
+        take(dots, slots.flatten()).view(slots.shape).to(targets.probs) if targets.probs else x.new_empty(0),
+        of_weight(targets.up, d_up, tokens),
+        of_weight(targets.down, d_rows.data, weighted),
+        row_sums(d_hidden, groups, targets.up_bias) if targets.up_bias else x.new_empty(0),
+        of_weight(targets.gate, d_gate, tokens),
+    )
+    if adapted is None:
+        return found
+    return (
+        *found,
+        factor_gradient(tokens, d_outputs.projected, groups, of_up.a),
+        factor_gradient(d_hidden, of_up.projected, groups, of_up.b),
+        factor_gradient(weighted, d_rows.projected, groups, of_down.a),
+        factor_gradient(d_rows.data, of_down.projected, groups, of_down.b),
+    )
 
 
 def experts_backward(
@@ -79,37 +153,5 @@ def experts_backward(
     targets: LayerTargets,
     adapted: tuple[Adapted, Adapted] | None = None,
 ) -> tuple[Tensor, ...]:
-    row_of_slot, slot_of_row, offsets = maps
-    d_inputs = project(maps.tokens(grad), mlps.down.transposed(), offsets)
-    upstream = product(d_inputs, mlps.down.transposed(), offsets, hidden.dtype)
-    d_hidden, weighted, dots = activation_backward(hidden, upstream, slot_of_row, probs, mlps.activation, [True] * 3)
-    dx, d_probs, d_up, d_down, d_up_bias, d_gate = (grad.new_empty(0) for _ in targets)
-    d_outputs = project(Rows(d_hidden), mlps.up.transposed(), offsets)
-    of_gate, of_up_rows = (d_hidden, d_hidden) if mlps.up.gate is None else d_hidden.tensor_split(2, 1)
-    if targets.x and mlps.up.gate is not None:
-        parts = (of_gate, mlps.up.gate), (of_up_rows, mlps.up.data)
-        first, second = (product(Rows(part), Weight(w.mT), offsets, sum_dtype(targets.x)) for part, w in parts)
-        dx = _combined((first + second).to(targets.x), maps, None)
-    elif targets.x:
-        dx = _combined(product(d_outputs, mlps.up.transposed(), offsets, targets.x), maps, None)
-    if targets.gate:
-        d_gate = wgrad(targets.gate.ordered(Rows(of_gate), maps.tokens(x)), offsets, targets.gate.dtype)
-    if targets.probs:
-        d_probs = take(dots, row_of_slot.flatten()).view(row_of_slot.shape).to(targets.probs)
-    if targets.up:
-        d_up = wgrad(targets.up.ordered(Rows(of_up_rows), maps.tokens(x)), offsets, targets.up.dtype)
-    if targets.down:
-        d_down = wgrad(targets.down.ordered(maps.tokens(grad), Rows(weighted)), offsets, targets.down.dtype)
-    if targets.up_bias:
-        d_up_bias = group_sum(Rows(d_hidden), offsets, targets.up_bias, None)
-    found = dx, d_probs, d_up, d_down, d_up_bias, d_gate
-    if adapted is None:
-        return found
-    of_up, of_down = adapted
-    return (
-        *found,
-        factor_gradient(maps.tokens(x), d_outputs.projected, offsets, of_up.a),
-        factor_gradient(Rows(d_hidden), of_up.projected, offsets, of_up.b),
-        factor_gradient(Rows(weighted), d_inputs.projected, offsets, of_down.a),
-        factor_gradient(maps.tokens(grad), of_down.projected, offsets, of_down.b),
-    )
+    layer = grad, hidden, x, maps, probs, mlps, targets, adapted
+    return without_overflow(lambda dtype: _gradients(*layer, dtype), x.dtype)

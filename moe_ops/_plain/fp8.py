@@ -10,7 +10,7 @@ from .._formats.fp8 import FP8_BLOCK, WHOLE, Fp8, column_tiles, count_blocks, sp
 from .._values.activations import Activation
 from .._values.operands import Rows
 from .activations import activate
-from .grouped_mm import groups, in_order
+from .grouped_mm import Groups, in_order
 
 
 def quantize(
@@ -38,10 +38,10 @@ def quantize(
     return (q.mT if transposed else q).contiguous(), scales
 
 
-def _placed_groups(offsets: Tensor) -> list[tuple[int, slice, slice]]:
+def _placed_groups(offsets: Tensor, num_rows: int) -> list[tuple[int, slice, slice]]:
     """Each expert that has rows, with its rows and its tiles in the layout by columns."""
     placed, used = [], 0
-    for expert, rows in groups(offsets):
+    for expert, rows in Groups(offsets, num_rows).spans:
         tiles = -(-(rows.stop - rows.start) // FP8_BLOCK)
         placed.append((expert, rows, slice(used, used + tiles)))
         used += tiles
@@ -54,7 +54,7 @@ def by_columns(rows: Rows, offsets: Tensor, format: Fp8) -> tuple[Tensor, Tensor
     tiles = column_tiles(len(x), experts)
     q = x.new_zeros(width, tiles * FP8_BLOCK, dtype=format.gradient_dtype(x.dtype))
     scales = x.new_ones(format.gradient_scale_rows(experts, tiles), width, dtype=torch.float32)
-    for expert, group, places in _placed_groups(offsets):
+    for expert, group, places in _placed_groups(offsets, len(x)):
         values = x[group]
         if format.gradient_rows is not None:
             quantized, scale = quantize(values.unsqueeze(0), [format.gradient_rows, 1], q.dtype)
@@ -78,6 +78,6 @@ def scaled_wgrad(
         return q[:, tiles.start * FP8_BLOCK : tiles.stop * FP8_BLOCK].float().T * factors
 
     out = left.new_zeros(len(offsets), len(left), len(right), dtype=out_dtype)
-    for expert, _, tiles in _placed_groups(offsets):
+    for expert, _, tiles in _placed_groups(offsets, left.shape[1]):
         out[expert] = dequantized(left, left_scales, expert, tiles).T @ dequantized(right, right_scales, expert, tiles)
     return out

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from .._values.head import FLOOR, IGNORED, STRAY, Head, Marks, Pulls, Stats, Wants, Weighting
 from . import widened
+from .matmul import as_operand, wide_product
 
 _CHUNK_ELEMENTS = 1 << 24
 
@@ -47,11 +48,11 @@ def live_rows(count: Tensor | None, rows: int) -> int:
 
 
 def uncapped_logits(head: Head) -> Iterator[tuple[slice, Tensor]]:
-    weight, end = widened(head.w), live_rows(head.count, head.x.shape[0])
+    weight, end = as_operand(head.w), live_rows(head.count, head.x.shape[0])
     step = max(1, _CHUNK_ELEMENTS // head.w.shape[0])
     for start in range(0, end, step):
         rows = slice(start, min(start + step, end))
-        logits = widened(head.x[rows]) @ weight.T
+        logits = wide_product(head.x[rows], weight.T)
         if head.bias is not None:
             logits += head.bias.to(head.x.dtype)
         yield rows, logits if head.scale is None else logits * head.scale
@@ -143,7 +144,7 @@ def stats_and_exps(head: Head, wants: Wants, width: int) -> tuple[Tensor, ...]:
 
 def counted_direction(head: Head, wants: Wants, width: int) -> tuple[Tensor, ...]:
     *stats, exps, factors = stats_and_exps(head, wants, width)
-    unscaled = widened(exps[:, : head.w.shape[0]]) @ widened(head.w)
+    unscaled = wide_product(exps[:, : head.w.shape[0]], head.w)
     return *stats, scale_rows(unscaled, factors, head.x.dtype)
 
 
@@ -158,9 +159,9 @@ def add_counted_product(total: Tensor, a: Tensor, b: Tensor, count: Tensor, firs
     rows = live_rows(count, a.shape[0])
     if first:
         total.zero_()
-    total[:rows] += widened(a[:rows]) @ widened(b)
+    total[:rows] += wide_product(a[:rows], b)
 
 
 def add_counted_wgrad(total: Tensor, left: Tensor, right: Tensor, count: Tensor) -> None:
     rows = live_rows(count, left.shape[0])
-    total.addmm_(widened(left[:rows]).T, widened(right[:rows]))
+    total += wide_product(left[:rows].T, right[:rows])

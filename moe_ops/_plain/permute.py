@@ -3,18 +3,24 @@
 import torch
 from torch import Tensor
 
+from .._runtime.dtypes import sum_dtype
 from . import widened
+
+# A mask has a slot for every expert, whose rows are gathered this many at a time.
+_CHOICES = 16
+
+
+def _with_zero_row(source: Tensor, index: Tensor) -> tuple[Tensor, Tensor]:
+    """`source` with a last row of zeros, and `index` with that row in the place of any that is out of range."""
+    count = source.shape[0]
+    return torch.cat([source, source.new_zeros(1, source.shape[1])]), index.clamp(-1, count).remainder_(count + 1)
 
 
 def take(source: Tensor, index: Tensor) -> Tensor:
     """The rows at `index`, and zeros where it is out of range."""
-    if source.shape[0] == 0:
-        return source.new_zeros(len(index), source.shape[1])
     # Few operators accept fp8, so one-byte rows move as integers.
-    data = source.view(torch.uint8) if source.element_size() == 1 else source
-    missing = (index < 0) | (index >= len(source))
-    rows = data.index_select(0, index.masked_fill(missing, 0)).contiguous()
-    return rows.masked_fill_(missing.unsqueeze(1), 0).view(source.dtype)
+    data, index = _with_zero_row(source.view(torch.uint8) if source.element_size() == 1 else source, index)
+    return data.index_select(0, index).contiguous().view(source.dtype)
 
 
 def gathered(x: Tensor, slot_of_row: Tensor | None, top_k: int) -> Tensor:
@@ -29,19 +35,31 @@ def permute(x: Tensor, row_of_slot: Tensor, slot_of_row: Tensor) -> Tensor:
     return gathered(x, slot_of_row, row_of_slot.shape[1])
 
 
+def _sum_on_host(rows: Tensor, row_of_slot: Tensor, probs: Tensor | None) -> Tensor:
+    """Skips the empty slots. On a GPU, finding the others would wait, and `index_add_` has no fixed order."""
+    tokens, choices = ((row_of_slot >= 0) & (row_of_slot < len(rows))).nonzero(as_tuple=True)
+    parts = widened(rows.index_select(0, row_of_slot[tokens, choices]))
+    if probs is not None:
+        parts *= probs[tokens, choices].unsqueeze(1)
+    return parts.new_zeros(row_of_slot.shape[0], rows.shape[1]).index_add_(0, tokens, parts)
+
+
+def _sum_on_device(rows: Tensor, row_of_slot: Tensor, probs: Tensor | None) -> Tensor:
+    padded, index = _with_zero_row(rows, row_of_slot)
+    wide, total = sum_dtype(rows.dtype), None
+    weights = None if probs is None else torch.where(row_of_slot >= 0, probs.to(wide), 0).unsqueeze(2)
+    for start in range(0, max(index.shape[1], 1), _CHOICES):
+        own = index[:, start : start + _CHOICES]
+        parts = padded.index_select(0, own.flatten()).unflatten(0, own.shape)
+        part = (parts if weights is None else parts * weights[:, start : start + _CHOICES]).sum(1, dtype=wide)
+        total = part if total is None else total.add_(part)
+    assert total is not None
+    return total
+
+
 def unpermute(rows: Tensor, row_of_slot: Tensor, slot_of_row: Tensor, probs: Tensor | None) -> Tensor:
-    total = widened(rows.new_zeros(row_of_slot.shape[0], rows.shape[1]))
-    if rows.device.type == "cpu":
-        # Most slots of a mask are empty. Elsewhere, finding the others would wait, and `index_add_` has no fixed order.
-        tokens, choices = ((row_of_slot >= 0) & (row_of_slot < len(rows))).nonzero(as_tuple=True)
-        parts = widened(rows.index_select(0, row_of_slot[tokens, choices]))
-        if probs is not None:
-            parts *= probs[tokens, choices].unsqueeze(1)
-        return total.index_add_(0, tokens, parts).to(rows.dtype)
-    for choice, index in enumerate(row_of_slot.unbind(1)):
-        part = widened(take(rows, index))
-        total += part if probs is None else part * torch.where(index >= 0, probs[:, choice], 0).unsqueeze(1)
-    return total.to(rows.dtype)
+    total = (_sum_on_host if rows.is_cpu else _sum_on_device)(rows, row_of_slot, probs)
+    return total.to(rows.dtype).contiguous()
 
 
 def unpermute_backward(

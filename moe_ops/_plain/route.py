@@ -5,25 +5,25 @@ from torch import Tensor
 
 
 def route(expert_ids: Tensor, num_experts: int, num_rows: int, align: int, capacity: int) -> tuple[Tensor, ...]:
-    ids = expert_ids.flatten().long()
     # Dropped slots form one more group, which keeps no rows.
-    ids = torch.where((ids >= 0) & (ids < num_experts), ids, num_experts)
+    ids = expert_ids.flatten().long().clamp(-1, num_experts).remainder_(num_experts + 1).int()
     groups, slots = ids.sort(stable=True)
-    demand = torch.bincount(ids, minlength=num_experts + 1)
-
-    wanted = demand.clamp(max=capacity)
-    wanted[num_experts] = 0
-    budget = num_rows - num_experts * (align - 1)
-    kept = torch.minimum(wanted, (budget - (wanted.cumsum(0) - wanted)).clamp(min=0))
-    padded = (kept + align - 1) // align * align
-    ends = padded.cumsum(0)
-
-    ranks = torch.arange(len(ids), device=ids.device) - (demand.cumsum(0) - demand)[groups]
-    placed = ranks < kept[groups]
-    slots, rows = slots[placed], ((ends - padded)[groups] + ranks)[placed]
-    row_of_slot, slot_of_row = (ids.new_full((size,), -1, dtype=torch.int32) for size in (len(ids), num_rows))
-    row_of_slot[slots], slot_of_row[rows] = rows.int(), slots.int()
-    return row_of_slot.view(expert_ids.shape), slot_of_row, ends[:-1].int(), demand[:-1].int()
+    experts, rows = (torch.arange(size, dtype=torch.int32, device=ids.device) for size in (num_experts, len(ids)))
+    starts, ends = (torch.searchsorted(groups, experts, right=right, out_int32=True) for right in (False, True))
+    counts, dropped = ends - starts, groups == num_experts
+    if align == 1 and num_rows == len(ids) <= capacity:  # each slot's row is its place in the order
+        rows, slot_of_row = rows.masked_fill_(dropped, -1), slots.int().masked_fill_(dropped, -1)
+    else:
+        wanted, budget = counts.long().clamp(max=capacity), num_rows - num_experts * (align - 1)
+        kept = torch.minimum(wanted, (budget - (wanted.cumsum(0) - wanted)).clamp(min=0))
+        padded = (kept + align - 1) // align * align
+        ends, owners = padded.cumsum(0), groups.clamp(max=num_experts - 1)
+        ranks = rows - starts[owners]
+        rows = ((ends - padded)[owners] + ranks).masked_fill_(dropped | (ranks >= kept[owners]), -1)
+        # The slots without a row go to a spare one.
+        slot_of_row = ids.new_full((num_rows + 1,), -1).scatter_(0, rows % (num_rows + 1), slots.int())[:-1]
+    row_of_slot = torch.empty_like(ids).scatter_(0, slots, rows.int())
+    return row_of_slot.view(expert_ids.shape), slot_of_row, ends.int(), counts
 
 
 def route_mask(mask: Tensor, num_rows: int, align: int) -> tuple[Tensor, ...]:
