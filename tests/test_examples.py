@@ -120,6 +120,7 @@ def test_model_benchmark(default, tmp_path):
     hf_model.main(["--tiny", "--layers=1", "--backend=eager", "--json", str(tmp_path / "figures.json")])
     report = json.loads((tmp_path / "figures.json").read_text())
     assert report["ours"]["loss"] == pytest.approx(report["stock"]["loss"], rel=2e-3)
-    assert report["speedup"] > 0
+    assert report["speedup"] == pytest.approx(report["stock"]["ms"] / report["ours"]["ms"])
+    assert report["gradient_error"] < (hf_model.GRADIENT_TOLERANCE if HAS_GPU else 0.02)
     assert (report["ours"]["peak_mib"] is not None) == HAS_GPU
     assert_used_layer_and_loss(default)

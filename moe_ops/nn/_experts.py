@@ -13,11 +13,12 @@ from .._ops.common.dtensor import whole
 from .._runtime.compat import reshaped
 from .._values.activations import ACTIVATIONS
 from ._common import Device, as_tokens, checked_sizes, described, parameter, reset_linear
+from ._state import LoadsWhole
 
 Activation = str | Callable[[Tensor], Tensor]
 
 
-class _MLPs(torch.nn.Module):
+class _MLPs(LoadsWhole):
     """The weights and options of MLPs that are stacked along the dimensions `stack`."""
 
     def __init__(

@@ -10,6 +10,7 @@ from .._functions import LoRA, grouped_mm
 from .._ops.common.adapters import with_factors
 from .._ops.common.dtensor import is_dtensor, whole
 from ._common import Device, checked_sizes, described, parameter, reset_linear
+from ._state import LoadsWhole
 
 
 def _for_groups(weight: Any, offsets: Tensor) -> Any:
@@ -19,7 +20,7 @@ def _for_groups(weight: Any, offsets: Tensor) -> Any:
     return whole(weight)
 
 
-class GroupedLinear(torch.nn.Module):
+class GroupedLinear(LoadsWhole):
     """One linear layer for each expert, applied to rows that are grouped by expert.
 
     `weight` is `[E, out_features, in_features]` and `bias` is `[E, out_features]`.

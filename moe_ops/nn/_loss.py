@@ -56,13 +56,22 @@ class LinearCrossEntropyLoss(WideBuffer):
         if weight is not None and self._given_weight is not None and not self._given_weight.is_meta:
             weight.copy_(self._given_weight)
 
+    def _head(self) -> tuple[Tensor, Tensor | None]:
+        if type(self.linear).forward is not torch.nn.Linear.forward:
+            raise TypeError(
+                f"moe_ops.nn.LinearCrossEntropyLoss: linear must be a torch.nn.Linear, since only its weight and bias "
+                f"are used, got {type(self.linear)}; merge its adapter first, or leave it out of the adapted modules"
+            )
+        return whole(self.linear.weight), whole(self.linear.bias)
+
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
         """The loss of `input` `[..., H]` against the labels `target` `[...]`."""
+        weight, bias = self._head()
         return linear_cross_entropy(
             input,
-            whole(self.linear.weight),
+            weight,
             target,
-            linear_bias=whole(self.linear.bias),
+            linear_bias=bias,
             weight=whole(self._wide_buffer()),
             reduction=self.reduction,
             ignore_index=self.ignore_index,
@@ -76,11 +85,11 @@ class LinearCrossEntropyLoss(WideBuffer):
 
     def logits(self, input: Tensor) -> Tensor:
         """The logits `[..., V]` that the loss is taken over, scaled and capped, for sampling."""
-        weight, bias = whole(self.linear.weight), whole(self.linear.bias)
-        logits = torch.nn.functional.linear(
-            input, weight.to(input.dtype), None if bias is None else bias.to(input.dtype)
-        )
-        logits = logits * self.logit_scale
+        (weight, bias), scale = self._head(), self.logit_scale
+        if input.dtype == torch.float16 and 0 < abs(scale) < 1:  # the unscaled logits may not fit
+            input, bias, scale = input * scale, None if bias is None else bias * scale, 1.0
+        bias = None if bias is None else bias.to(input.dtype)
+        logits = torch.nn.functional.linear(input, weight.to(input.dtype), bias) * scale
         return logits if self.softcap is None else self.softcap * torch.tanh(logits / self.softcap)
 
     def extra_repr(self) -> str:

@@ -14,7 +14,7 @@ from .._runtime.compat import register_tuples
 from ._common import Device, as_tokens, checked_sizes, described
 from ._experts import Activation, Experts, SharedExpert
 from ._router import Router, RouterOutput
-from ._state import add_once, outside_inference_mode
+from ._state import LoadsWhole, add_once, outside_inference_mode
 
 
 class MoEOutput(NamedTuple):
@@ -34,7 +34,7 @@ def _drop_least_likely(expert_ids: Tensor, probs: Tensor, num_experts: int, capa
     return torch.empty_like(ranked).scatter(0, order, torch.where(kept, ranked, -1)).view(expert_ids.shape)
 
 
-class MoE(torch.nn.Module):
+class MoE(LoadsWhole):
     """A `router`, its `experts`, and optionally `shared` experts that every token goes through.
 
     With a `capacity_factor`, an expert takes at most `max(ceil(T * k / E * capacity_factor), min_capacity)` slots, and

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from .._ops.common.arguments import is_finite
 from .._ops.common.dtensor import whole
 from .._ops.routing.router import route_tokens
 from .._ops.routing.top_k import check_rule
@@ -95,6 +96,13 @@ class Router(WideBuffer):
         bias = self._wide_buffer()
         if bias is None:
             raise ValueError("moe_ops.nn.Router: there is no selection bias to update; pass selection_bias=True")
+        if not isinstance(counts, Tensor):
+            raise TypeError(
+                f"moe_ops.nn.Router: counts must be a tensor, got {type(counts).__name__}; a MoE has total_counts only "
+                "with track_counts=True"
+            )
+        if not is_finite(rate):
+            raise ValueError(f"moe_ops.nn.Router: rate must be finite, got {rate}")
         if counts.shape != (self.num_experts,):
             raise ValueError(
                 f"moe_ops.nn.Router: counts must have shape [E] = [{self.num_experts}], got {list(counts.shape)}"

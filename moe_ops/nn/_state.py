@@ -2,21 +2,26 @@
 
 import contextlib
 import math
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils.module_tracker import ModuleTracker
 
+from .._ops.common.dtensor import is_dtensor
 from .._runtime.dtypes import sum_dtype
 
 _TRACKER = ModuleTracker()
+# On the CPU, two threads' additions in place could lose one of them.
+_ADDING = threading.Lock()
 
 
 def _add_once(total: Tensor, counts: Tensor) -> None:
     if not _TRACKER.is_bw:
-        total.add_(counts)
+        with _ADDING:
+            total.add_(counts)
 
 
 # Compiled code, and a CUDA graph, would replay the answer of the pass in which they were recorded.
@@ -41,11 +46,38 @@ def outside_inference_mode() -> contextlib.AbstractContextManager[Any]:
     return contextlib.nullcontext() if torch.compiler.is_compiling() else torch.inference_mode(False)
 
 
+def _fits(given: Any, own: Tensor) -> bool:
+    return isinstance(given, Tensor) and (given.shape, is_dtensor(given), given.is_meta) == (
+        own.shape,
+        is_dtensor(own),
+        False,
+    )
+
+
+class LoadsWhole(torch.nn.Module):
+    """A module that is as it was if `load_state_dict` raises. PyTorch would keep the entries that fit."""
+
+    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:
+        own = {name: each for name, each in self.state_dict(keep_vars=True).items() if isinstance(each, Tensor)}
+        if not isinstance(state_dict, Mapping) or (
+            (own.keys() == state_dict.keys() or not strict)
+            and all(_fits(state_dict[name], each) for name, each in own.items() if name in state_dict)
+        ):
+            return super().load_state_dict(state_dict, strict, assign)
+        # A hook may yet make the entries fit, so only trying tells.
+        before = own if assign else {name: each.detach().clone() for name, each in own.items()}
+        try:
+            return super().load_state_dict(state_dict, strict, assign)
+        except Exception:
+            super().load_state_dict(before, False, assign)
+            raise
+
+
 def _before_state_dict(module: "WideBuffer", *_: Any) -> None:
     module._wide_buffer()
 
 
-class WideBuffer(torch.nn.Module):
+class WideBuffer(LoadsWhole):
     """A module whose buffer `_buffer_name` keeps its values, in fp32 or wider, whatever is done to the module.
 
     FSDP1 and some loaders cast a buffer without a word to its module. `_values` shares the buffer's storage, and so

@@ -98,10 +98,17 @@ class ExpertParallel(ParallelStyle):
         check.that(
             not is_dtensor(target.w_up), lambda: "the experts are sharded already; apply this once, before fully_shard"
         )
-        # A callable activation's parameters, if it has any, belong to no one expert.
-        for name, weight in list(target.named_parameters(recurse=False)):
-            shard = distribute_tensor(weight.detach(), device_mesh, [Shard(0)], src_data_rank=self.src_data_rank)
-            target.register_parameter(name, torch.nn.Parameter(shard, weight.requires_grad))
+        # Any other parameters, such as a callable activation's, belong to no one expert.
+        weights = {name: weight for name, weight in target._weights().items() if weight is not None}
+        derived = [name for name, weight in weights.items() if not isinstance(weight, torch.nn.Parameter)]
+        check.that(not derived, lambda: f"{derived[0]} must be a parameter; remove its parametrisation or pruning")
+        # The module changes only once every collective has succeeded.
+        shards = {
+            name: distribute_tensor(weight.detach(), device_mesh, [Shard(0)], src_data_rank=self.src_data_rank)
+            for name, weight in weights.items()
+        }
+        for name, shard in shards.items():
+            target.register_parameter(name, torch.nn.Parameter(shard, weights[name].requires_grad))
         target._sharded = self._layer
         return module
 

@@ -2,6 +2,8 @@
 
 import copy
 import io
+import math
+import operator
 from pathlib import Path
 
 import pytest
@@ -133,6 +135,68 @@ def test_a_bias_that_is_loaded_in_bf16_moves():
     router.load_state_dict({name: each.bfloat16() + 4 for name, each in router.state_dict().items()}, assign=True)
     router.update_selection_bias(torch.tensor([0, 2, 0, 2]))
     assert router.selection_bias.tolist() == pytest.approx([4.001, 3.999, 4.001, 3.999], abs=1e-6)
+
+
+@pytest.mark.parametrize("assign", [False, True])
+@pytest.mark.parametrize("fault", ["missing", "unexpected", "shape", "no tensor"])
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: nn.MoE(H, 8, E, K, selection_bias=True, num_shared_experts=1),
+        lambda: nn.Router(H, E, K, selection_bias=True),
+        lambda: nn.Experts(E, H, 8),
+        lambda: nn.GroupedLinear(E, H, 8, bias=True),
+        lambda: nn.LinearCrossEntropyLoss(H, V, weight=CLASSES),
+    ],
+    ids=["moe", "router", "experts", "linear", "head"],
+)
+def test_a_load_that_raises_changes_nothing(make, fault, assign):
+    module = make()
+    parameters, before = list(module.parameters()), copy.deepcopy(module.state_dict())
+    state = {name: each + 1 for name, each in before.items()}
+    name, value = state.popitem()
+    faults = {"unexpected": {name: value, "other": value}, "shape": {name: value[1:]}, "no tensor": {name: 1}}
+    with pytest.raises(RuntimeError, match="in loading state_dict"):
+        module.load_state_dict(state | faults.get(fault, {}), assign=assign)
+    torch.testing.assert_close(module.state_dict(), before, rtol=0, atol=0)
+    assert all(map(operator.is_, module.parameters(), parameters))
+    assert module.load_state_dict(state, strict=False, assign=assign).missing_keys == [name]
+    torch.testing.assert_close(module.state_dict(), state | {name: before[name]}, rtol=0, atol=0)
+
+
+def test_a_hook_may_rename_what_is_loaded():
+    module, weight = nn.GroupedLinear(E, H, 8), torch.randn(E, 8, H)
+    module.register_load_state_dict_pre_hook(lambda _, state, *rest: state.update(weight=state.pop("kernel")))
+    module.load_state_dict({"kernel": weight})
+    assert torch.equal(module.weight, weight)
+
+
+def test_calls_that_raise_leave_the_counts_and_the_bias():
+    moe = Stateful().moe
+    moe.experts.activation = "unknown"
+    with pytest.raises(ValueError, match="activation must be one of"):
+        moe(torch.randn(3, H))
+    with pytest.raises(ValueError, match="rate must be finite"):
+        moe.router.update_selection_bias(torch.arange(E), rate=math.nan)
+    with pytest.raises(TypeError, match="track_counts=True"):
+        moe.router.update_selection_bias(None)
+    assert not moe.total_counts.any() and torch.equal(moe.router.selection_bias, BIAS)
+
+
+def test_an_adapter_on_the_head_is_not_skipped():
+    peft = pytest.importorskip("peft")
+    head, x = nn.LinearCrossEntropyLoss(H, V), torch.randn(3, H)
+    peft.inject_adapter_in_model(peft.LoraConfig(target_modules=["linear"]), head)
+    for call in (lambda: head(x, torch.arange(3)), lambda: head.logits(x)):
+        with pytest.raises(TypeError, match=r"linear must be a torch\.nn\.Linear"):
+            call()
+
+
+def test_scaled_fp16_logits_do_not_overflow():
+    head = nn.LinearCrossEntropyLoss(H, V, bias=True, logit_scale=2**-4, dtype=torch.float16)
+    head.linear.weight.detach().uniform_(50, 100)
+    x, (weight, bias) = torch.full((2, H), 300.0), (each.double() for each in head.linear.parameters())
+    assert_near(head.logits(x.half()), F.linear(x.double(), weight, bias) / 16, 2e-3)
 
 
 def test_a_whole_saved_module():

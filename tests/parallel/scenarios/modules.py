@@ -1,9 +1,11 @@
 """Modules under `ExpertParallel` and FSDP2, DTensor arguments, and checkpoints."""
 
 import copy
+import operator
 import runpy
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -12,6 +14,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import parallelize_module
+from torch.nn.utils import parametrize
 
 import moe_ops
 from moe_ops import nn, parallel
@@ -126,6 +129,37 @@ def bad_modules_are_refused_before_any_collective(_):
         with Collectives() as seen, pytest.raises(error, match=f"moe_ops.parallel.ExpertParallel: {words}"):
             parallelize_module(module, mesh, ExpertParallel())
         assert not seen.names
+
+
+@scenario(2)
+def a_failed_style_or_load_changes_nothing(_):
+    module, x = layer(), torch.randn(5, H)
+    parameters, expected, outcomes = list(module.parameters()), module(x).output, [mock.DEFAULT, MemoryError]
+    failing = mock.patch("moe_ops.parallel._style.distribute_tensor", wraps=distribute_tensor, side_effect=outcomes)
+    with failing, pytest.raises(MemoryError):
+        parallelize_module(module, everyone(), ExpertParallel())
+    assert all(map(operator.is_, module.parameters(), parameters)) and torch.equal(module(x).output, expected)
+
+    parallelize_module(module, everyone(), ExpertParallel())
+    with pytest.raises(RuntimeError, match="DTensor"):
+        module.load_state_dict(layer().state_dict())
+    assert_near(module(x).output, expected, 1e-5)
+
+    derived = parametrize.register_parametrization(nn.Experts(E, H, I), "w_down", torch.nn.Tanh())
+    with pytest.raises(ValueError, match="w_down must be a parameter"):
+        parallelize_module(derived, everyone(), ExpertParallel())
+    assert not isinstance(derived.w_up, DTensor)
+
+
+@scenario(2)
+def fsdp_on_the_heads_linear_alone(_):
+    single, xs, labels = nn.LinearCrossEntropyLoss(H, 11), torch.randn(2, 6, H), torch.arange(6)
+    head = copy.deepcopy(single)
+    for part in (head.linear, head):
+        fully_shard(part, mesh=everyone())
+    head(xs[dist.get_rank()], labels).backward()
+    single(xs, labels.expand(2, 6)).backward()
+    assert_near(head.linear.weight.grad.full_tensor(), single.linear.weight.grad, 1e-5)
 
 
 @scenario()
