@@ -11,7 +11,7 @@ from . import _functions, _stored, nn  # noqa: F401  (`_stored` registers its tr
 from ._explain import explain
 from ._functions import *  # noqa: F403
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = ["explain", "nn"]
 __all__ += _functions.__all__

@@ -19,6 +19,7 @@ if "PYTEST_XDIST_WORKER" in os.environ or not HAS_GPU:
 
 def pytest_addoption(parser):
     parser.addoption("--sample", action="store_true", help="keep one case of most tests")
+    parser.addoption("--short", action="store_true", help="keep a few tests of each way to use the package")
 
 
 def pytest_configure(config):
@@ -32,10 +33,10 @@ def pytest_configure(config):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
-    if config.getoption("--sample"):
-        repeats = set(selection.repeats(items))
-        config.hook.pytest_deselected(items=list(repeats))
-        items[:] = [item for item in items if item not in repeats]
+    if config.getoption("--sample") or config.getoption("--short"):
+        left_out = set(selection.beyond_short(items) if config.getoption("--short") else selection.repeats(items))
+        config.hook.pytest_deselected(items=list(left_out))
+        items[:] = [item for item in items if item not in left_out]
     # The cases of a compiled test share graphs, which each worker would compile again. A GPU's machine has the cores.
     for item in items:
         if not HAS_GPU and selection.path_name(item) == "compiled" and not item.get_closest_marker("xdist_group"):
