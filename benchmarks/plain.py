@@ -1,5 +1,7 @@
 """The plain path, which a CPU, ROCm or an old card takes, beside what its users would otherwise run."""
 
+import copy
+import functools
 import itertools
 from collections.abc import Iterator
 from unittest import mock
@@ -15,7 +17,7 @@ from .shapes import LAYERS, Layer, Row, check, choices
 from .timing import Work, compare_ms, peak_mib
 
 # Without 16-bit instructions, a CPU takes minutes for one stock step at the larger shape.
-_CPU_SHAPES = {"forward": LAYERS["qwen3-30b"], "step": Layer(0, 512, 256, 32, 4)}
+_CPU_SHAPES = {"forward": LAYERS["qwen3-30b"], "step": Layer(0, 1024, 512, 32, 4)}
 
 
 def _cpu_works(kind: str, dtype: torch.dtype) -> Iterator[tuple[int, dict[str, Work]]]:
@@ -28,26 +30,28 @@ def _cpu_works(kind: str, dtype: torch.dtype) -> Iterator[tuple[int, dict[str, W
     _, H, I, E, k = _CPU_SHAPES[kind]
     sizes = dict(hidden_size=H, moe_intermediate_size=I, num_experts=E, num_experts_per_tok=k)
     model = Qwen3MoeModel(Qwen3MoeConfig(vocab_size=8, num_hidden_layers=1, **sizes)).to(dtype)
-    experts, names = model.layers[0].mlp.experts, {"stock": model.config._experts_implementation, "ours": "moe_ops"}
+    stock = model.layers[0].mlp.experts
+    ours = copy.copy(stock)  # it shares the weights
+    ours.config = copy.deepcopy(model.config)
+    ours.config._experts_implementation = "moe_ops"
     for tokens in (1, 512):
         x = torch.randn(tokens, H, dtype=dtype, requires_grad=True)
         probs, ids = torch.randn(tokens, E).softmax(1).to(dtype).topk(k)
 
-        def run(name: str, given: tuple[Tensor, ...] = (x, ids, probs.requires_grad_())) -> list[Tensor]:
-            model.config._experts_implementation = name
+        def run(experts: torch.nn.Module, given: tuple[Tensor, ...] = (x, ids, probs.requires_grad_())) -> list[Tensor]:
             with torch.set_grad_enabled(kind == "step"):
                 y = experts(*given)
             trained = [given[0], given[2], *experts.parameters()]
             return [y.detach(), *(torch.autograd.grad(y, trained, y.detach()) if kind == "step" else ())]
 
-        check(f"{kind} on the CPU", run(names["ours"]), run(names["stock"]))
-        yield tokens, {label: lambda name=name, run=run: run(name) for label, name in names.items()}
+        check(f"{kind} on the CPU", run(ours), run(stock))
+        yield tokens, {"stock": functools.partial(run, stock), "ours": functools.partial(run, ours)}
 
 
 def on_cpu() -> Iterator[Row]:
     for kind, dtype in itertools.product(_CPU_SHAPES, (torch.bfloat16, torch.float32)):
         for tokens, works in _cpu_works(kind, dtype):
-            ms = compare_ms(works, runs=1, rounds=5)
+            ms = compare_ms(works, runs=1, rounds=3 if kind == "step" and tokens > 1 else 7)
             yield {
                 "table": "The plain path on the CPU",
                 "work": kind,

@@ -1,5 +1,7 @@
 """The fused layer's ops in plain PyTorch."""
 
+from itertools import accumulate
+
 import torch
 from torch import Tensor
 
@@ -78,7 +80,23 @@ def experts(
     return without_overflow(compute, x.dtype)
 
 
+def _few_on_host(x: Tensor, expert_ids: Tensor, probs: Tensor, mlps: Mlps) -> Tensor:
+    """Python sorts a few slots in less time than the calls of a routing take."""
+    ids, num_experts = expert_ids.flatten().tolist(), mlps.up.data.shape[0]
+    order = sorted((slot for slot, expert in enumerate(ids) if 0 <= expert < num_experts), key=ids.__getitem__)
+    counts = [0] * num_experts
+    for slot in order:
+        counts[ids[slot]] += 1
+    slots, offsets = (expert_ids.new_tensor(each, dtype=torch.int64) for each in (order, [*accumulate(counts)]))
+    tokens = slots // expert_ids.shape[1]
+    rows = widened(experts(x.index_select(0, tokens), Maps(None, None, offsets), None, mlps, False, False)[0])
+    rows *= probs.take(slots).unsqueeze(1)
+    return rows.new_zeros(x.shape[0], rows.shape[1]).index_add_(0, tokens, rows).to(x.dtype)
+
+
 def few_tokens(x: Tensor, expert_ids: Tensor, probs: Tensor, mlps: Mlps) -> Tensor:
+    if x.is_cpu and x.dtype != torch.float16:  # in fp16, an expert's row may overflow before it is weighted
+        return _few_on_host(x, expert_ids, probs, mlps)
     slots = expert_ids.numel()
     row_of_slot, slot_of_row, offsets, _ = route(expert_ids, mlps.up.data.shape[0], slots, 1, slots)
     return experts(x, Maps(row_of_slot, slot_of_row, offsets), probs, mlps, probs_first=False, save=False)[0]

@@ -86,7 +86,8 @@ def in_order(rows: Rows) -> Tensor:
 def _by_loop(rows: Rows, weight: Weight, groups: Groups, out_dtype: torch.dtype) -> Tensor:
     x, format = rows.data, weight.format
     out = x.new_empty(x.shape[0], weight.cols, dtype=out_dtype)
-    out[groups.spans[-1][1].stop if groups.spans else 0 :] = 0
+    if (end := groups.spans[-1][1].stop if groups.spans else 0) < x.shape[0]:
+        out[end:] = 0
     x_scales = None if rows.scales is None else rows.scales.expand(len(x), -1)
     for expert, group in groups.spans:
         left, start = x[group], None if weight.bias is None else weight.bias[expert]

@@ -92,6 +92,16 @@ def test_the_layer(device, form, dtype):
     assert_matches(moe_ops.experts, exact_layer, *layer(device, form, dtype), tolerance=TOLERANCE[dtype])
 
 
+@pytest.mark.parametrize("tokens", [slice(0, 5), slice(3, 4)], ids=["five", "only a dropped one"])
+@pytest.mark.parametrize("form", ["gate", "biases", "lora"])
+def test_a_few_tokens(device, form, tokens):
+    (*routed, w_up, w_down), options = layer(device, form)
+    arguments = *(each[tokens] for each in routed), w_up, w_down
+    with torch.no_grad():
+        expected = exact_layer(*in_float64(arguments), **in_float64(options))
+        assert_near(moe_ops.experts(*arguments, **options), expected, TOLERANCE[BF16])
+
+
 def test_odd_widths_and_strided_weights(grouped):
     assert_matches(moe_ops.experts, exact_layer, *layer(grouped, "biases", width=29), tolerance=TOLERANCE[BF16])
     (x, ids, probs, *_), w = layer(grouped, "dense")[0], floats(grouped, BF16, E, 2 * I, 2 * H + 8, scale=0.2)
@@ -192,7 +202,8 @@ def test_no_intermediate_overflows_in_fp16(device, case, adapted):
         adapters = dict(up_lora=LoRA(w_up, one), down_lora=LoRA(w_down, one)) if adapted else {}
         ids, dense = torch.tensor([[0, 1]], device=device), (zero, zero) if adapted else (w_up, w_down)
         y = call(x, ids, probs, *dense, activation="relu", **adapters)
-        return y, *torch.autograd.grad(y, (x, probs, w_up, w_down), torch.full_like(y, upstream))
+        inferred = torch.no_grad()(call)(x, ids, probs, *dense, activation="relu", **adapters)
+        return y, inferred, *torch.autograd.grad(y, (x, probs, w_up, w_down), torch.full_like(y, upstream))
 
     arguments = x, probs.requires_grad_(), *weights
     for ours, exact in zip(step(moe_ops.experts, *arguments), step(exact_layer, *in_float64(arguments)), strict=True):
