@@ -7,6 +7,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from .._runtime.compat import onednn_multiplies
 from . import widened
 
 _SHORT_SUMS = {
@@ -31,17 +32,9 @@ def fp32_sums(operand: Tensor) -> Iterator[None]:
         setattr(matmul, setting, True)
 
 
-@functools.cache
-def _onednn_multiplies(dtype: torch.dtype) -> bool:
-    if not torch.backends.mkldnn.is_available():
-        return False
-    ops = torch.ops.mkldnn
-    return ops._is_mkldnn_bf16_supported() if dtype == torch.bfloat16 else ops._is_mkldnn_fp16_supported()
-
-
 def _is_fast(a: Tensor, b: Tensor) -> bool:
     """On a CPU without 16-bit instructions, PyTorch's 16-bit products are 4 to 20 times slower than fp32 ones."""
-    if a.dtype not in _SHORT_SUMS or not a.is_cpu or _onednn_multiplies(a.dtype):
+    if a.dtype not in _SHORT_SUMS or not a.is_cpu or onednn_multiplies(a.dtype):
         return True
     return a.shape[0] <= _FEW_ROWS and a.stride(1) == b.stride(0) == 1
 

@@ -81,3 +81,12 @@ def watcher(tensors: Sequence[Any]) -> str:
             return "its arguments are not all tensors on one device"
         keys |= torch._C._dispatch_keys(each).raw_repr()
     return "a tensor is not a dense one with data" if keys & _extra_keys(device) or tensors[0].is_meta else ""
+
+
+@functools.cache
+def onednn_multiplies(dtype: torch.dtype) -> bool:
+    """Whether this CPU has the instructions with which PyTorch hands a 16-bit product to oneDNN."""
+    if not torch.backends.mkldnn.is_available():
+        return False
+    ops = torch.ops.mkldnn
+    return ops._is_mkldnn_bf16_supported() if dtype == torch.bfloat16 else ops._is_mkldnn_fp16_supported()

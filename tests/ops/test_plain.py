@@ -131,7 +131,7 @@ def test_an_fp32_weights_gradient_avoids_bf16(device):
 def test_sums_are_fp32(device, rows, native):
     """In bf16, a sum of ones would stop at 256."""
     x, w = (torch.ones(shape, dtype=BF16, device=device) for shape in ((rows, 4096), (1, 8, 4096)))
-    with mock.patch.object(matmul, "_onednn_multiplies", lambda dtype: native):
+    with mock.patch.object(matmul, "onednn_multiplies", lambda dtype: native):
         assert (moe_ops.grouped_mm(x, w.mT, torch.tensor([rows], device=device)) == 4096).all()
     assert torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction
 

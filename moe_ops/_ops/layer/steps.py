@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ..._formats import RECIPES
 from ..._formats.encoded import Encoded
+from ..._plain import widened
 from ..._plain.activations import activate
 from ..._values.activations import Activation, activation_of
 from ..._values.operands import LoRA, Maps
@@ -42,7 +43,7 @@ class Options(NamedTuple):
 
 
 def _activate_plainly(hidden: Tensor, *, activation: Activation) -> Tensor:
-    return activate(hidden, activation)[0]
+    return activate(widened(hidden), activation).value
 
 
 def _halves(w_gate: Any, w_up: Any, bias: Tensor | None, lora: LoRA | None) -> list[tuple[Any, ...]]:
