@@ -151,7 +151,8 @@ def _consume(
             stage, goes_on = cursor % S.STAGES, step + 1 < steps
             left = lefts.index(stage).slice(ROW, 64)
             pending = _start(left, rights.index(2 * stage), low)
-            release(empty.index((cursor + (S.STAGES - 1)) % S.STAGES), S, exists=step > 0)
+            if S.WGRAD or S.K > 128:  # Triton would drop an arrival that never happens, and leave its mark for `ptx.py`
+                release(empty.index((cursor + (S.STAGES - 1)) % S.STAGES), S, exists=step > 0)
             if F.BLOCKWISE:
                 x_scales, w_scales = x_scales + x.scale_strides[1], w_scales + F.W_STEP
                 x_next = gl.load(x_scales, goes_on)
