@@ -13,7 +13,7 @@ import moe_ops
 from .shapes import LAYERS, Row, check, choices, randn, weights
 from .timing import Work, compare_graphed_ms, compare_ms, peak_mib
 
-FORMATS = ("fp8", "int8", "mxfp4", "nvfp4", "int4", "nf4")
+FORMATS = ("fp8", "int8", "mxfp4", "nvfp4", "int4", "nf4", "mxfp8")
 SHAPE, RANK = LAYERS["qwen3-30b"], 8
 # Different routings in one graph, so that a call does not find its experts in the L2 cache.
 ROUTINGS = 8

@@ -100,8 +100,8 @@ def check_encoded(who: str, w: Encoded) -> None:
 class QuantizedWeight(Encoded):
     """Frozen weights `[E, out, in]`, in a checkpoint's own tensors, which are not copied.
 
-    `format` is `"fp8"`, `"int8"`, `"mxfp4"`, `"nvfp4"`, `"int4"` or `"nf4"`. Every scale multiplies. `experts` takes
-    the weight as it is, and `grouped_mm` takes its `mT`.
+    `format` is `"fp8"`, `"int8"`, `"mxfp4"`, `"nvfp4"`, `"int4"`, `"nf4"` or `"mxfp8"`. Every scale multiplies.
+    `experts` takes the weight as it is, and `grouped_mm` takes its `mT`.
     """
 
     def __init__(

@@ -95,7 +95,7 @@ def test_what_cannot_be_loaded_is_refused(checkpoint, tmp_path_factory):
 
 
 # Their checkpoints hold each expert apart, stacks under other names, transposed stacks, and no gates.
-LAYOUTS = ("qwen3_moe", "granitemoe", "gpt_oss", "mixtral", "nemotron_h", "deepseek_v3")
+LAYOUTS = ("qwen3_moe", "granitemoe", "gpt_oss", "mixtral", "nemotron_h", "deepseek_v3", "olmoe")
 
 
 @pytest.mark.every_version

@@ -8,11 +8,16 @@ import moe_ops
 
 from .lora_cases import BF16, FP32, FP64, E, H, adapter, meta
 
-FORMATS = ("fp8", "int8", "mxfp4", "nvfp4", "int4", "nf4")
+FORMATS = ("fp8", "int8", "mxfp4", "nvfp4", "int4", "nf4", "mxfp8")
 
 
-def weight(format, cols, depth):
-    return moe_ops.quantize_weight(meta(E, cols, depth, trained=False), format)
+# Beside each format's usual block.
+GROUPS = (("fp8", 128), ("fp8", 32), ("int8", 64), ("int4", 16))
+
+
+def weight(format, cols, depth, group=None):
+    w = moe_ops.quantize_weight(meta(E, cols, depth, trained=False), format)
+    return moe_ops.QuantizedWeight(format, w.data, meta(E, cols, depth // group, trained=False)) if group else w
 
 
 def layer(format, tokens, inner=256, rank=0, dtype=BF16, **options):
@@ -27,9 +32,9 @@ def layer(format, tokens, inner=256, rank=0, dtype=BF16, **options):
         y.backward(torch.empty_like(y))
 
 
-def product(format, rows):
+def product(format, rows, group=None):
     offsets = meta(E, dtype=torch.int32, trained=False)
-    y = moe_ops.grouped_mm(meta(rows, H), weight(format, H, H).mT, offsets)
+    y = moe_ops.grouped_mm(meta(rows, H), weight(format, H, H, group).mT, offsets)
     y.backward(torch.empty_like(y))
 
 
@@ -43,6 +48,11 @@ OTHERS = {
     **{f"{format} token": functools.partial(layer, format, 1) for format in FORMATS},
     **{f"{format} step": functools.partial(layer, format, 512) for format in FORMATS},
     **{f"{format} through scratch": functools.partial(product, format, 8192) for format in FORMATS},
+    **{
+        f"{format} in groups of {group}, {rows} rows": functools.partial(product, format, rows, group)
+        for format, group in GROUPS
+        for rows in (64, 4608)
+    },
     "quantised tiny step": functools.partial(layer, "int4", 32),
     "quantised GPT-OSS token": functools.partial(layer, "mxfp4", 1, **_GPT_OSS),
     "quantised GPT-OSS step": functools.partial(layer, "mxfp4", 256, **_GPT_OSS),

@@ -1,4 +1,4 @@
-"""e4m3 weights, with a scale for each 128 x 128 block, each row or each expert."""
+"""e4m3 weights, with a scale for each 128 x 128 block, each row, each expert, or each group within a row."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 class Float8(Quantized):
     name = "fp8"
     data_dtype = torch.float8_e4m3fn
-    blocks = ((FP8_BLOCK, FP8_BLOCK), (1, WHOLE), (WHOLE, WHOLE))
+    blocks = ((FP8_BLOCK, FP8_BLOCK), (1, WHOLE), (WHOLE, WHOLE), (1, 128), (1, 64), (1, 32))
 
     def encode(self, dense: Tensor) -> tuple[Tensor, ...]:
         scale = self.largest(dense) / 448

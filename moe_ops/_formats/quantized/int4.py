@@ -20,7 +20,7 @@ class Int4(Quantized):
     name = "int4"
     data_dtype = torch.int32
     packing = 8
-    blocks = ((1, 32), (1, 64), (1, 128), (1, WHOLE))
+    blocks = ((1, 32), (1, 64), (1, 128), (1, WHOLE), (1, 16))
 
     def values(self, data: Tensor) -> Tensor:
         shifts = torch.arange(0, 32, 4, dtype=torch.int32, device=data.device)

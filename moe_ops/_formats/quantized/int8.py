@@ -1,4 +1,4 @@
-"""Symmetric int8 weights, with a scale for each row."""
+"""Symmetric int8 weights, with a scale for each row, or each group within a row."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 class Int8(Quantized):
     name = "int8"
     data_dtype = torch.int8
-    blocks = ((1, WHOLE),)
+    blocks = ((1, WHOLE), (1, 128), (1, 64), (1, 32))
 
     def encode(self, dense: Tensor) -> tuple[Tensor, ...]:
         scale = self.largest(dense) / 127

@@ -18,7 +18,7 @@ from ...support import reference
 from ...support.compare import TOLERANCE, assert_matches, assert_near
 from ...support.paths import running_on
 
-FORMATS = ("fp8", "int8", "mxfp4", "nvfp4", "int4", "nf4")
+FORMATS = ("fp8", "int8", "mxfp4", "nvfp4", "int4", "nf4", "mxfp8")
 BF16, FP32 = torch.bfloat16, torch.float32
 # No block divides H.
 E, H, I = 3, 136, 32
@@ -114,6 +114,10 @@ def test_fp8_arrives_as_integers_on_older_cards(format):
 OTHER_SCALES = {
     "fp8 by rows": ("fp8", (E, 24, 1), None, BF16),
     "fp8 by experts": ("fp8", (E, 1, 1), None, FP32),
+    "fp8 by 32": ("fp8", (E, 24, 5), None, BF16),
+    "fp8 by 128": ("fp8", (E, 24, 2), None, BF16),
+    "int8 by 64": ("int8", (E, 24, 3), None, BF16),
+    "int4 by 16": ("int4", (E, 24, 9), None, BF16),
     "int4 by 128": ("int4", (E, 24, 2), None, torch.float16),
     "nvfp4 with rows' scales": ("nvfp4", None, (E, 24), torch.float64),
 }
@@ -232,6 +236,7 @@ def test_export_and_fake_tensors(plain):
         ("nvfp4", 0.1, 4.5),
         ("int4", 0.1, 4.5),
         ("nf4", 0.1, 4.5),
+        ("mxfp8", 0.03, 8.25),
     ],
 )
 def test_quantizing(format, error, bits):

@@ -29,6 +29,8 @@ def every_code(format, rows=32):
         return QuantizedWeight(format, data.view(torch.int8), floats(rows, 1))
     if format == "mxfp4":
         return QuantizedWeight(format, data, every_byte(rows // 16).view(1, rows, 16))
+    if format == "mxfp8":
+        return QuantizedWeight(format, data.view(E4M3), every_byte(rows // 32).view(1, rows, 8))
     if format == "nvfp4":
         return QuantizedWeight(format, data, every_byte(rows // 8).view(1, rows, 32).view(E4M3), torch.tensor([0.37]))
     if format == "int4":
@@ -57,6 +59,11 @@ def test_block_fp8_as_transformers():
     assert_same(QuantizedWeight("fp8", data, scale).dequantize(theirs.dtype), theirs)
     # The last blocks may be partial.
     assert_same(QuantizedWeight("fp8", data[:, :400, :200], scale).dequantize(theirs.dtype), theirs[:, :400, :200])
+
+
+def test_mxfp8_as_pytorchs_own_dtypes():
+    w = every_code("mxfp8")
+    assert_decodes_to(w, w.data[0].float() * w.scale[0].view(torch.float8_e8m0fnu).float().repeat_interleave(32, 1))
 
 
 def test_row_fp8_and_int8_as_torchao():

@@ -1,0 +1,34 @@
+"""What the microscaling (MX) formats share: an e8m0 scale, which is a power of two, for every 32 weights."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from .quantized import Quantized
+
+if TYPE_CHECKING:
+    import triton.language as tl
+
+
+class Microscaled(Quantized):
+    scale_dtypes = (torch.uint8,)
+    blocks = ((1, 32),)
+
+    def factors(self, scale: Tensor) -> Tensor:
+        """A scale is a float's exponent. The least, 2 ** -127, is subnormal, and the largest is NaN."""
+        bits = scale.int() << 23
+        return torch.where((scale == 0) | (scale == 255), bits | (1 << 22), bits).view(torch.float32)
+
+    def least_scale(self, dense: Tensor, limit: float) -> Tensor:
+        """The least powers of two under which no value exceeds `limit`."""
+        bits = (self.largest(dense) / limit).view(torch.int32) & 0x7FFFFFFF
+        return ((bits.clamp(max=255 << 23) + ((1 << 23) - 1)) >> 23).to(torch.uint8)
+
+    @staticmethod
+    def tile_factors(scales: tl.tensor) -> tl.tensor:
+        code = scales.to(tl.int32)
+        bits = (code << 7) | tl.where((code == 0) | (code == 255), 64, 0)
+        return bits.to(tl.uint16).to(tl.bfloat16, bitcast=True)
