@@ -2,13 +2,41 @@
 
 import pytest
 import torch
+import transformers
 
 from moe_ops.integrations.transformers import load_packed, optimize
 
 from .compare import assert_near
-from .hf_models import batch
+from .hf_models import COMMON, batch
 
 PROJECTIONS = ("gate_up_proj", "down_proj")
+
+
+def vision_model(family, **settings):
+    text = COMMON | dict(num_experts=4, moe_intermediate_size=24, head_dim=16, initializer_range=0.1) | settings
+    text["rope_parameters"] = dict(rope_type="default", rope_theta=1e4, mrope_section=[1, 1, 0])
+    if family == "qwen3_5_moe":
+        text |= dict(layer_types=["full_attention"], shared_expert_intermediate_size=16)
+    vision = dict(depth=1, hidden_size=8, intermediate_size=8, num_heads=2, out_hidden_size=32, patch_size=2)
+    vision |= dict(num_position_embeddings=4, deepstack_visual_indexes=[])
+    config = transformers.AutoConfig.for_model(family, text_config=text, vision_config=vision)
+    return transformers.AutoModelForImageTextToText.from_config(config, experts_implementation="eager").eval()
+
+
+def with_lora(model, **settings):
+    """With random factors, on the queries and on the experts."""
+    peft = pytest.importorskip("peft")
+    targets = dict(
+        target_modules=["q_proj"], target_parameters=[f"experts.{name}" for name in (*PROJECTIONS, "up_proj")]
+    )
+    return randomized(peft.get_peft_model(model, peft.LoraConfig(**dict(r=4, lora_alpha=6) | targets | settings)))
+
+
+def randomized(model):
+    for parameter in model.parameters():
+        if parameter.requires_grad:
+            parameter.data += 0.05 * torch.randn_like(parameter)
+    return model.eval()
 
 
 def factors_of(model):

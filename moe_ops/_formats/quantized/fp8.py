@@ -23,7 +23,7 @@ class Float8(Quantized):
 
     def encode(self, dense: Tensor) -> tuple[Tensor, ...]:
         scale = self.largest(dense) / 448
-        return self.divided(dense, scale).clamp(-448, 448).to(self.data_dtype), scale
+        return self.rounded(self.divided(dense, scale)), scale
 
     @staticmethod
     def tile_values(stored: tl.tensor) -> tl.tensor:

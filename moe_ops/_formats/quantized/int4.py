@@ -26,12 +26,14 @@ class Int4(Quantized):
         shifts = torch.arange(0, 32, 4, dtype=torch.int32, device=data.device)
         return (((data.unsqueeze(2) >> shifts) & 15) - 8).flatten(1).float()
 
+    def rounded(self, values: Tensor) -> Tensor:
+        codes, shifts = (values.round().clamp(-8, 7) + 8).long(), torch.arange(0, 32, 4, device=values.device)
+        return (codes.unflatten(1, (values.shape[1] // 8, 8)) << shifts).sum(2).to(self.data_dtype)
+
     def encode(self, dense: Tensor) -> tuple[Tensor, ...]:
         """A bf16 weight gets bf16 scales, as its checkpoints have."""
         scale = (self.largest(dense) / 7.5).to(torch.bfloat16 if dense.dtype == torch.bfloat16 else torch.float32)
-        codes = (self.divided(dense, scale).round().clamp(-8, 7) + 8).long()
-        shifts = torch.arange(0, 32, 4, device=dense.device)
-        return (codes.unflatten(1, (dense.shape[1] // 8, 8)) << shifts).sum(2).to(self.data_dtype), scale
+        return self.rounded(self.divided(dense, scale)), scale
 
     @staticmethod
     def tile_values(stored: tl.tensor) -> tl.tensor:

@@ -19,9 +19,12 @@ class Int8(Quantized):
     data_dtype = torch.int8
     blocks = ((1, WHOLE), (1, 128), (1, 64), (1, 32))
 
+    def rounded(self, values: Tensor) -> Tensor:
+        return values.round().clamp(-128, 127).to(self.data_dtype)
+
     def encode(self, dense: Tensor) -> tuple[Tensor, ...]:
         scale = self.largest(dense) / 127
-        return self.divided(dense, scale).round().clamp(-127, 127).to(self.data_dtype), scale
+        return self.rounded(self.divided(dense, scale)), scale
 
     @staticmethod
     def tile_values(stored: tl.tensor) -> tl.tensor:

@@ -25,9 +25,12 @@ class Mxfp4(Microscaled):
     def values(self, data: Tensor) -> Tensor:
         return e2m1_values(data)
 
+    def rounded(self, values: Tensor) -> Tensor:
+        return e2m1_bytes(values)
+
     def encode(self, dense: Tensor) -> tuple[Tensor, ...]:
         scale = self.least_scale(dense, 6)
-        return e2m1_bytes(self.divided(dense, self.factors(scale))), scale
+        return self.rounded(self.divided(dense, self.factors(scale))), scale
 
     @staticmethod
     def tile_values(stored: tl.tensor) -> tl.tensor:

@@ -21,7 +21,7 @@ class Mxfp8(Microscaled):
 
     def encode(self, dense: Tensor) -> tuple[Tensor, ...]:
         scale = self.least_scale(dense, 448)
-        return self.divided(dense, self.factors(scale)).clamp(-448, 448).to(self.data_dtype), scale
+        return self.rounded(self.divided(dense, self.factors(scale))), scale
 
     @staticmethod
     def tile_values(stored: tl.tensor) -> tl.tensor:

@@ -34,10 +34,13 @@ class Nf4(Quantized):
     def values(self, data: Tensor) -> Tensor:
         return _levels(data.device)[nibbles(data, low_first=False)]
 
+    def rounded(self, values: Tensor) -> Tensor:
+        levels = _levels(values.device)
+        return bytes_of(torch.bucketize(values.contiguous(), (levels[1:] + levels[:-1]) / 2), low_first=False)
+
     def encode(self, dense: Tensor) -> tuple[Tensor, ...]:
-        scale, levels = self.largest(dense), _levels(dense.device)
-        codes = torch.bucketize(self.divided(dense, scale).contiguous(), (levels[1:] + levels[:-1]) / 2)
-        return bytes_of(codes, low_first=False), scale
+        scale = self.largest(dense)
+        return self.rounded(self.divided(dense, scale)), scale
 
     @staticmethod
     def tile_values(stored: tl.tensor) -> tl.tensor:

@@ -27,11 +27,14 @@ class Nvfp4(Quantized):
     def values(self, data: Tensor) -> Tensor:
         return e2m1_values(data)
 
+    def rounded(self, values: Tensor) -> Tensor:
+        return e2m1_bytes(values)
+
     def encode(self, dense: Tensor) -> tuple[Tensor, ...]:
         wanted = self.largest(dense) / 6
         global_scale = (wanted.amax() if wanted.numel() else wanted.new_zeros(())) / 448
         scale = (wanted / global_scale).nan_to_num(0.0).clamp(max=448).to(torch.float8_e4m3fn)
-        return e2m1_bytes(self.divided(dense, scale.float() * global_scale)), scale, global_scale
+        return self.rounded(self.divided(dense, scale.float() * global_scale)), scale, global_scale
 
     @staticmethod
     def tile_values(stored: tl.tensor) -> tl.tensor:

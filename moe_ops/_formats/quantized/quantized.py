@@ -37,6 +37,10 @@ class Quantized:
         """One expert's `[out, in]` before scaling, in fp32."""
         return data.float()
 
+    def rounded(self, values: Tensor) -> Tensor:
+        """The data whose `values` are nearest to these. By default it is e4m3."""
+        return values.clamp(-448, 448).to(self.data_dtype)
+
     def factors(self, scale: Tensor) -> Tensor:
         return scale.float()
 

@@ -47,6 +47,7 @@ class Report:
     model: str
     entries: tuple[Entry, ...]
     # For each of the model's devices on which the fastest kernels do not run: what does, and why.
+    # And what a packed checkpoint quantises that runs unquantised.
     notes: tuple[str, ...] = ()
 
     def __str__(self) -> str:
@@ -72,6 +73,8 @@ def _notes(model: nn.Module) -> tuple[str, ...]:
             notes.append(f"On {device} the ops run as plain PyTorch, because {path.reason}.")
         elif (card := devices.card_of(device)).capability == 90 and card.no_gluon:
             notes.append(f"On {device} slower kernels run in place of the Gluon ones, because {card.no_gluon}.")
+    if parts := vars(model).get("unquantized_parts"):
+        notes.append(f"The checkpoint also quantises its {' and '.join(parts)}, which here keep the model's dtype.")
     return tuple(notes)
 
 

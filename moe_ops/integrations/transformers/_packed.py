@@ -1,10 +1,13 @@
 """How `load_packed` keeps a quantised weight in a model's own experts module.
 
-The weight `w` is the parameters `w_blocks`, `w_scales` and `w_global_scale`, as gpt-oss's checkpoints name them. `w`
+The weight `w` is the parameters `w_blocks`, `w_scales` and `w_global_scale`, as gpt-oss's checkpoints name them. They
+hold their bits as integers, which casts and mixed precision leave alone, and FSDP shards like any other parameter. `w`
 itself stays as an empty parameter: PEFT finds its targets by it, and plain transformers cannot load a saved model
 without noticing.
 """
 
+import weakref
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -14,6 +17,7 @@ from transformers.integrations.finegrained_fp8 import FP8Experts
 from ..._formats.encoded import QuantizedWeight, quantize_weight
 from ..._formats.fp8 import count_blocks
 from ..._formats.quantized import FORMATS
+from ._fsdp import shard_integers
 
 SUFFIXES = ("_blocks", "_scales", "_global_scale")
 # The settings that make the gate of `FP8Experts` something other than `act_fn(gate) * up`.
@@ -31,10 +35,27 @@ class Storage(NamedTuple):
     scale_dtype: str
     # Whether the data lies as `[E, in, out]`.
     transposed: bool = False
+    # Whether each row has a global scale, and not just each expert.
+    global_rows: bool = False
+
+    @property
+    def dtypes(self) -> dict[str, torch.dtype]:
+        """What each of its parts means, by their suffixes."""
+        coding = FORMATS[self.format]
+        dtypes = coding.data_dtype, getattr(torch, self.scale_dtype), *[torch.float32] * coding.has_global_scale
+        return dict(zip(SUFFIXES, dtypes, strict=False))
+
+    def shapes(self, experts: int, rows: int, cols: int) -> dict[str, tuple[int, ...]]:
+        """Those of the parts of a weight `[E, out, in]`."""
+        rows, cols = (cols, rows) if self.transposed else (rows, cols)
+        data = experts, rows, cols // FORMATS[self.format].packing
+        shapes = data, (experts, *count_blocks(self.block, rows, cols)), data[: 1 + self.global_rows]
+        return dict(zip(self.dtypes, shapes, strict=False))
 
 
 def storage_of(w: QuantizedWeight) -> Storage:
-    return Storage(w.format, w._block, str(w.scale.dtype).removeprefix("torch."), w.transposed)
+    global_rows = w.global_scale is not None and w.global_scale.ndim == 2
+    return Storage(w.format, w._block, str(w.scale.dtype).removeprefix("torch."), w.transposed, global_rows)
 
 
 def usual_storage(format: str, dtype: torch.dtype) -> Storage:
@@ -47,38 +68,79 @@ def parts_of(name: str, w: QuantizedWeight) -> dict[str, Tensor]:
     return {name + suffix: part for suffix, part in parts if part is not None}
 
 
+def bits_of(part: Tensor) -> Tensor:
+    """16-bit floats become pairs of bytes, because NCCL has no 16-bit integers."""
+    if not part.is_floating_point():
+        return part
+    bits = torch.int32 if part.itemsize == 4 else torch.uint8
+    return part.view(bits) if part.itemsize != 2 else part.flatten().view(bits).view(*part.shape[:-1], -1)
+
+
+def _from_bits(bits: Tensor, dtype: torch.dtype) -> Tensor:
+    return bits if bits.dtype == dtype else bits.view(dtype)
+
+
+class _KeepBits:
+    """Stands in for a module's `_apply`, through which `Module.type` would convert integers too."""
+
+    def __init__(self, module: nn.Module) -> None:
+        # A cycle would keep a deleted model's memory until the next collection.
+        self.module: Any = weakref.ref(module)
+        shard_integers()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _KeepBits, (self.module(),)
+
+    def __call__(self, function: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> nn.Module:
+        def keeping(tensor: Tensor) -> Tensor:
+            result = function(tensor)
+            return result if tensor.is_floating_point() or result.dtype == tensor.dtype else tensor.to(result.device)
+
+        return type(self.module())._apply(self.module(), keeping, *args, **kwargs)
+
+
+def _accept_checkpoints(module: Any, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+    """`load_state_dict` also takes the parts as files hold them: in their own dtypes, or in gpt-oss's layout."""
+    for name, storage in module.packed_weights.items():
+        state.setdefault(prefix + name, getattr(module, name))
+        for suffix, dtype in storage.dtypes.items():
+            part = state.get(prefix + name + suffix)
+            if part is not None:
+                part = part.flatten(2) if part.ndim == 4 else part
+                state[prefix + name + suffix] = bits_of(part.to(dtype)) if part.is_floating_point() else part
+
+
 def pack(module: Any, name: str, storage: Storage) -> None:
     """Replaces a dense weight by uninitialised parts on its device."""
-    dense, coding = getattr(module, name), FORMATS[storage.format]
-    experts, rows, cols = (dense.mT if module.is_transposed != storage.transposed else dense).shape
-    if cols % coding.packing:
+    dense, packing = getattr(module, name), FORMATS[storage.format].packing
+    shape = (dense.mT if module.is_transposed else dense).shape
+    if (cols := shape[1 if storage.transposed else 2]) % packing:
         raise NotImplementedError(
             f"moe_ops cannot keep {name} in {storage.format!r}: its rows have {cols} weights, "
-            f"which is no multiple of {coding.packing}"
+            f"which is no multiple of {packing}"
         )
-    w = QuantizedWeight(
-        storage.format,
-        dense.new_empty(experts, rows, cols // coding.packing, dtype=coding.data_dtype),
-        dense.new_empty(experts, *count_blocks(storage.block, rows, cols), dtype=getattr(torch, storage.scale_dtype)),
-        dense.new_empty(experts, dtype=torch.float32) if coding.has_global_scale else None,
-    )
-    for key, part in {name: dense.new_empty(0), **parts_of(name, w)}.items():
-        module.register_parameter(key, nn.Parameter(part, requires_grad=False))
-    vars(module).setdefault("packed_weights", {})[name] = storage
+    module.register_parameter(name, nn.Parameter(dense.new_empty(0), requires_grad=False))
+    for suffix, sizes in storage.shapes(*shape).items():
+        bits = bits_of(dense.new_empty(sizes, dtype=storage.dtypes[suffix]))
+        module.register_parameter(name + suffix, nn.Parameter(bits, requires_grad=False))
+    if "packed_weights" not in vars(module):
+        vars(module).update(packed_weights={}, _apply=_KeepBits(module))
+        module.register_load_state_dict_pre_hook(_accept_checkpoints)
+    module.packed_weights[name] = storage
 
 
-def packed_weight(module: Any, name: str) -> QuantizedWeight:
-    """`[E, out, in]`, if `pack` has been called for it."""
+def unpack(module: Any, name: str, dense: Tensor) -> None:
+    """Undoes `pack`. `dense` is `[E, out, in]`."""
+    for suffix in module.packed_weights.pop(name).dtypes:
+        delattr(module, name + suffix)
+    setattr(module, name, nn.Parameter((dense.mT if module.is_transposed else dense).contiguous(), requires_grad=False))
+
+
+def packed_weight(module: Any, name: str, get: Callable[[Any, str], Tensor] = getattr) -> QuantizedWeight:
+    """`[E, out, in]`, if `pack` has been called for it. `get` fetches a parameter."""
     storage = module.packed_weights[name]
-    data, scale = getattr(module, name + "_blocks"), getattr(module, name + "_scales")
-    global_scale = getattr(module, name + "_global_scale", None)
-    coding = FORMATS[storage.format]
-    is_exact = scale.dtype in (getattr(torch, storage.scale_dtype), torch.float32)
-    if not is_exact or scale.dtype not in coding.scale_dtypes or data.dtype != coding.data_dtype:
-        raise TypeError(f"moe_ops: a cast of the model has changed its quantised {name}; pass dtype to load_packed")
-    # gpt-oss gives each block a dimension of its own.
-    data = data.flatten(2) if data.ndim == 4 else data
-    return QuantizedWeight(storage.format, data, scale, global_scale, transposed=storage.transposed)
+    parts = [_from_bits(get(module, name + suffix), dtype) for suffix, dtype in storage.dtypes.items()]
+    return QuantizedWeight(storage.format, *parts, transposed=storage.transposed)
 
 
 def has_plain_fp8_gate(module: Any) -> bool:

@@ -1,59 +1,66 @@
 """The transformers quantizer behind `load_packed`. It packs the experts before the loader fills them."""
 
+import re
+from dataclasses import dataclass, field
 from typing import Any
 
-from torch import Tensor, nn
-from transformers.core_model_loading import ConversionOps
+import torch
+from torch import Tensor
+from transformers.core_model_loading import ConversionOps, WeightConverter
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
-from transformers.quantizers.quantizers_utils import should_convert_module
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from ...._formats.encoded import quantize_weight
-from .._experts import runs_on_ours
-from .._packed import Storage, pack, packed_weight, parts_of, usual_storage
-from .._weights import projections_of, uses_interface
+from .._experts import FP8_OF, runs_on_ours
+from .._packed import Storage, bits_of, pack, packed_weight, parts_of, unpack, usual_storage
+from .._register import register
+from .files import WHO, Source
+from .places import weights_of_experts
+from .precision import keep_wider
+from .save import METHOD, save_pretrained_atomically
 
-METHOD = "moe_ops"
-WHO = "moe_ops.integrations.transformers.load_packed"
+_STACK = re.compile(r"\bexperts\.(gate_up|up|down)_proj\b")
+
+
+@dataclass
+class Origin:
+    """What a model was loaded from, and how."""
+
+    source: Source
+    # The checkpoint's own settings, if a publisher has quantised it.
+    settings: dict[str, Any] | None = None
+    # The format to which a dense checkpoint's experts are rounded.
+    quantize: str | None = None
+    # The tensors that stay in more bits than the others.
+    wider: dict[str, torch.dtype] = field(default_factory=dict)
 
 
 @register_quantization_config(METHOD)
 class PackedConfig(QuantizationConfigMixin):
-    """One of three: the `Storage` of each packed weight, a format to `quantize` to, or gpt-oss's `original` config."""
+    """The `Storage` of each packed weight."""
 
-    def __init__(
-        self,
-        weights: dict[str, Any] | None = None,
-        quantize: str | None = None,
-        original: dict[str, Any] | None = None,
-        **unused: Any,
-    ) -> None:
+    def __init__(self, weights: dict[str, Any] | None = None, origin: Origin | None = None, **unused: Any) -> None:
         self.quant_method: Any = METHOD
-        self.weights, self.quantize, self.original = weights or {}, quantize, original
+        self.weights, self.origin = weights or {}, origin
 
     def to_dict(self) -> dict[str, Any]:
         """gpt-oss is saved as it came, so that transformers alone can load it again."""
-        return dict(self.original or {"quant_method": METHOD, "weights": self.weights})
+        settings = (self.origin and self.origin.settings) or {}
+        return (
+            dict(settings)
+            if settings.get("quant_method") == "mxfp4"
+            else {"quant_method": METHOD, "weights": self.weights}
+        )
 
 
-def weights_of_experts(model: nn.Module) -> dict[str, tuple[Any, str]]:
-    """By its name in the model, each weight's module and its name there."""
-    experts = [(path, module) for path, module in model.named_modules() if uses_interface(module)]
-    return {f"{path}.{name}": (module, name) for path, module in experts for name in projections_of(module)}
-
-
-def _without_empty(module: Any, state: dict[str, Any], prefix: str, metadata: Any) -> None:
-    for name in module.packed_weights:
-        del state[prefix + name]
-
-
-def _with_empty(module: Any, state: dict[str, Any], prefix: str, *rest: Any) -> None:
-    for name in module.packed_weights:
-        state.setdefault(prefix + name, getattr(module, name))
+def prepare_process() -> None:
+    """All that a packed model needs outside itself."""
+    register(METHOD, fp8=FP8_OF.get(METHOD))
+    save_pretrained_atomically()
 
 
 def _require_ours(module: Any, arguments: Any) -> None:
-    if not runs_on_ours(module):
+    if module.packed_weights and not runs_on_ours(module):
         raise NotImplementedError("moe_ops: packed experts run only with experts_implementation='moe_ops'")
 
 
@@ -66,7 +73,7 @@ class _Quantize(ConversionOps):
             dense, (path, _, name) = value[0] if isinstance(value, list) else value, key.rpartition(".")
             module = context["model"].get_submodule(path)
             w = quantize_weight(dense.mT if module.is_transposed else dense, module.packed_weights[name].format)
-            loaded |= {key: dense.new_empty(0), **parts_of(key, w)}
+            loaded |= {key: dense.new_empty(0)} | {each: bits_of(part) for each, part in parts_of(key, w).items()}
         return loaded
 
 
@@ -74,72 +81,74 @@ class _Quantize(ConversionOps):
 class _Quantizer(HfQuantizer):
     quantization_config: Any
 
-    def _storages(self, weights: dict[str, tuple[Any, str]]) -> dict[str, Storage]:
-        config = self.quantization_config
-        if config.quantize is None and config.original is None:
-            return {key: Storage(**fields) for key, fields in config.weights.items()}
-        format, skipped = config.quantize or "mxfp4", (config.original or {}).get("modules_to_not_convert")
-        return {
-            key: usual_storage(format, getattr(*weight).dtype)
-            for key, weight in weights.items()
-            if should_convert_module(key.rpartition(".")[0], skipped)
-        }
-
-    def _process_model_before_weight_loading(self, model: Any, **unused: Any) -> None:
-        config, weights = self.quantization_config, weights_of_experts(model)
-        if not weights:
-            raise NotImplementedError(f"{WHO}: {type(model).__name__} does not use transformers' experts interface")
-        storages, self.shapes = self._storages(weights), {}
-        if not storages:
-            raise ValueError(f"{WHO}: none of the checkpoint's experts are quantised; use from_pretrained")
-        config.weights = {key: storage._asdict() for key, storage in storages.items()}
-        for key, storage in storages.items():
-            if key not in weights:
-                raise ValueError(f"{WHO}: the checkpoint's config names {key}, which the model does not have")
-            module, name = weights[key]
-            pack(module, name, storage)
-            self.shapes[key] = packed_weight(module, name).shape
-            if config.original is not None:
-                blocks = getattr(module, name + "_blocks").unflatten(2, (-1, 16))
-                setattr(module, name + "_blocks", nn.Parameter(blocks, requires_grad=False))
-        if config.original is not None:
-            empty = (key + "$" for key in storages)
-            model._keys_to_ignore_on_load_missing = {*(model._keys_to_ignore_on_load_missing or ()), *empty}
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A pickled model may be the first in its process."""
+        self.__dict__.update(state)
+        prepare_process()
 
     def validate_environment(self, *unused: Any, **options: Any) -> None:
+        if self.quantization_config.origin is None:
+            raise NotImplementedError(f"This checkpoint's experts are packed: load it with {WHO}")
         device_map = options.get("device_map")
         if isinstance(device_map, dict) and "disk" in device_map.values():
             raise NotImplementedError(f"{WHO}: packed models cannot be offloaded to disk")
 
+    def _process_model_before_weight_loading(self, model: Any, **unused: Any) -> None:
+        config, weights = self.quantization_config, weights_of_experts(model)
+        if (format := config.origin.quantize) is not None:
+            config.weights = {
+                key: usual_storage(format, getattr(*each).dtype)._asdict() for key, each in weights.items()
+            }
+        for key, fields in config.weights.items():
+            pack(*weights[key], Storage(**fields))
+        keep_wider(model, config.origin.wider, model.config.dtype)
+        self.wanted = {key: (each.shape, each.is_floating_point()) for key, each in model.state_dict().items()}
+
     def param_needs_quantization(self, model: Any, param_name: str, **unused: Any) -> bool:
-        return self.quantization_config.quantize is not None and param_name in self.shapes
+        return self.quantization_config.origin.quantize is not None and param_name in self.quantization_config.weights
 
     def get_quantize_ops(self) -> ConversionOps:
         return _Quantize()
 
     def update_weight_conversions(self, weight_conversions: list[Any], *unused: Any, **also_unused: Any) -> list[Any]:
-        """A model that was saved in our own layout has every tensor as the model holds it."""
-        return [] if self.pre_quantized and self.quantization_config.original is None else weight_conversions
+        """The plan has brought the experts' stacks into the model's layout, and in our own layout all else too."""
+        origin = self.quantization_config.origin
+
+        def is_done(conversion: Any) -> bool:
+            makes_stack = isinstance(conversion, WeightConverter) and _STACK.search(conversion.target_patterns[0])
+            return bool(makes_stack) and (origin.quantize is None or "*" not in conversion.source_patterns[0])
+
+        return [each for each in weight_conversions if (origin.settings or origin.quantize) and not is_done(each)]
 
     def _process_model_after_weight_loading(self, model: Any, **unused: Any) -> Any:
-        weights = weights_of_experts(model)
-        for key, shape in self.shapes.items():
-            module, name = weights[key]
-            w = packed_weight(module, name)
-            if w.shape != shape:
-                raise ValueError(f"{WHO}: {key} must hold [E, out, in] = {[*shape]}, got {[*w.shape]}")
-            for part in (name, *parts_of(name, w)):
-                getattr(module, part).requires_grad_(False)
-        as_it_came = self.quantization_config.original is not None
-        for module in {weights[key][0] for key in self.shapes}:
+        # Older releases of transformers check no shape under a quantizer.
+        wanted = self.__dict__.pop("wanted")
+        for key, tensor in model.state_dict().items():
+            if not tensor.is_meta and (tensor.shape, tensor.is_floating_point()) != wanted[key]:
+                raise ValueError(
+                    f"{WHO}: by the config {key} is {[*wanted[key][0]]}, got {tensor.dtype} {[*tensor.shape]}"
+                )
+        packed = [each for key, each in weights_of_experts(model).items() if key in self.quantization_config.weights]
+        for module, name in packed:
+            getattr(module, name).requires_grad_(False)
+        for module in dict(packed):
             module.register_forward_pre_hook(_require_ours)
-            if as_it_came:
-                module.register_state_dict_post_hook(_without_empty)
-                module.register_load_state_dict_pre_hook(_with_empty)
-        if not as_it_came:
-            # `save_pretrained` would undo them, and split the experts as the first checkpoint had them.
-            model._weight_conversions = []
+        # With this set, transformers refuses `half()` and `float()`, and the training of the dense layers.
+        model.is_quantized = False
+        # A dense save has the names of the family's dense checkpoints, whatever this one had.
+        model._weight_conversions = None
         return model
+
+    def _dequantize(self, model: Any, dtype: Any = None) -> Any:
+        weights = [(module, name) for module in model.modules() for name in vars(module).get("packed_weights", ())]
+        dense = [packed_weight(*each).dequantize(dtype) for each in weights]
+        for module, name in weights:
+            unpack(module, name, dense.pop(0))
+        return model
+
+    def dequantize(self, model: Any, dtype: Any = None) -> Any:
+        """The model's dtype may have changed since its config was written."""
+        return super().dequantize(model, dtype or model.get_input_embeddings().weight.dtype)
 
     def is_serializable(self, *unused: Any, **also_unused: Any) -> bool:
         return True

@@ -15,6 +15,7 @@ from ...peft.experts import Target
 from .._compat import is_dispatcher
 from .._experts import obstacle_in_call, runs_on_ours
 from .._weights import is_packed, weight_of
+from .merges import refuse_merges
 
 # The kinds of `blocks.py`'s patches on the modules that hold the weights.
 LLAMA4_EXPERTS, JETMOE_LINEAR = "llama4 experts", "jetmoe linear"
@@ -54,20 +55,12 @@ def _showing_shapes(get_param: Callable[..., Tensor]) -> Callable[..., Tensor]:
         w = weight_of(module, self.parameter_name)
         # `save_pretrained` leaves the dtype's name in the config.
         dtype = getattr(torch, str(module.config.dtype or torch.float32).removeprefix("torch."))
+        if self.parameter_name in getattr(module, "packed_weights", ()):  # its empty parameter follows casts
+            dtype = getattr(module, self.parameter_name).dtype
         like = torch.empty((), dtype=dtype, device=w.device).expand(w.shape)
         return like.mT if module.is_transposed else like
 
     return shown
-
-
-def _refusing_packed(merge: Callable[..., None]) -> Callable[..., None]:
-    @functools.wraps(merge)
-    def guarded(self: Any, *args: Any, **kwargs: Any) -> None:
-        if _adapts_packed(self):
-            raise NotImplementedError("moe_ops cannot merge an adapter into quantised experts; load them dequantised")
-        merge(self, *args, **kwargs)
-
-    return guarded
 
 
 def warn_if_unknown() -> None:
@@ -84,11 +77,8 @@ def _patch() -> list[Undo]:
     except Declined:
         return []
     forward = experts.fusing(kind, _target, _adapts_packed)
-    return [
-        patch_attributes(
-            kind, forward=forward, get_param=_showing_shapes(kind.get_param), merge=_refusing_packed(kind.merge)
-        )
-    ]
+    undo = patch_attributes(kind, forward=forward, get_param=_showing_shapes(kind.get_param))
+    return [undo, *refuse_merges(kind, _adapts_packed)]
 
 
 PATCH = LibraryPatch(_patch)

@@ -11,13 +11,10 @@ from safetensors.torch import load_file
 
 from moe_ops.integrations.transformers import load_packed, save_packed
 
-from ..support.compare import assert_near
+from ...support.compare import assert_near
+from ...support.published import tensors_in
 
-FOLDERS = sorted(each.parent for each in (Path(__file__).parents[1] / "fixtures" / "packed").glob("*/*/config.json"))
-
-
-def tensors_in(folder):
-    return {name: each for file in folder.glob("model*.safetensors") for name, each in load_file(file).items()}
+FOLDERS = sorted(each.parent for each in (Path(__file__).parents[2] / "fixtures" / "packed").glob("*/*/config.json"))
 
 
 def test_there_are_some():
