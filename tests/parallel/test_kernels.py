@@ -57,7 +57,7 @@ def test_compiled_kernels_take_unbacked_row_counts(kernels):
         step(kernels, compiled, ids_in=(-1, 0))
     forward, backward = codes
     assert set(kernels.launched) <= WARP_SPECIALIZED and set(op_calls_in(forward + backward)) <= {"_launch"}
-    kernels.assert_ran(*PRODUCTS)
+    assert all(map(kernels.ran, PRODUCTS))
     for code, exchanges in ((forward, 4), (backward, 3)):
         assert code.count("all_to_all_single.default(") == exchanges
         # Inductor names unbacked sizes u0, u1, ...

@@ -51,4 +51,4 @@ def test_other_threads_call_the_layer(kernels, compiled):
         step(None)
     with ThreadPoolExecutor(3) as pool:
         list(pool.map(step, range(6)))
-    kernels.assert_ran("up_projection", "grouped_mm")
+    assert kernels.ran("up_projection") and kernels.ran("grouped_mm") and bool(kernels.graphs) == compiled

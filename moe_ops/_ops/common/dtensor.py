@@ -7,7 +7,8 @@ from torch import Tensor
 
 
 def is_dtensor(tensor: Any) -> bool:
-    return type(tensor).__name__ == "DTensor"
+    """Asks without importing `torch.distributed.tensor`, which is slow, and absent from some builds."""
+    return hasattr(tensor, "device_mesh")
 
 
 def refuse_dtensor(op: str, name: str, tensor: Any) -> None:

@@ -47,19 +47,19 @@ def run(path, form, tokens, probs, w_up, w_down, upstream):
 
 @pytest.mark.parametrize("tokens", [1, 20])
 @pytest.mark.parametrize("form", FORMS)
-def test_an_experts_output_may_exceed_fp16(kernels, form, tokens):
+def test_an_experts_output_may_exceed_fp16(path, form, tokens):
     """The outputs are 256 and 102,400."""
-    (y,) = run(kernels, form, tokens, probs=(0.9, 0.1), w_up=(1.0, 1.0), w_down=(0.25, 100.0), upstream=0)
+    (y,) = run(path, form, tokens, probs=(0.9, 0.1), w_up=(1.0, 1.0), w_down=(0.25, 100.0), upstream=0)
     assert 10_400 < y.min() <= y.max() < 10_500
 
 
 @pytest.mark.parametrize("form", ["fused", "function", "quantised"])
-def test_an_unweighted_gradient_may_exceed_fp16(kernels, form):
+def test_an_unweighted_gradient_may_exceed_fp16(path, form):
     """The second activation's is 102,400 before its probability."""
-    run(kernels, form, 20, probs=(0.9, 0.1), w_up=(2.0**-10, 2.0**-10), w_down=(0.25, 100.0), upstream=32.0)
+    run(path, form, 20, probs=(0.9, 0.1), w_up=(2.0**-10, 2.0**-10), w_down=(0.25, 100.0), upstream=32.0)
 
 
 @pytest.mark.parametrize("form", ["fused", "fp8", "quantised"])
-def test_the_experts_gradients_of_a_token_may_cancel(kernels, form):
+def test_the_experts_gradients_of_a_token_may_cancel(path, form):
     """They are 131,072 and -98,304."""
-    run(kernels, form, 20, probs=(1.0, 1.0), w_up=(1.0, 1.0), w_down=(1.0, -0.75), upstream=128.0)
+    run(path, form, 20, probs=(1.0, 1.0), w_up=(1.0, 1.0), w_down=(1.0, -0.75), upstream=128.0)
