@@ -3,6 +3,7 @@
 import copy
 import gc
 import os
+import pickle
 import subprocess
 import sys
 import weakref
@@ -103,6 +104,10 @@ def test_a_pickle_runs_in_a_new_process(plain, tmp_path, dense):
         "torch.testing.assert_close(model.double()(tokens).logits.float(), logits, rtol=1e-4, atol=1e-4)"
     )
     run_python("-c", code, tmp_path / "model.pt")
+
+
+def test_a_pickle_holds_no_token(dense):
+    assert b"made-up" not in pickle.dumps(load_packed(dense, quantize="fp8", token="made-up"))
 
 
 def test_it_exports(plain, dense):

@@ -159,6 +159,19 @@ def test_weights_that_are_views_are_saved(plain, tmp_path):
         assert_near(load_packed(tmp_path / name)(tokens).logits, model(tokens).logits, 1e-6)
 
 
+def test_an_offloaded_model_is_saved(plain, tmp_path):
+    import accelerate
+
+    model, tokens = packed(tmp_path), batch()["input_ids"]
+    expected = model(tokens).logits
+    accelerate.cpu_offload(model, "cpu").hf_device_map = {"model": "cpu"}
+    assert model.model.layers[0].mlp.experts.down_proj_scales.is_meta and torch.equal(model(tokens).logits, expected)
+    for name in ("save_packed", "save_pretrained"):
+        SAVES[name](model, tmp_path / name)
+        assert torch.equal(load_packed(tmp_path / name)(tokens).logits, expected)
+    assert_merges(model, tmp_path / "merged")
+
+
 def assert_unchanged_by(save, model, *args, **options):
     state, config, names = copy.deepcopy(model.state_dict()), model.config.to_dict(), dict(model.named_modules())
     save(model, *args, **options)

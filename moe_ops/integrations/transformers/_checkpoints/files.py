@@ -140,6 +140,12 @@ class Source(NamedTuple):
     def file(self, name: str, *, required: bool = False) -> Any:
         return cached_file(self.name, name, _raise_exceptions_for_missing_entries=required, **self.finding)
 
+    def as_found(self) -> "Source":
+        """The same files from any working directory, without asking the Hub again, and so without a token to keep."""
+        finding = {name: self.finding[name] for name in ("cache_dir", "revision", "subfolder") if name in self.finding}
+        name = os.path.abspath(self.name) if os.path.isdir(self.name) else self.name
+        return Source(name, finding | {"local_files_only": True})
+
     def json(self, name: str) -> Any:
         path = self.file(name)
         return path and json.loads(Path(path).read_text(encoding="utf-8"))

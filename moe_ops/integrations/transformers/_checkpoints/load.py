@@ -93,7 +93,10 @@ def _load(source: Source, quantize: str | None, options: dict[str, Any]) -> tupl
             raise ValueError(f"{WHO}: none of the checkpoint's experts are quantised; use from_pretrained")
         dtype = dtype or usual_dtype(skeleton, plan.dtypes) or torch.bfloat16
         origin = Origin(
-            source, None if reader is None else settings, quantize, wider_tensors(skeleton, plan.dtypes, dtype)
+            source.as_found(),
+            None if reader is None else settings,
+            quantize,
+            wider_tensors(skeleton, plan.dtypes, dtype),
         )
         packed = PackedConfig({key: each._asdict() for key, each in plan.storages.items()}, origin)
         options |= dict(experts_implementation=METHOD, output_loading_info=True, quantization_config=packed)

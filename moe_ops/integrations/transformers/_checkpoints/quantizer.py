@@ -144,6 +144,7 @@ class _Quantizer(HfQuantizer):
         dense = [packed_weight(*each).dequantize(dtype) for each in weights]
         for module, name in weights:
             unpack(module, name, dense.pop(0))
+        vars(model).pop("unquantized_parts", None)
         return model
 
     def dequantize(self, model: Any, dtype: Any = None) -> Any:

@@ -116,6 +116,7 @@ def save_requantized(adapted: Adapted, folder: Any) -> Rounding:
         )
     if origin.settings.get("quant_method") == "torchao":
         raise NotImplementedError(f"{adapted.who}: quantized=True does not write torchao's layout")
+    origin.source.file(CONFIG_NAME, required=True)
     files = {name: content for name in (CONFIG_NAME, *SETTINGS_FILES) if (content := origin.source.json(name))}
     places = Places(adapted.skeleton)
     with origin.source.tensors(files[CONFIG_NAME].pop("transformers_weights", None)) as tensors:

@@ -69,13 +69,15 @@ def save_packed(model: Any, folder: str | os.PathLike[str]) -> None:
     write_model(model, folder, config, groups())
 
 
-def _as_stored(state: dict[str, Tensor], config: Any) -> dict[str, Tensor]:
+def _as_stored(model: Any, state: dict[str, Tensor], config: Any) -> dict[str, Tensor]:
     """In files, the parts of a packed weight have their own dtypes."""
     state, as_it_came = dict(state), config.to_dict()["quant_method"] != METHOD
     for key, fields in config.weights.items():
         for suffix, dtype in Storage(**fields).dtypes.items():
             if key + suffix in state:
-                state[key + suffix] = state[key + suffix].view(dtype)
+                path, _, name = (key + suffix).rpartition(".")
+                bits = whole(model.get_submodule(path), name) if state[key + suffix].is_meta else state[key + suffix]
+                state[key + suffix] = bits.view(dtype)
         if as_it_came and state.pop(key, None) is not None:
             state[key + "_blocks"] = state[key + "_blocks"].unflatten(2, (-1, BLOCK_BYTES))
     return state
@@ -99,7 +101,7 @@ def save_pretrained_atomically() -> None:
         given, folder = call.arguments, call.arguments["save_directory"]
         # With a quantizer, transformers would drop the state dict that it is given.
         vars(given["self"]).update(hf_quantizer=None, config=copy.deepcopy(self.config))
-        state = _as_stored(given.get("state_dict") or self.state_dict(), config)
+        state = _as_stored(self, given.get("state_dict") or self.state_dict(), config)
         untied = {key: each for key, each in state.items() if not _is_tied(self, key)}
         given.update(state_dict=without_overlaps(untied), save_original_format=False)
         if not self.should_save_on_this_rank(given.get("is_main_process", True)):
