@@ -1,9 +1,10 @@
-"""Fine-tune a Mixture-of-Experts model with TRL and LoRA, with the head on moe_ops. Needs `trl` and `peft`.
+"""Fine-tune a Mixture-of-Experts model with TRL and LoRA, on moe_ops. Needs `trl` and `peft`.
 
     python examples/finetune_trl.py                                # a tiny random model learns sums; no download
     python examples/finetune_trl.py --model Qwen/Qwen3-30B-A3B     # the same on a real checkpoint
 
-LoRA leaves the head frozen, so scoring the tokens and its backward pass take two products with it, not three.
+The attention and the experts get adapters. The head stays frozen, so scoring the tokens and its backward pass take
+two products with it, not three.
 """
 
 import argparse
@@ -16,6 +17,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from trl import SFTConfig, SFTTrainer
 
 import moe_ops.integrations.trl
+from moe_ops.integrations.transformers import optimize
 
 
 def digit_tokenizer() -> transformers.PreTrainedTokenizerFast:
@@ -57,6 +59,13 @@ def main(arguments: list[str] | None = None) -> list[float]:
     else:
         tokenizer = digit_tokenizer()
         model = tiny_model(len(tokenizer))
+    print(optimize(model))
+    # The experts' weights are stacks rather than linear layers, so PEFT finds them as parameters.
+    lora = LoraConfig(
+        r=8,
+        target_modules=["q_proj", "k_proj", "v_proj", "o_proj"],
+        target_parameters=["experts.gate_up_proj", "experts.down_proj"],
+    )
     sums = [dict(prompt=f"{a} + {b} =", completion=f" {a + b}") for a in range(5) for b in range(5)]
     config = SFTConfig(
         options.output,
@@ -73,7 +82,7 @@ def main(arguments: list[str] | None = None) -> list[float]:
         args=config,
         train_dataset=Dataset.from_list(sums),
         processing_class=tokenizer,
-        peft_config=LoraConfig(r=8, target_modules=["q_proj", "k_proj", "v_proj", "o_proj"]),
+        peft_config=lora,
     )
     trainer.train()
     return [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]

@@ -69,7 +69,7 @@ def test_no_imports_run_in_a_circle():
     for module, name in imports():
         ours, theirs = module.split("."), (name if exists(name) else name.rpartition(".")[0]).split(".")
         shared = sum(ours[: size + 1] == theirs[: size + 1] for size in range(min(len(ours), len(theirs))))
-        if 0 < shared < min(len(ours), len(theirs)) and theirs[1] not in ("_lowerings", "integrations"):
+        if 0 < shared < min(len(ours), len(theirs)) and theirs[1] != "_lowerings":
             graph.setdefault(".".join(ours[: shared + 1]), set()).add(".".join(theirs[: shared + 1]))
     assert "moe_ops._kernels.gemm" in graph["moe_ops._kernels.hopper"]
     assert "moe_ops._plain" not in graph["moe_ops._kernels"]

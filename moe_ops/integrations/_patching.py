@@ -10,7 +10,7 @@ import inspect
 import threading
 import uuid
 from collections.abc import Callable, Iterator, Sequence
-from types import CodeType, FunctionType, MethodType
+from types import CellType, CodeType, FunctionType, MethodType
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -124,7 +124,8 @@ def _function(kind: str, key: str, stock: Callable[..., Any]) -> Callable[..., A
 
 def _patch_in(function: Any) -> tuple[str, str] | None:
     """The kind and the key of one of our functions. `functools.wraps` copies them to others."""
-    return function.moe_ops_patch if getattr(function, "__globals__", None) is globals() else None
+    is_ours = isinstance(function, FunctionType) and function.__globals__ is globals()
+    return vars(function).get("moe_ops_patch") if is_ours else None
 
 
 def _under(module: Any, key: str) -> Any:
@@ -155,7 +156,8 @@ def _held_by(module: Any, outer: Any, declared: bool) -> list[Any]:
     if declared:
         return held
     if isinstance(outer, FunctionType):
-        return [*held, *inspect.getclosurevars(outer).nonlocals.values(), *(outer.__defaults__ or ())]
+        cells = [cell.cell_contents for cell in outer.__closure__ or () if cell != CellType()]  # some may be empty
+        return [*held, *cells, *(outer.__defaults__ or ())]
     return [*held, outer.func, *outer.args] if isinstance(outer, functools.partial) else [*held, *vars(outer).values()]
 
 

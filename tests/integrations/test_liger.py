@@ -89,3 +89,19 @@ def test_errors(plain):
         LigerFusedLinearCrossEntropyLoss()(x, w, target)
     with pytest.raises(ValueError, match=r"ce_weight must have shape \[V\] = \[11\]"):
         LigerFusedLinearCrossEntropyLoss(torch.ones(3))(w, x, target)
+
+
+@pytest.mark.parametrize(
+    ("name", "values", "options"),
+    [
+        ("lse_square_scale", [0.3, 0.5, 0.0, 1.0, 0.2], WEIGHTED),
+        ("label_smoothing", [0.3, 0.5, 1.0, 0.0, 0.2], {"use_token_scaling": True}),
+        ("softcap", [0.3, 0.5, 1.0, None, 2.0], {}),
+    ],
+)
+def test_a_float_that_changes_under_the_compiler(plain, name, values, options):
+    module = LigerFusedLinearCrossEntropyLoss(**options)
+    compiled = torch.compile(module, backend="aot_eager", fullgraph=True)
+    for value in values:
+        setattr(module, name, value)
+        assert_matches(compiled, lambda *args: definition(module, *args)[0], operands(), tolerance=2e-5)

@@ -228,3 +228,25 @@ def test_a_forward_of_its_own_runs_pefts_code(plain, monkeypatch, owner):
     with pytest.warns(UserWarning, match="Doubled has a forward of its own"):
         y = wrapper(x, torch.tensor([3, 3]))
     assert_near(y, 2 * x @ (wrapper.get_param() + wrapper.get_delta_weight("default"))[0].T, 1e-5)
+
+
+@pytest.mark.every_version
+def test_an_optimised_model_with_adapters_compiles_whole(plain):
+    base = stock_model()
+    config = config_for(base)
+    config.target_modules = {"q_proj", "lm_head"}
+    stock = peft.get_peft_model(base, config)
+    model = copy.deepcopy(stock)
+    assert all(entry.optimized for entry in optimize(model).entries)
+    output = assert_same_step(model, stock, batch(), torch.compile(model, backend="aot_eager", fullgraph=True))
+    assert output.logits.shape[-1] == 0 and "_top_k" in plain.fell_back
+
+
+def test_a_scale_that_changes_under_the_compiler(plain):
+    model, stock = pair(target_parameters=["experts.down_proj"])
+    ours, theirs = (each.get_decoder().layers[0].mlp for each in (model, stock))
+    compiled, x = torch.compile(ours, backend="aot_eager", fullgraph=True), torch.randn(2, 5, 32)
+    for scale in (0.3, 0.5, 1.0, 0.0, 1.0, 2.0):
+        ours.experts.scaling["default"] = theirs.experts.scaling["default"] = scale
+        with torch.no_grad():
+            assert_near(compiled(x), theirs(x), 1e-5)

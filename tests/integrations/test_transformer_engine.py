@@ -164,3 +164,9 @@ def test_the_calls_that_megatron_makes(plain):
     ]:
         options = {"merging_probs": None, "restore_shape": x.shape, "pad_offsets": pad_offsets}
         assert_near(te.moe_unpermute(rows * row_probs[:, None], row_id_map, **options), expected, 1e-6)
+
+
+def test_a_parameter_is_ordinary_input_to_compiled_code(plain):
+    x, ids = torch.nn.Parameter(torch.randn(4, 8)), torch.tensor([[1], [0], [1], [0]])
+    rows, _ = torch.compile(te.moe_permute, backend="eager", fullgraph=True)(x, ids, map_type="index")
+    assert torch.equal(rows, x[[1, 3, 0, 2]])

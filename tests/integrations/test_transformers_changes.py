@@ -127,14 +127,14 @@ def test_a_change_that_cannot_be_fused_gives_the_models_own_loss(change, reason)
 @pytest.mark.parametrize(
     ("family", "name", "values", "compiled"),
     [
-        ("cohere", "logit_scale", [0.3, 2.0], False),
-        ("granite", "logits_scaling", [1.0, 4.0, 0.5], True),
+        ("granite", "logits_scaling", [4.0, 0.5, 1.0], False),
+        ("cohere", "logit_scale", [0.3, 1.0, 0.0], True),
         ("gemma4_text", "final_logit_softcapping", [1.5, None], False),
     ],
 )
 def test_a_changed_scale_or_cap_is_followed(family, name, values, compiled):
     model, stock = fused_pair(family)
-    call = torch.compile(model, backend="eager", fullgraph=True) if compiled else None
+    call = torch.compile(model, backend="aot_eager", fullgraph=True) if compiled else None
     for value in values:
         for each in (model, stock):
             setattr(each if family == "cohere" else each.config, name, value)

@@ -63,13 +63,15 @@ def test_a_call_that_needs_its_mask_keeps_it(plain, given):
     assert compiled_masks(model, stock, batch() | given) == [True]
 
 
-@pytest.mark.parametrize("by", ["hook", "forward"])
+@pytest.mark.parametrize("by", ["hook", "forward", "a layer's hook"])
 def test_a_mask_that_other_code_adds_later_is_kept(plain, by):
     model, stock, _ = optimized()
     padded = dict(attention_mask=torch.tensor([[0, 0, 1, 1, 1, 1, 1], [1] * 7]))
     for decoder in (model.model, stock.model):
         if by == "hook":
             decoder.register_forward_pre_hook(lambda module, args, kwargs: (args, kwargs | padded), with_kwargs=True)
+        elif by != "forward":
+            decoder.layers[0].register_forward_pre_hook(_hide_the_second, with_kwargs=True)
         else:
             decoder.forward = lambda forward=decoder.forward, **kwargs: forward(**kwargs | padded)
     assert compiled_masks(model, stock, batch()) == [True]
@@ -98,6 +100,12 @@ def test_a_model_that_adds_to_its_mask_is_left_alone(monkeypatch):
     create = module.create_causal_mask
     monkeypatch.setattr(module, "create_causal_mask", lambda **given: create(**given, or_mask_function=_sees_the_first))
     assert not optimized()[2]
+
+
+def _hide_the_second(layer, args, kwargs):
+    return args, kwargs | {
+        "attention_mask": (torch.ones(7, 7).tril() * (torch.arange(7) != 1)).bool().expand(2, 1, 7, 7)
+    }
 
 
 def _sees_the_first(sequence, head, query, key):

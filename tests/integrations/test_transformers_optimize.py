@@ -1,6 +1,9 @@
 """`optimize` against the stock model."""
 
 import copy
+import functools
+import inspect
+import math
 import pickle
 from unittest import mock
 
@@ -11,8 +14,11 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 transformers = pytest.importorskip("transformers")
 
+from moe_ops._runtime import devices  # noqa: E402
 from moe_ops.integrations.transformers import fuse_loss, optimize, unoptimize  # noqa: E402
 from moe_ops.integrations.transformers._loss import head  # noqa: E402
+from moe_ops.integrations.transformers._loss import model as loss_model  # noqa: E402
+from moe_ops.integrations.transformers._patches import norms  # noqa: E402
 
 from ..support import KERNEL_DEVICE  # noqa: E402
 from ..support.compare import assert_near  # noqa: E402
@@ -71,6 +77,7 @@ LAGUNA = {"num_experts": 4, "mlp_layer_types": ["sparse"], "shared_expert_interm
 LFM2 = {"num_experts": 4, "num_dense_layers": 0, "layer_types": ["full_attention"], "routed_scaling_factor": 2.0}
 ROUTERS = {
     "afmoe": {"num_experts": 4, "num_dense_layers": 0, "route_scale": 2.0},
+    "aria_text": {"moe_num_experts": 4, "moe_topk": 2},
     "cohere2_moe": COHERE2,
     "cohere2_moe, softmax": COHERE2 | {"expert_selection_fn": "softmax"},
     "laguna": LAGUNA,
@@ -92,7 +99,9 @@ def test_further_routers(plain, family):
     config = transformers.AutoConfig.for_model(family.partition(",")[0], **settings)
     model = transformers.AutoModel.from_config(config, experts_implementation="eager")
     block = next(module for module in model.modules() if hasattr(module, "experts"))
-    router = "router" if family == "afmoe" else "gate"
+    router = "router" if hasattr(block, "router") else "gate"
+    if isinstance(getattr(block, router), torch.nn.Linear):
+        pytest.skip("in this release the block itself chooses the experts")
     for name, tensor in block.state_dict().items():
         tensor.normal_(std=0.1 if name.endswith("bias") else 0.3)
     stock, x = copy.deepcopy(block), torch.randn(2, 9, 32, requires_grad=True)
@@ -268,3 +277,179 @@ def test_what_stays_stock_says_why(plain, monkeypatch):
     assert "No experts were found" in str(optimize(stock_model("llama")))
     with pytest.raises(TypeError, match="optimize: model must be a transformers model"):
         optimize(block)
+
+
+@pytest.mark.parametrize("kind", ["experts", "router", "norm", "mask", "loss"])
+def test_a_kind_can_be_excluded(plain, kind):
+    model, stock = pair()
+    optimize(model)
+    assert left_stock(optimize(model, exclude=[kind])) == {kind: "it is excluded"}
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        assert_same_step(model, stock, batch())
+    ran = {event.name for event in profile.events()}
+    ops = dict(experts="moe::experts", router="moe_top_k", norm="aten::rms_norm", loss="moe::linear_cross_entropy")
+    assert {each for each, op in ops.items() if op in ran} == ops.keys() - {kind}
+    assert ("forward" in vars(model.model.layers[0])) == (kind != "mask")
+
+
+def test_a_call_that_raises_has_changed_nothing(plain, monkeypatch):
+    model, stock = pair()
+    state = lambda: [(dict(vars(each)), model.config._experts_implementation) for each in model.modules()]  # noqa: E731
+    for is_optimized in (False, True):
+        before = state()
+        with pytest.raises(ValueError, match=r"optimize: exclude takes the kinds 'experts', .* got 'norms'"):
+            optimize(model, exclude=["router", "norms"])
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr(norms, "_is_plain", mock.Mock(side_effect=KeyboardInterrupt))
+            optimize(model, loss=False)
+        assert state() == before
+        assert (assert_same_step(model, stock, batch()).logits.shape[-1] == 0) == is_optimized
+        optimize(model)
+
+
+def test_the_report_names_slower_kernels(monkeypatch):
+    model, hopper = stock_model(), devices.Card(90, 132, 232448, True)
+    monkeypatch.setattr(devices, "path_for", lambda device: devices.Path(False, "Triton is not installed"))
+    assert "On cpu the ops run as plain PyTorch, because Triton is not installed." in str(optimize(model))
+    monkeypatch.setattr(devices, "path_for", lambda device: devices.Path(True, ""))
+    unchecked = hopper._replace(no_gluon="Triton 9 is unknown")
+    for card, is_named in ((hopper, False), (unchecked, True), (unchecked._replace(capability=80), False)):
+        monkeypatch.setattr(devices, "card_of", lambda device, card=card: card)
+        report = optimize(model)
+        assert len(report.notes) == is_named
+        assert str(report).endswith("in place of the Gluon ones, because Triton 9 is unknown.") == is_named
+
+
+@pytest.mark.parametrize("when", ["before", "after", "compiled"])
+def test_more_choices_than_the_chosen_groups_hold_give_stocks_result(plain, when):
+    model, stock = pair("deepseek_v3", topk_group=1)
+    optimize(model)
+    for each in (model, stock):
+        each.model.layers[0].mlp.gate.top_k = 3
+    if when == "before":
+        assert "experts in its chosen groups" in left_stock(optimize(model))["router"]
+    assert_fused_step(
+        model, stock, call=torch.compile(model, backend="eager", fullgraph=True) if when == "compiled" else None
+    )
+
+
+def test_a_trial_has_the_modules_own_attributes(plain, monkeypatch):
+    """It neither lends a module one that it lacks, nor hides one that it has."""
+    model, stock = pair()
+    block, norm = model.model.layers[0].mlp, model.model.norm
+
+    def with_a_gain(forward):
+        def gained(self, hidden_states):
+            return forward(self, hidden_states * getattr(self, "gain", 1))
+
+        gained.__module__ = forward.__module__
+        return gained
+
+    for kind in (type(block.gate), type(norm)):
+        monkeypatch.setattr(kind, "forward", with_a_gain(kind.forward))
+    assert not left_stock(optimize(model))
+    for each in (model, stock):
+        each.model.layers[0].mlp.gate.gain = each.model.norm.gain = 0.5
+    assert set(left_stock(optimize(model))) == {"router", "norm"}
+    assert_fused_step(model, stock)
+
+
+def with_an_option(forward):
+    """As a later release might have it."""
+    signature = inspect.signature(forward)
+
+    @functools.wraps(forward)
+    def later(self, hidden_states, *args, gain=1, **kwargs):
+        return forward(self, hidden_states * gain, *args, **kwargs)
+
+    option = inspect.Parameter("gain", inspect.Parameter.KEYWORD_ONLY, default=1)
+    later.__signature__ = signature.replace(parameters=[*signature.parameters.values(), option])
+    return later
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize(
+    ("part", "op"), [("mlp.gate", "top_k"), ("input_layernorm", "rms_norm"), ("mlp.experts", "experts")]
+)
+def test_a_new_optional_argument_sends_only_the_calls_that_set_it_to_stock(plain, monkeypatch, part, op, compiled):
+    model, stock = pair()
+    ours, theirs = (each.model.layers[0].get_submodule(part) for each in (model, stock))
+    kind, arguments = type(ours), [torch.randn(5, 32)]
+    if op == "experts":
+        arguments += [torch.rand(5, 4).argsort()[:, :2], torch.rand(5, 2)]
+
+        def forward(self, hidden_states, top_k_index, top_k_weights, gain=1, eager=kind.forward.__wrapped__):
+            return eager(self, hidden_states * gain, top_k_index, top_k_weights)
+
+        later = transformers.integrations.moe.use_experts_implementation(type("Later", (), {"forward": forward}))
+        monkeypatch.setattr(kind, "forward", later.forward)
+    else:
+        monkeypatch.setattr(kind, "forward", with_an_option(kind.forward))
+    assert not left_stock(optimize(model))
+    call = torch.compile(ours, backend="eager", fullgraph=True) if compiled else ours
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        torch.testing.assert_close(call(*arguments, gain=1), theirs(*arguments))
+    assert any(op in event.name for event in profile.events())
+    monkeypatch.setattr("moe_ops.integrations._declining._warned", set())
+    with pytest.warns(UserWarning, match="it sets `gain`"):
+        # The eager experts branch on their data.
+        torch.testing.assert_close((ours if op == "experts" else call)(*arguments, gain=3), theirs(*arguments, gain=3))
+
+
+def test_a_new_option_of_the_loss_gives_the_models_own(plain, monkeypatch):
+    model, stock = pair()
+    optimize(model)
+    monkeypatch.setattr(loss_model, "_NEW_OPTIONS", {"weighted": False})
+    assert_fused_step(model, stock, batch() | {"weighted": False})
+    with pytest.warns(UserWarning, match="its loss gets `weighted`"):
+        assert assert_same_step(model, stock, batch() | {"weighted": True}).logits.shape[-1]
+
+
+def test_a_hook_on_the_activation_runs(plain):
+    model, stock = pair()
+    optimize(model)
+    for each in (model, stock):
+        each.model.layers[0].mlp.experts.act_fn.register_forward_hook(lambda module, args, y: y.square())
+    assert_fused_step(model, stock)
+    assert "the model's own activation" in str(optimize(model))
+
+
+def test_experts_under_transformers_expert_parallelism_are_reported_as_ours(plain, tmp_path):
+    parallel = pytest.importorskip("transformers.distributed.expert_parallel")
+    model, stock = pair()
+    torch.distributed.init_process_group("gloo", init_method=f"file://{tmp_path}/store", rank=0, world_size=1)
+    try:
+        mesh = torch.distributed.device_mesh.init_device_mesh("cpu", (1,))
+        parallel.EpDispatchExpertsParallel().install_forward(model.model.layers[0].mlp.experts, mesh, tp_mesh=mesh)
+        assert not left_stock(optimize(model))
+        with recorded_calls() as calls:
+            assert_fused_step(model, stock)
+        assert calls == ["swiglu", "loss"]
+    finally:
+        torch.distributed.destroy_process_group()
+
+
+@pytest.mark.parametrize(
+    ("family", "settings", "part", "name", "values"),
+    [
+        ("deepseek_v3", {}, "mlp.gate", "routed_scaling_factor", [2.5, 0.5, 1.0, 0.0, 1.0, 3.0]),
+        ("laguna", LAGUNA, "mlp.gate", "router_logit_softcapping", [1.5, 0.5, 0.0, 1.0, 0.0, 2.0]),
+        ("qwen3_moe", {}, "input_layernorm", "variance_epsilon", [0.3, 0.5, 1.0, 0.0, math.inf, 0.1]),
+        ("gpt_oss", {}, "mlp.experts", "limit", [0.3, 0.5, 1.0, math.inf, 0.0, 0.7]),
+        ("gpt_oss", {}, "mlp.experts", "alpha", [0.3, 0.5, 1.0, 0.0, 1.0, 0.7]),
+    ],
+)
+def test_a_float_that_changes_under_the_compiler(plain, family, settings, part, name, values):
+    model, stock = pair(family, **settings)
+    optimize(model)
+    owner = part.partition(".")[0]
+    blocks, x = [each.model.layers[0].get_submodule(owner) for each in (model, stock)], torch.randn(2, 5, 32)
+    compiled = torch.compile(lambda x: blocks[0](x), backend="aot_eager", fullgraph=True)
+    for value in values:
+        for each in (model, stock):
+            setattr(each.model.layers[0].get_submodule(part), name, value)
+        with torch.no_grad():
+            ours, theirs = (each[0] if isinstance(each, tuple) else each for each in (compiled(x), blocks[1](x)))
+        torch.testing.assert_close(
+            ours, theirs, rtol=1e-4, atol=1e-4, equal_nan=True, msg=lambda text, value=value: f"at {value}: {text}"
+        )

@@ -5,10 +5,12 @@ import importlib
 import inspect
 import runpy
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 
+from moe_ops import _functions
 from moe_ops.integrations import trl as ours
 
 from ..support import HAS_GPU
@@ -173,6 +175,28 @@ def test_a_new_optional_argument_sends_only_the_calls_that_set_it_to_stock(defau
     ours.disable()
 
 
+def test_floats_that_change_under_the_compiler(plain):
+    torch.manual_seed(0)
+    x, w, mask, targets = torch.randn(2, 5, 16), torch.randn(30, 16), torch.rand(2, 5) > 0.3, torch.randint(30, (10,))
+    distillation = importlib.import_module("trl.trainer.distillation_trainer")
+
+    def heads(beta, temperature, scale):
+        loss = distillation._chunked_divergence_loss(
+            x, x.flip(0), w, w, mask, beta, student_logit_scale=scale, temperature=temperature
+        )
+        scores = trl.trainer.utils._ChunkedLogProbFunction.apply(
+            x.flatten(0, 1), w, None, targets, temperature, 8, None, scale
+        )
+        return loss[0], *scores[:2]
+
+    values = [(0.3, 0.7, 0.3), (0.5, 2.0, 0.5), (1.0, 1.0, 1.0), (0.0, 0.5, 0.0), (0.4, 1.0, 2.0)]
+    expected = [heads(*each) for each in values]
+    assert ours.enable()
+    compiled = torch.compile(heads, backend="aot_eager", fullgraph=True)
+    torch.testing.assert_close([compiled(*each) for each in values], expected, rtol=1e-4, atol=1e-4)
+    assert "_divergence_rows" in plain.fell_back
+
+
 def test_a_call_with_a_support_stays_stock_and_says_so():
     device = "cuda" if HAS_GPU else "cpu"
     support = torch.arange(30, device=device).repeat(9, 1)
@@ -211,6 +235,8 @@ def test_a_model_with_a_fused_loss_trains_without_a_warning(default, tmp_path, r
 
 
 def test_the_example_learns(default, tmp_path):
-    losses = EXAMPLE["main"](["--steps", "6", "--output", str(tmp_path)])
+    with mock.patch.object(_functions, "experts", wraps=_functions.experts) as experts:
+        losses = EXAMPLE["main"](["--steps", "6", "--output", str(tmp_path)])
+    assert experts.call_args.kwargs["up_lora"] and experts.call_args.kwargs["down_lora"]
     assert losses[-1] < losses[0]
     assert "_stats_and_exps" in default.fell_back or default.ran("finish_exps")

@@ -111,15 +111,16 @@ def fusing(stock_type: Any, find_target: FindTarget, is_packed: Callable[[Any], 
     @functools.wraps(stock_forward)
     def forward(self: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         module = self.get_base_layer()
-        passed = {name: value for name, value in kwargs.items() if name not in options} if kwargs else {}
+        passed, set_options = kwargs, []
+        if kwargs and any([name in options for name in kwargs]):
+            passed = {name: value for name, value in kwargs.items() if name not in options}
+            set_options = [name for name in options if name in kwargs and not is_default(kwargs[name], options[name])]
         target = find_target(module, args, passed) or _our_target(module)
         if target is None or self.disable_adapters or self.merged:
             return stock_forward(self, x, *args, **kwargs)
         active = _active(self)
         obstacle = target.obstacle or _obstacle(self, active, target.keywords, stock_type)
-        for name in options:
-            if name in kwargs and not is_default(kwargs[name], options[name]):
-                obstacle = "the call sets `" + name + "`"
+        obstacle = "the call sets `" + set_options[0] + "`" if set_options else obstacle
         if obstacle is not None:
             if active and is_packed(self):
                 raise NotImplementedError("moe_ops cannot run an adapter on quantised experts, because " + obstacle)
@@ -181,6 +182,6 @@ def wrapper_type() -> Any:
         from peft.tuners.lora.layer import ParamWrapper
 
         _layouts(ParamWrapper, ParamWrapper.forward)
-    except (ImportError, Declined) as reason:
+    except Exception as reason:  # a trial's refusal, or whatever a broken installation raises
         raise Declined(f"this release of PEFT is not understood: {reason}") from reason
     return ParamWrapper

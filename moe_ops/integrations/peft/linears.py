@@ -19,6 +19,7 @@ from .._probing import trial
 
 # The attribute that marks the linear layers whose adapters are ours to run, since PEFT may wrap them later.
 MARK = "_moe_ops_takes_adapters"
+_LINEAR = nn.Linear.forward
 
 
 def _rows(tensor: Tensor) -> Tensor:
@@ -79,7 +80,7 @@ def operands_of(wrapper: Any) -> tuple[Any, ...] | str:
 def _at_once(wrapper: Any, x: Tensor) -> Tensor | None:
     """The wrapper's result, or `None` for a call that is in any way unusual."""
     operands: Any = operands_of(wrapper)
-    if type(operands) is str or has_global_hooks():
+    if type(operands) is str or has_global_hooks() or nn.Linear.forward is not _LINEAR:
         return None
     dropout, w, bias, a, b, scale = operands
     if not (type(w) is type(a) is type(b) is nn.Parameter and are_unwatched(x)):
@@ -121,11 +122,18 @@ def _compare(forward: Callable[..., Tensor]) -> None:
         raise Declined("in this release of PEFT a trial adapter gives another result than ours")
 
 
+def is_pefts_forward(forward: Callable[..., Tensor]) -> bool:
+    """Whether it is that of PEFT's LoRA on a linear layer, with no patch but ours."""
+    if (names := getattr(forward, "__globals__", {})) is globals():
+        return is_pefts_forward(vars(forward)["__wrapped__"])
+    return names.get("__name__") == "peft.tuners.lora.layer" and forward.__qualname__ == "Linear.forward"
+
+
 def wrapper_type() -> Any:
     """PEFT's wrapper of a linear layer. Raises `Declined` unless it computes what ours does."""
     try:
         from peft.tuners.lora import Linear
-    except ImportError as error:
+    except Exception as error:  # whatever a missing or broken installation raises
         raise Declined(f"PEFT cannot be imported ({error})") from error
     _compare(Linear.forward)
     return Linear

@@ -26,7 +26,7 @@ NAME = "moe_ops"
 # The values of `experts_implementation` that are ours, each with its `fp8` option.
 FP8_OF: dict[Any, str | None] = {}
 # Exact types, and exact methods below: a subclass or an override may compute anything.
-_CURVES: dict[type, str] = {
+_CURVES: dict[Any, str] = {
     nn.SiLU: "silu",
     nn.ReLU: "relu",
     activations.SiLUActivation: "silu",
@@ -35,8 +35,10 @@ _CURVES: dict[type, str] = {
     activations.NewGELUActivation: "gelu_tanh",
     activations.ReLUSquaredActivation: "relu2",
 }
+_FORWARDS = {kind: kind.forward for kind in _CURVES}
 _NAMES = {(activation.curve, activation.layout): name for name, activation in ACTIVATIONS.items()}
 _ARGUMENTS = ("hidden_states", "top_k_index", "top_k_weights")
+_KEYWORDS = {*_ARGUMENTS, "up_lora", "down_lora"}
 
 
 def add_implementation(name: str, fp8: str | None) -> Undo:
@@ -59,6 +61,14 @@ def runs_on_ours(module: Any) -> bool:
     return _compat.experts_implementation(module) in FP8_OF
 
 
+def curve_of(act_fn: Any) -> str | None:
+    """The name of the function, unless a hook or a patch makes it necessary to call the module."""
+    kind = type(act_fn)
+    if kind in _CURVES:
+        return _CURVES[kind] if kind.forward is _FORWARDS[kind] and are_bare(act_fn) else None
+    return "silu" if act_fn is F.silu else None
+
+
 def named_activation(module: Any) -> dict[str, Any] | None:
     """The keywords with which `experts` fuses the module's activation, if it is one of those."""
     gate, act_fn = _compat.class_gate_of(module) if module.has_gate else None, getattr(module, "act_fn", None)
@@ -66,9 +76,7 @@ def named_activation(module: Any) -> dict[str, Any] | None:
         return None
     if gate is _compat.GPT_OSS_GATE:
         return {"activation": "swiglu_oss", "alpha": module.alpha, "limit": module.limit}
-    if isinstance(act_fn, nn.Module) and not are_bare(act_fn):
-        return None
-    curve = "silu" if act_fn is F.silu else _CURVES.get(type(act_fn))
+    curve = curve_of(act_fn)
     if module.has_gate and gate is not _compat.DEFAULT_GATE and not has_plain_fp8_gate(module):
         return swiglu_variant(module, has_silu=curve == "silu")
     name = None if curve is None else _NAMES.get((curve, "halves" if module.has_gate else "ungated"))
@@ -77,9 +85,11 @@ def named_activation(module: Any) -> dict[str, Any] | None:
 
 def obstacle_in_call(module: Any, further: tuple[Any, ...], keywords: dict[str, Any]) -> str | None:
     """Why ours cannot serve a call that has these arguments beyond the usual three by position."""
+    if not further and keywords.keys() <= _KEYWORDS:
+        return None
     try:
-        if further or any([name not in _ARGUMENTS for name in keywords]):
-            Arguments(type(module).forward, _ARGUMENTS, skip=1)((None, None, None, *further), keywords)
+        others = {name: value for name, value in keywords.items() if name not in _KEYWORDS}
+        Arguments(type(module).forward, _ARGUMENTS, skip=1)((None, None, None, *further), others)
     except Declined as reason:
         return reason.args[0]
     return None

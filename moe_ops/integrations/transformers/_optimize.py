@@ -19,7 +19,8 @@ from .._pickling import Redo, Unstored
 from ..peft import linears
 from . import _experts
 from ._compat import IMPLEMENTATION, model_inside
-from ._patches import adapters, blocks, experts, experts_adapters, loss, masks, norms, routers
+from ._loss import patch as loss
+from ._patches import adapters, blocks, experts, experts_adapters, masks, norms, routers
 from ._patches.base import Patch
 from ._register import registrations
 
@@ -157,11 +158,16 @@ def optimize(model: nn.Module, *, loss: bool = True, exclude: Iterable[str] = ()
 
 
 def _is_in_use() -> bool:
-    """A model that was built from an optimised model's config runs on our experts too."""
-    if _LIVE:
-        gc.collect()  # a patched model is in a cycle, so one that was dropped may linger
-    configs = (each for each in (() if _LIVE else gc.get_objects()) if issubclass(type(each), PretrainedConfig))
-    return bool(_LIVE) or any(vars(each).get(IMPLEMENTATION) == _experts.NAME for each in configs)
+    """A model that was built from an optimised model's config runs on our experts too, so configs count."""
+
+    def has_users() -> bool:
+        configs = (each for each in ([] if _LIVE else gc.get_objects()) if issubclass(type(each), PretrainedConfig))
+        return bool(_LIVE) or any(vars(each).get(IMPLEMENTATION) == _experts.NAME for each in configs)
+
+    if not has_users():
+        return False
+    gc.collect()  # a model that was dropped may linger in a cycle
+    return has_users()
 
 
 def unoptimize(model: _Model) -> _Model:

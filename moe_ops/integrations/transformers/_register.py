@@ -8,7 +8,7 @@ from ..._formats import FP8_OPTIONS
 from ..._ops.common.checks import Checks
 from ._compat import experts_implementation
 from ._experts import FP8_OF, NAME, REGISTRATION, add_implementation
-from ._patches import experts_adapters
+from ._patches import experts, experts_adapters
 
 
 def register(name: str = NAME, *, fp8: str | None = None) -> None:
@@ -28,5 +28,7 @@ def register(name: str = NAME, *, fp8: str | None = None) -> None:
 def registrations(model: Any) -> list[Callable[[], None]]:
     """The calls of `register` that the model needs in a new process."""
     used = {experts_implementation(module) for module in model.modules()}
-    names = [name for name in FP8_OF if name in used and (name != NAME or REGISTRATION.is_kept)]
-    return [functools.partial(register, name, fp8=FP8_OF[name]) for name in names]
+    # `optimize` registers what it switches to by itself, but without `fp8`.
+    if experts.SWITCH in vars(model) and FP8_OF.get(NAME) is None:
+        used.discard(NAME)
+    return [functools.partial(register, name, fp8=fp8) for name, fp8 in FP8_OF.items() if name in used]

@@ -17,6 +17,7 @@ from ...._runtime.compat import is_traced
 from ..._declining import Declined, name_of
 from ..._modules import copies_of, without_fsdp
 from ..._patching import foreign_forward, patch_forward, runs_alone
+from ...peft.linears import is_pefts_forward
 from .request import NAME, Request, current, tell_unfused
 from .withheld import no_logits, withheld_in_eager
 
@@ -107,8 +108,7 @@ def _linear(stock: Callable[..., Tensor], head: Any, args: tuple[Any, ...], kwar
 
 
 def _is_lora(head: Any) -> bool:
-    forward = type(head).forward
-    return (forward.__module__, forward.__qualname__) == ("peft.tuners.lora.layer", "Linear.forward")
+    return is_pefts_forward(type(head).forward)
 
 
 def _active_adapters(layer: Any) -> list[str]:

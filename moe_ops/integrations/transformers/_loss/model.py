@@ -237,13 +237,14 @@ def check_model(model: Any) -> None:
 
 def install(model: Any) -> _FusedLoss:
     """For a model that has passed `check_model`. One that is fused already keeps its options."""
+    backbone = model.get_decoder()
     fused = vars(model)[_FUSED] = fused_loss_of(model) or _FusedLoss(model)
     model.loss_function = fused
     # Not a hook, since PEFT calls `forward` directly.
     patch_forward(model, _KIND, _wrapper(type(model).forward))
     for part in head.parts_of(model.get_output_embeddings()):
         head.patch_part(part)
-    if (backbone := model.get_decoder()) is not model:
+    if backbone is not model:
         patch_forward(backbone, _WATCH, fused.watch)
     return fused
 

@@ -6,14 +6,13 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from transformers.activations import SiLUActivation
+from torch import Tensor
 
 from .... import _functions as functions
 from ...._ops.common.dtensor import is_dtensor
 from ...._values.routing import Rule
 from ..._declining import Declined
-from ..._modules import are_bare, unwrapped
+from ..._modules import unwrapped
 from ..._patching import (
     Undo,
     Wrapper,
@@ -25,6 +24,7 @@ from ..._patching import (
     unpatch_forwards,
 )
 from ..._probing import random_tensors, trial
+from .._experts import curve_of
 from . import experts_adapters
 from .base import Patch, check_stock
 from .experts_adapters import JETMOE_LINEAR, LLAMA4_EXPERTS
@@ -43,7 +43,7 @@ def _llama4_experts(stock: Callable[..., Any], experts: Any, args: tuple[Any, ..
     if len(args) != 2 or not runs_alone(experts, LLAMA4_EXPERTS):
         return stock(experts, *args, **loras)
     hidden_states, expert_ids = args
-    is_silu = type(experts.act_fn) in (nn.SiLU, SiLUActivation) and are_bare(experts.act_fn)
+    is_silu = curve_of(experts.act_fn) == "silu"
     activation: Any = "swiglu" if is_silu else functools.partial(_gated, experts.act_fn)
     ones, weights = hidden_states.new_ones(expert_ids.shape), (experts.gate_up_proj.mT, experts.down_proj.mT)
     return functions.experts(hidden_states, expert_ids, ones, *weights, activation=activation, **loras)

@@ -60,7 +60,7 @@ def _check(model: Any, wrapped: Any) -> str:
 
 def _check_all(model: Any) -> None:
     """The implementation is a setting of the config, so all experts switch or none."""
-    for experts in () if _is_on(model) else _all_experts(model):
+    for experts in () if _is_users(model) else _all_experts(model):
         _formats(experts)
         if experts_implementation(experts) == "deepgemm_megamoe":
             raise Declined("deepgemm_megamoe has laid the weights out in its own way")

@@ -30,8 +30,7 @@ def _is_ours(module: Any) -> bool:
 def _target(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Target | None:
     if _is_ours(module):
         obstacle = experts.obstacle_in_forward(module, is_dispatcher(type(module).forward))
-        others = {name: value for name, value in kwargs.items() if name not in ("up_lora", "down_lora")}
-        return Target(_KEYWORDS, module.is_transposed, False, obstacle or obstacle_in_call(module, args[2:], others))
+        return Target(_KEYWORDS, module.is_transposed, False, obstacle or obstacle_in_call(module, args[2:], kwargs))
     # These run the stock forward unless our block gives them a tensor of its routing.
     for kind, target in _OF_BLOCKS.items():
         if runs_alone(module, kind) and args and isinstance(args[0], Tensor):

@@ -4,8 +4,8 @@ import functools
 from typing import Any
 
 from ..._patching import Undo
-from .._loss.model import check_model, fused_loss_of, install, unfuse_loss
-from .base import Patch
+from .._patches.base import Patch
+from .model import check_model, fused_loss_of, install, unfuse_loss
 
 
 def _find(model: Any) -> dict[str, Any]:
