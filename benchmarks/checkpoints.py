@@ -7,6 +7,8 @@ with reading the same files into one reused buffer, and with reading them into n
 """
 
 import argparse
+import ctypes
+import gc
 import itertools
 import json
 import multiprocessing
@@ -105,6 +107,8 @@ def _mib(field: str) -> float:
 
 def _measured(function: Callable[..., Any], *arguments: Any) -> tuple[Any, float, float]:
     """Its result, its seconds, and by how many MiB it raised the process's resident memory at most."""
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)  # or memory that was freed earlier would serve, and not count
     Path("/proc/self/clear_refs").write_text("5")
     before, start = _mib("VmRSS"), time.perf_counter()
     result = function(*arguments)

@@ -70,6 +70,15 @@ def test_every_fp8_code_of_a_dense_layer(tmp_path, with_nan):
     torch.testing.assert_close(weight, data.float() * 0.37, rtol=0, atol=0, equal_nan=True)
 
 
+def test_modelopts_block_scales_have_four_dimensions(plain, tmp_path):
+    def quantize(dense):
+        tensors, rounded = by_blocks((32, 32), "weight_scale")(dense)
+        return tensors | {"weight_scale": tensors["weight_scale"][:, None, :, None]}, rounded
+
+    settings = {"quant_method": "modelopt", "quant_algo": "FP8_PB_WO", "group_size": 32}
+    check_against(publish(stock_model(**SIZES), tmp_path, quantize, settings, quantize), tmp_path, "fp8")
+
+
 def test_the_report_says_what_runs_unquantised():
     report = str(optimize(load_packed(PUBLISHED / "modelopt-fp8-cache-granite")))
     assert "quantises its activations and cache" in report
@@ -225,6 +234,10 @@ def test_what_transformers_reads_as_fp8(plain, tmp_path, name):
         pytest.skip("this transformers lacks the family")
     stock = publish(stock_model(family, **SIZES | sizes), tmp_path, experts, settings, others)
     check_against(stock, tmp_path, format)
+    if name.startswith(("DeepSeek", "MiniMax", "fp4")):
+        config = transformers.FineGrainedFP8Config(dequantize=True)
+        theirs = type(stock).from_pretrained(tmp_path, quantization_config=config, experts_implementation="eager")
+        torch.testing.assert_close(theirs.state_dict(), stock.state_dict(), rtol=0.01, atol=0, check_dtype=False)
 
 
 @pytest.mark.parametrize("family", ["gpt_oss", "gemma4_text", "granitemoe"])

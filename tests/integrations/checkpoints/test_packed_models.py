@@ -20,9 +20,11 @@ from moe_ops.integrations.transformers import load_packed, save_packed
 
 from ...ops.gemm.test_quantized import FORMATS
 from ...parallel.scenarios.launch import LOOPBACK
+from ...support import reference
 from ...support.compare import assert_near
 from ...support.hf_models import batch, experts_of, stock_model
 from ...support.packed_models import with_lora
+from ...support.paths import running_on
 from ...support.published import tensors_in
 
 BF16 = torch.bfloat16
@@ -108,6 +110,17 @@ def test_a_pickle_runs_in_a_new_process(plain, tmp_path, dense):
 
 def test_a_pickle_holds_no_token(dense):
     assert b"made-up" not in pickle.dumps(load_packed(dense, quantize="fp8", token="made-up"))
+
+
+@pytest.mark.parametrize("format", ["nvfp4", "fp8", "int4"])
+def test_compiled_kernels_read_the_bits_as_floats(dense, format):
+    with running_on("compiled") as path:
+        model, m = load_packed(dense, quantize=format, dtype=BF16, device_map=path.device), path.maker(BF16)
+        x, *routing = m.data(20, 32).detach(), m.ids(20, 2, 3), m.probs(20, 2).detach()
+        y = torch.compile(experts_of(model), fullgraph=True)(x, *routing)
+        experts = experts_of(model.dequantize(torch.float64))
+        assert_near(y, reference.experts(x.double(), *routing, experts.gate_up_proj, experts.down_proj), 0.015)
+        path.assert_ran("up_projection")
 
 
 def test_it_exports(plain, dense):

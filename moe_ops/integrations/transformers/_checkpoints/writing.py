@@ -19,8 +19,9 @@ from .._packed import packed_weight
 from .._weights import quantized_weights
 from .atomic import replacing
 
-# A shard is written as soon as it has so much, since it waits in host memory until then.
-SHARD_BYTES = 2**29
+# A shard is written as soon as it has so much, since it waits in host memory until then. After each 64 shards it may
+# have that much more, so that the largest models do not take thousands of files.
+SHARD_BYTES = 2**28
 Groups = Iterator[dict[str, Tensor]]
 
 
@@ -77,7 +78,7 @@ def _write_shards(folder: Path, groups: Groups) -> None:
         total += sum(each.nbytes for each in group.values())
         waiting.update({name: each.cpu() for name, each in group.items()})
         group.clear()
-        if total - written >= SHARD_BYTES:
+        if total - written >= SHARD_BYTES * (1 + len(shards) // 64):
             flush()
             written = total
     if waiting or not shards:
