@@ -37,8 +37,10 @@ def check_card(capability, lines):
         missing |= {"counted_wgrad"}
     assert {kernel for _, kernel, _ in lines} == KERNELS - missing
     products = {title: features for title, kernel, features in lines if kernel == "grouped_mm"}
-    assert ("cp.async.bulk.tensor" in products["short sums"]) == (capability >= 90)
-    assert ("wgmma" in products["short sums"]) == (capability == 90)
+    # Only Hopper has short sums. Elsewhere that case repeats the row recipe's kernel, and is not listed again.
+    fp8 = products["short sums" if capability == 90 else "row recipe"]
+    assert ("cp.async.bulk.tensor" in fp8) == (capability >= 90)
+    assert ("wgmma" in fp8) == (capability == 90)
     reassembled = {kernel for _, kernel, features in lines if "reassembled" in features}
     expected = {"grouped_mm", *WARP_SPECIALIZED} - {"hopper_down_backward", *missing}
     assert reassembled == (expected if capability == 90 else set())
