@@ -2,7 +2,7 @@
 
 import inspect
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -34,9 +34,14 @@ def name_of(kind: type) -> str:
     return f"{kind.__module__}.{kind.__name__}"
 
 
-def is_default(value: Any, default: Any) -> bool:
+def _is_default(value: Any, default: Any) -> bool:
     is_plain = type(value) is type(default) and isinstance(value, (bool, int, float, str, tuple))
     return value is default or (is_plain and value == default)
+
+
+def set_among(names: Iterable[str], given: Mapping[str, Any], defaults: Mapping[str, Any]) -> list[str]:
+    """Those of the named arguments that a call gives, other than at a default."""
+    return [name for name in names if name in given and not _is_default(given[name], defaults.get(name, _EMPTY))]
 
 
 def defaults_of(function: Callable[..., Any]) -> dict[str, Any]:
@@ -68,9 +73,8 @@ class Arguments:
     def __call__(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Sequence[Any]:
         """The known arguments, in their order. Raises `Declined` if the call sets another, or lacks one."""
         given = {**self.defaults, **dict(zip(self.positional, args, strict=False)), **kwargs}
-        for name, value in given.items():
-            if name not in self.known and not (name in self.defaults and is_default(value, self.defaults[name])):
-                raise Declined("it sets `" + name + "`, an argument that moe_ops does not know")
+        if unknown := set_among([name for name in given if name not in self.known], given, self.defaults):
+            raise Declined("it sets `" + unknown[0] + "`, an argument that moe_ops does not know")
         if len(args) > len(self.positional) or not all([name in given for name in self.known]):
             raise Declined("it has other arguments than moe_ops knows")
         return [given[name] for name in self.known]

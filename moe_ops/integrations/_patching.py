@@ -10,7 +10,7 @@ import inspect
 import threading
 import uuid
 from collections.abc import Callable, Iterator, Sequence
-from types import CellType, CodeType, FunctionType, MethodType
+from types import CellType, FunctionType, MethodType
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -97,12 +97,6 @@ def _slot(module: Any) -> str:
 
 
 @functools.cache
-def _code_for(kind: str, code: CodeType) -> CodeType:
-    """Dynamo limits the compilations of each code object, so the kinds do not share one."""
-    return code.replace(co_name="forward_" + kind.replace(" ", "_"))
-
-
-@functools.cache
 def _function(kind: str, key: str, stock: Callable[..., Any]) -> Callable[..., Any]:
     """`key` finds the instance's own forward that it wraps. Without one, the layers of a model share a function."""
 
@@ -114,7 +108,8 @@ def _function(kind: str, key: str, stock: Callable[..., Any]) -> Callable[..., A
                 return state.active[kind].wrapper(inner, module, args, kwargs)
         return inner(module, *args, **kwargs)
 
-    forward.__code__ = _code_for(kind, forward.__code__)
+    # Dynamo limits the compilations of each code object, so these functions do not share one.
+    forward.__code__ = forward.__code__.replace(co_name="forward_" + kind.replace(" ", "_"))
     # `Trainer` and `generate` read the signature. To take its autocast off, accelerate follows `__wrapped__` to the
     # end, so that must lead to a function of ours too.
     vars(forward).update(__signature__=inspect.signature(stock), moe_ops_patch=(kind, key))
@@ -128,22 +123,22 @@ def _patch_in(function: Any) -> tuple[str, str] | None:
     return vars(function).get("moe_ops_patch") if is_ours else None
 
 
+def _method_of(module: Any, value: Any) -> Any:
+    """Its function, if the value is a method that is bound to this module."""
+    return value.__func__ if isinstance(value, MethodType) and value.__self__ is module else None
+
+
 def _under(module: Any, key: str) -> Any:
     inner = vars(module)[_STATE].inner.get(key) if _STATE in vars(module) else None
     return inner and (inner.forward if isinstance(inner, _Unbound) else MethodType(inner, module))
 
 
-def _top(module: Any, forward: Any) -> tuple[str, str] | None:
-    return _patch_in(forward.__func__) if isinstance(forward, MethodType) and forward.__self__ is module else None
-
-
 def foreign_forward(module: Any) -> Any:
     """What other code has put in the place of the `forward` of the module's class, or `None`."""
     forward = vars(module).get(_slot(module))
-    while (patch := _top(module, forward)) is not None:
+    while patch := _patch_in(_method_of(module, forward)):
         forward = _under(module, patch[1])
-    is_stock = isinstance(forward, MethodType) and forward.__func__ is type(module).forward
-    return None if is_stock and forward.__self__ is module else forward
+    return None if _method_of(module, forward) is type(module).forward else forward
 
 
 def _held_by(module: Any, outer: Any, declared: bool) -> list[Any]:
@@ -195,8 +190,8 @@ def _replicate(module: Any) -> Any:
     """`DataParallel` copies a module's attributes as they are, with the methods still bound to the original."""
     replica = getattr(type(module), _REPLICATE)(module)
     for name, value in vars(module).items():
-        if isinstance(value, MethodType) and value.__self__ is module:
-            vars(replica)[name] = MethodType(value.__func__, replica)
+        if function := _method_of(module, value):
+            vars(replica)[name] = MethodType(function, replica)
     return replica
 
 
@@ -210,11 +205,11 @@ def patch_forward(module: Any, kind: str, wrapper: Wrapper, *, outermost: bool =
         vars(module)[_REPLICATE] = MethodType(_replicate, module)
         function, slot, key = _our_function(module, kind), _slot(module), ""
         inner = vars(module).get(slot)
-        if function is None or (outermost and getattr(inner, "__func__", None) is not function):
-            is_method = isinstance(inner, MethodType) and inner.__self__ is module
-            if inner is not None and not (is_method and inner.__func__ is type(module).forward):
+        method = _method_of(module, inner)
+        if function is None or (outermost and method is not function):
+            if inner is not None and method is not type(module).forward:
                 key = uuid.uuid4().hex
-                state.inner[key] = inner.__func__ if is_method else _Unbound(inner)
+                state.inner[key] = method or _Unbound(inner)
             function = _function(kind, key, type(module).forward)
             vars(module)[slot] = MethodType(function, module)
         state.active[kind] = _Active(wrapper, function, type(module).forward)
@@ -228,7 +223,7 @@ def unpatch_forwards(model: nn.Module, *kinds: str) -> None:
                 continue
             state.active = {kind: patch for kind, patch in state.active.items() if kind not in kinds}
             slot = _slot(module)
-            while (patch := _top(module, vars(module).get(slot))) is not None and patch[0] not in state.active:
+            while (patch := _patch_in(_method_of(module, vars(module).get(slot)))) and patch[0] not in state.active:
                 vars(module)[slot] = _under(module, patch[1]) or MethodType(type(module).forward, module)
                 if state.inner.pop(patch[1], None) is None and slot == "forward":
                     del module.forward
@@ -240,15 +235,16 @@ def is_patched(module: Any, kind: str) -> bool:
     return _STATE in module.__dict__ and kind in module.__dict__[_STATE].active
 
 
+def own_function(module: Any) -> Any:
+    """The function of the module's `forward`, under accelerate's device hooks. Dynamo can trace this."""
+    own = module.__dict__.get("_old_forward", module.__dict__.get("forward", type(module).forward))
+    return own.__func__ if isinstance(own, MethodType) else own
+
+
 def runs_alone(module: Any, kind: str) -> bool:
     """Whether the module has this patch, nothing has wrapped it, and its class is as it was. Dynamo can trace this."""
-    if not is_patched(module, kind):
-        return False
-    patch, own = (
-        module.__dict__[_STATE].active[kind],
-        module.__dict__.get("_old_forward", module.__dict__.get("forward")),
-    )
-    return isinstance(own, MethodType) and own.__func__ is patch.function and type(module).forward is patch.stock
+    patch = module.__dict__[_STATE].active.get(kind) if _STATE in module.__dict__ else None
+    return patch is not None and own_function(module) is patch.function and type(module).forward is patch.stock
 
 
 @functools.cache

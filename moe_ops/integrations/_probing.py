@@ -13,11 +13,11 @@ from ._declining import Declined
 _Result = TypeVar("_Result")
 
 
-def run_trial(function: Callable[..., _Result], *arguments: Any) -> _Result:
+def run_trial(function: Callable[..., _Result], /, *args: Any, **kwargs: Any) -> _Result:
     """Whatever it raises becomes `Declined`. A new thread is free of the caller's tracing, modes and autocast."""
     try:
         with ThreadPoolExecutor(1) as pool:
-            return pool.submit(function, *arguments).result()
+            return pool.submit(function, *args, **kwargs).result()
     except Declined:
         raise
     except Exception as error:
@@ -32,16 +32,6 @@ def trial(function: Callable[..., _Result]) -> Callable[..., _Result]:
 def random_tensors() -> Callable[..., Tensor]:
     """A `torch.randn` that gives the same values in each trial, and leaves the user's generator alone."""
     return functools.partial(torch.randn, generator=torch.Generator().manual_seed(0), dtype=torch.float32)
-
-
-def is_setting(value: Any) -> bool:
-    if type(value) in (list, tuple, dict):
-        return all(map(is_setting, value.values() if isinstance(value, dict) else value))
-    return value is None or isinstance(value, bool | int | float | str)
-
-
-def attributes_of(module: Any) -> frozenset[str]:
-    return frozenset(dir(module))
 
 
 class StandIn:

@@ -310,3 +310,14 @@ def test_a_model_on_the_meta_device_can_be_fused():
     model.load_state_dict(copy.deepcopy(stock.state_dict()), assign=True)
     model.model.rotary_emb = stock.model.rotary_emb  # its buffers are not in the state dict
     assert assert_same_step(model, stock, batch()).logits.shape[-1] == 0
+
+
+def test_transformers_own_loss_stays_assigned():
+    model, stock = stock_model("llama"), stock_model("llama")
+    stock.load_state_dict(model.state_dict())
+    model.loss_function = assigned = model.loss_function
+    model.loss_type = "ForMaskedLM"  # which the assignment overrides
+    compiled = torch.compile(fuse_loss(model), backend="eager", fullgraph=True)
+    assert assert_same_step(model, stock, batch(), compiled).logits.shape[-1] == 0
+    for each in (pickle.loads(pickle.dumps(model)), model):
+        assert is_fused(each) and unfuse_loss(each).loss_function is assigned

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from ..._ops.common.fast_path import are_unwatched, backward_by_name
 from .._declining import Declined
 from .._modules import are_bare, has_global_hooks
-from .._patching import LibraryPatch, Undo, patch_attributes
+from .._patching import LibraryPatch, patch_attributes
 from .._probing import trial
 
 # The attribute that marks the linear layers whose adapters are ours to run, since PEFT may wrap them later.
@@ -139,8 +139,4 @@ def wrapper_type() -> Any:
     return Linear
 
 
-def _patch() -> list[Undo]:
-    return [patch_attributes(kind := wrapper_type(), forward=_fusing(kind))]
-
-
-PATCH = LibraryPatch(_patch)
+PATCH = LibraryPatch(lambda: [patch_attributes(kind := wrapper_type(), forward=_fusing(kind))])

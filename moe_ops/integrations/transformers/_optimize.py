@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 from torch import nn
 from transformers import PretrainedConfig
 
+from ..._kernels.architectures import architecture_of
 from ..._runtime import devices
 from .._declining import Declined
 from .._patching import Undo
@@ -19,7 +20,7 @@ from .._pickling import Redo, Unstored
 from ..peft import linears
 from . import _experts
 from ._compat import IMPLEMENTATION, model_inside
-from ._loss import patch as loss
+from ._loss import model as loss
 from ._patches import adapters, blocks, experts, experts_adapters, masks, norms, routers
 from ._patches.base import Patch
 from ._register import registrations
@@ -72,7 +73,7 @@ def _notes(model: nn.Module) -> tuple[str, ...]:
     for device in dict.fromkeys(each.device for each in model.parameters() if not each.is_meta):
         if not (path := devices.path_for(device)).triton:
             notes.append(f"On {device} the ops run as plain PyTorch, because {path.reason}.")
-        elif (card := devices.card_of(device)).capability == 90 and card.no_gluon:
+        elif architecture_of(card := devices.card_of(device)).rules and card.no_gluon:
             notes.append(f"On {device} slower kernels run in place of the Gluon ones, because {card.no_gluon}.")
     if parts := vars(model).get("unquantized_parts"):
         notes.append(f"The checkpoint also quantises its {' and '.join(parts)}, which here keep the model's dtype.")
@@ -84,8 +85,7 @@ class _Record(Unstored):
 
     def __init__(self, module: Any, exclude: Iterable[str]) -> None:
         self.module, self.exclude = module, tuple(exclude)
-        # By the place of the patch in `_PATCHES`.
-        self.undos: dict[int, Undo] = {}
+        self.undos: list[tuple[Patch, Undo]] = []
         _LIVE.add(self)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
@@ -94,14 +94,14 @@ class _Record(Unstored):
 
     def redo(self) -> Redo:
         model = self.module
-        ended = [_PATCHES[place].kind for place in self.undos if not _PATCHES[place].is_on(model)]
+        ended = [patch.kind for patch, _ in self.undos if not patch.is_on(model)]
         return {}, [*registrations(model), functools.partial(optimize, model, exclude=[*self.exclude, *ended])]
 
     def undo(self) -> None:
         del vars(self.module)[_RECORD]
         _LIVE.discard(self)
         while self.undos:
-            self.undos.popitem()[1]()
+            self.undos.pop()[1]()
 
 
 def _excluded(exclude: Iterable[str], loss: bool) -> dict[str, str]:
@@ -150,9 +150,9 @@ def optimize(model: nn.Module, *, loss: bool = True, exclude: Iterable[str] = ()
     if _RECORD in vars(inner):
         vars(inner)[_RECORD].undo()
     record = _Record(inner, excluded)
-    for place, (patch, exclusion, entries) in enumerate(checked):
+    for patch, exclusion, entries in checked:
         undo = None if exclusion else patch.apply(inner, [module for entry, module in entries if entry.optimized])
-        record.undos |= {} if undo is None else {place: undo}
+        record.undos += [] if undo is None else [(patch, undo)]
     vars(inner)[_RECORD] = record  # last, as a pickle redoes a model's attributes in their order
     return Report(type(inner).__name__, tuple(entry for *_, entries in checked for entry, _ in entries), notes)
 

@@ -11,14 +11,15 @@ import torch
 from torch import Tensor, nn
 from transformers.loss.loss_utils import LOSS_MAPPING, ForCausalLMLoss
 
-from ..._declining import Declined, defaults_of, is_default, warn_once
-from ..._patching import Wrapper, patch_forward, unpatch_forwards, wraps_stock
+from ..._declining import Declined, defaults_of, set_among, warn_once
+from ..._patching import Undo, Wrapper, patch_forward, unpatch_forwards, wraps_stock
 from ..._pickling import Redo, Unstored
 from .._compat import ASSIGNED_LOSS, model_inside
+from .._patches.base import Patch
 from .._register import registrations
 from . import head
-from .plan import Plan, Probed
-from .reads import is_usual_argument
+from .plan import Plan
+from .probe import Probed
 from .request import NAME, Request, current, target_of, tell_unfused
 from .withheld import withheld, zero_from
 
@@ -29,6 +30,13 @@ _BY_KEY: "weakref.WeakValueDictionary[str, _FusedLoss]" = weakref.WeakValueDicti
 # Any option of transformers' loss that came after those that ours has.
 _KNOWN_OPTIONS = ("num_items_in_batch", "ignore_index", "shift_labels")
 _NEW_OPTIONS = {name: value for name, value in defaults_of(ForCausalLMLoss).items() if name not in _KNOWN_OPTIONS}
+# What transformers' forwards take, and hand to the backbone or the loss function.
+_USUAL_ARGUMENTS = (
+    "attention_mask", "cache", "cache_position", "cu_seq_lens_k", "cu_seq_lens_q", "ignore_index", "input_ids",
+    "inputs_embeds", "labels", "logits_to_keep", "max_length_k", "max_length_q", "num_items_in_batch",
+    "output_attentions", "output_hidden_states", "output_router_logits", "past_key_values", "pixel_values",
+    "position_ids", "return_dict", "seq_idx", "shift_labels", "token_type_ids", "use_cache",
+)  # fmt: skip
 
 
 class _Watch:
@@ -52,7 +60,9 @@ class _FusedLoss(Unstored):
     """A fused model's `loss_function`. The fusion is in force for as long as it stays that."""
 
     def __init__(self, module: Any) -> None:
-        self.module, self.key, self.was_assigned = module, uuid.uuid4().hex, ASSIGNED_LOSS in vars(module)
+        self.module, self.key = module, uuid.uuid4().hex
+        # The `loss_function` that had been assigned to the model, if any.
+        self.assigned = vars(module).get(ASSIGNED_LOSS)
         self.options = {"in_eval": False, "low_memory": False, "skip_ignored": True}
         # Whether `fuse_loss` was called, rather than `optimize` alone.
         self.is_users = False
@@ -67,19 +77,16 @@ class _FusedLoss(Unstored):
         return _BY_KEY.setdefault(duplicate.key, duplicate)
 
     def redo(self) -> Redo:
-        if fused_loss_of(self.module) is None:
+        if _fused_loss_of(self.module) is None:
             return {}, ()
-        stock = {ASSIGNED_LOSS: ForCausalLMLoss} if self.was_assigned else {}
         # A model that cannot be fused as it is now computes its own loss, and is stored as one that does.
         is_redone = self.is_users and _refusal(self.module) is None
         fuse = [functools.partial(fuse_loss, self.module, **self.options)] if is_redone else []
-        return stock, [*registrations(self.module), *fuse]
+        return {ASSIGNED_LOSS: self.assigned}, [*registrations(self.module), *fuse]
 
     def own_function(self) -> Any:
         """What the model's `loss_function` would be now without this."""
-        if self.was_assigned:
-            return ForCausalLMLoss
-        return LOSS_MAPPING.get(getattr(self.module, "loss_type", ""), LOSS_MAPPING["ForCausalLM"])
+        return self.assigned or LOSS_MAPPING.get(getattr(self.module, "loss_type", ""), LOSS_MAPPING["ForCausalLM"])
 
     def __call__(self, *args: Any, **kwargs: Any) -> Tensor:
         own = self.own_function()
@@ -88,9 +95,8 @@ class _FusedLoss(Unstored):
 
 def _mismatch(request: Request, given: tuple[Tensor, Tensor | None, int], options: dict[str, Any]) -> str | None:
     """Why the loss that the model asks for is not the one that the head has computed."""
-    for name, default in _NEW_OPTIONS.items():
-        if name in options and not is_default(options[name], default):
-            return "its loss gets `" + name + "`, an argument that moe_ops does not know"
+    if unknown := set_among(_NEW_OPTIONS, options, _NEW_OPTIONS):
+        return "its loss gets `" + unknown[0] + "`, an argument that moe_ops does not know"
     if given[2] == request.given[2]:
         if given[0] is request.given[0] and given[1] is request.given[1]:
             return None
@@ -139,25 +145,29 @@ def _follow_while_tracing(key: str) -> None:
     fused.traced_plan = _follow(fused, fused.module)
 
 
-def _request(fused: _FusedLoss, model: Any, labels: Tensor, kwargs: dict[str, Any]) -> tuple[Request | str, Plan]:
-    """The request, or why there is none."""
+def _request(fused: _FusedLoss, model: Any, arguments: dict[str, Any], defaults: dict[str, Any]) -> Request | str:
+    """The request for a call with these arguments, or why there is none."""
     if torch.compiler.is_dynamo_compiling():
         _follow_while_tracing(fused.key)
         if not (plan := fused.traced_plan).is_current(model):
-            return "it was replicated or changed while it was being compiled", plan
+            return "it was replicated or changed while it was being compiled"
     else:
         plan = _follow(fused, model)
     if plan.refusal is not None:
-        return plan.refusal, plan
+        return plan.refusal
     if fused.own_function() is not ForCausalLMLoss:
-        return "its `loss_type` no longer names transformers' causal language-model loss", plan
-    rule = plan.probed.rule
-    passed = kwargs if rule.takes_options else {}
-    given = (labels, passed.get("shift_labels"), passed.get("ignore_index", -100))
+        return "its `loss_type` no longer names transformers' causal language-model loss"
+    rule = plan.probed
+    # The probe runs `forward` with its defaults, so it cannot know what a temperature, say, does to the logits.
+    for name in set_among([name for name in arguments if name not in _USUAL_ARGUMENTS], arguments, defaults):
+        if rule.is_custom or isinstance(arguments[name], float) or isinstance(defaults.get(name), float):
+            return "the call's argument `" + name + "` may change the logits"
+    passed = arguments if rule.takes_options else {}
+    given = (arguments["labels"], passed.get("shift_labels"), passed.get("ignore_index", -100))
     options = {"logit_scale": rule.scale, "softcap": rule.softcap, "ignore_index": given[2]}
     options.update(low_memory=fused.options["low_memory"], skip_ignored=fused.options["skip_ignored"])
     target, grad_enabled = target_of(*given), torch.is_grad_enabled()
-    return Request(fused.key, plan.receivers, given, target, options, rule.vocabulary, grad_enabled), plan
+    return Request(fused.key, plan.receivers, given, target, options, rule.vocabulary, grad_enabled)
 
 
 def _answered(request: Request, stock: Callable[..., Any], model: Any, args: Any, kwargs: Any) -> Any:
@@ -175,32 +185,17 @@ def _answered(request: Request, stock: Callable[..., Any], model: Any, args: Any
 
 @functools.cache
 def _wrapper(forward: Callable[..., Any]) -> Wrapper:
-    parameters = list(inspect.signature(forward).parameters.values())[1:]
-    names = tuple(each.name for each in parameters)
-    factors = tuple(each.name for each in parameters if isinstance(each.default, float))
-    defaults = defaults_of(forward)
-
-    def unknown_argument(given: dict[str, Any], is_custom: bool) -> str | None:
-        """The probe runs `forward` with its defaults, so it cannot know what a temperature, say, does to the logits."""
-        for name, value in given.items():
-            is_suspect = name in factors or isinstance(value, float) or is_custom
-            if (
-                is_suspect
-                and not is_usual_argument(name)
-                and not (name in defaults and is_default(value, defaults[name]))
-            ):
-                return "the call's argument `" + name + "` may change the logits"
-        return None
+    names, defaults = tuple(inspect.signature(forward).parameters)[1:], defaults_of(forward)
 
     def wrapper(stock: Callable[..., Any], model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        fused, given = fused_loss_of(model), dict(zip(names, args, strict=False)) | kwargs
+        fused, given = _fused_loss_of(model), dict(zip(names, args, strict=False)) | kwargs
         # With `fused_lm_head`, a wrapper of TRL's within this one runs a head of its own.
         is_asked = fused is not None and given.get("labels") is not None and not kwargs.get("fused_lm_head")
         if not is_asked or not (fused.options["in_eval"] or model.training or torch.is_grad_enabled()):
             return stock(model, *args, **kwargs)
-        request, plan = _request(fused, model, given["labels"], kwargs)
-        reason = request if isinstance(request, str) else unknown_argument(given, plan.probed.is_custom)
-        if reason is None and isinstance(request, Request):
+        request = _request(fused, model, given, defaults)
+        reason = request if isinstance(request, str) else None
+        if isinstance(request, Request):
             output = _answered(request, stock, model, args, kwargs)
             if (reason := request.mismatch) is None:
                 return output
@@ -212,14 +207,14 @@ def _wrapper(forward: Callable[..., Any]) -> Wrapper:
     return wrapper
 
 
-def fused_loss_of(model: Any) -> Any:
+def _fused_loss_of(model: Any) -> Any:
     """The model's `_FusedLoss`, unless it has none or its `loss_function` has been assigned since."""
     fused = model.__dict__.get(_FUSED)
     return fused if model.__dict__.get(ASSIGNED_LOSS) is fused else None
 
 
 def _refusal(model: Any) -> str | None:
-    fused = fused_loss_of(model)
+    fused = _fused_loss_of(model)
     if model.get_output_embeddings() is not None:
         if (model.loss_function if fused is None else fused.own_function()) is not ForCausalLMLoss:
             return "its `loss_function` is not transformers' causal language-model loss"
@@ -230,15 +225,10 @@ def _refusal(model: Any) -> str | None:
     return Plan(model, Probed()).refusal
 
 
-def check_model(model: Any) -> None:
-    if (reason := _refusal(model)) is not None:
-        raise Declined(reason)
-
-
-def install(model: Any) -> _FusedLoss:
-    """For a model that has passed `check_model`. One that is fused already keeps its options."""
+def _install(model: Any) -> _FusedLoss:
+    """For a model without a `_refusal`. One that is fused already keeps its options."""
     backbone = model.get_decoder()
-    fused = vars(model)[_FUSED] = fused_loss_of(model) or _FusedLoss(model)
+    fused = vars(model)[_FUSED] = _fused_loss_of(model) or _FusedLoss(model)
     model.loss_function = fused
     # Not a hook, since PEFT calls `forward` directly.
     patch_forward(model, _KIND, _wrapper(type(model).forward))
@@ -260,7 +250,7 @@ def fuse_loss(model: _Model, *, in_eval: bool = False, low_memory: bool = False,
     inner = model_inside("fuse_loss", model)
     if (reason := _refusal(inner)) is not None:
         raise ValueError(f"{NAME}: cannot fuse the loss of {type(inner).__name__}: {reason}")
-    fused = install(inner)
+    fused = _install(inner)
     fused.options, fused.is_users = {"in_eval": in_eval, "low_memory": low_memory, "skip_ignored": skip_ignored}, True
     return model
 
@@ -268,9 +258,39 @@ def fuse_loss(model: _Model, *, in_eval: bool = False, low_memory: bool = False,
 def unfuse_loss(model: _Model) -> _Model:
     """Undo `fuse_loss`, in place, and return the model. A model that is not fused stays as it is."""
     inner = model_inside("unfuse_loss", model)
-    if (fused := fused_loss_of(inner)) is not None:
+    if (fused := _fused_loss_of(inner)) is not None:
         del vars(inner)[ASSIGNED_LOSS]
-        vars(inner).update({ASSIGNED_LOSS: ForCausalLMLoss} if fused.was_assigned else {})
+        vars(inner).update({ASSIGNED_LOSS: fused.assigned} if fused.assigned else {})
     vars(inner).pop(_FUSED, None)
     unpatch_forwards(inner, _KIND, _WATCH, head.KIND)
     return model
+
+
+def _find(model: Any) -> dict[str, Any]:
+    found = model.get_output_embeddings()
+    return {next((name for name, module in model.named_modules() if module is found), type(model).__name__): model}
+
+
+def _check(model: Any, _: Any) -> str:
+    if (reason := _refusal(model)) is not None:
+        raise Declined(reason)
+    return "moe_ops.linear_cross_entropy, in calls with labels"
+
+
+def _is_users(model: Any) -> bool:
+    return (fused := _fused_loss_of(model)) is not None and fused.is_users
+
+
+def _undo(model: Any) -> None:
+    if not _is_users(model):
+        unfuse_loss(model)
+
+
+def _apply(model: Any, passed: list[Any]) -> Undo | None:
+    if not passed:
+        return None
+    _install(model)
+    return functools.partial(_undo, model)
+
+
+PATCH = Patch(_KIND, _find, _check, _apply, lambda model: _fused_loss_of(model) is not None, _is_users)

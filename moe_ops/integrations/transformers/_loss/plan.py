@@ -1,44 +1,17 @@
 """Whether and how a model's loss can be fused, as the model is now."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import nn
 
 from ..._declining import Declined
 from ..._modules import Hooks, copies_of, output_hooks, without_fsdp
 from ..._patching import wraps_stock
-from ..._probing import run_trial
 from .head import check_part, parts_of
-from .probe import LogitRule, Path, Probe, setting
+from .probe import Probed, probe, setting
 
 # Their hooks move weights and tensors about, whatever the tensors hold.
 _INDIFFERENT = ("accelerate.", "deepspeed.", "torch.distributed.fsdp.", "torch.utils.module_tracker")
-
-
-class Probed(NamedTuple):
-    """What the probe has found. It holds for as long as the model has this `key` and these settings."""
-
-    key: tuple[Any, ...] = ()
-    settings: tuple[tuple[Path, Any], ...] = ()
-    rule: LogitRule | None = None
-    refusal: str | None = None
-    # Whether code from outside transformers runs between the head and the loss.
-    is_custom: bool = False
-
-    def holds_for(self, model: Any) -> bool:
-        return all([setting(model, path) == value for path, value in self.settings])
-
-
-def _probe(model: Any, path: Path, linear: nn.Linear, earlier: Probed) -> Probed:
-    key = (path, linear.out_features, type(model).forward)
-    if key == earlier.key and earlier.holds_for(model):
-        return earlier
-    probe, rule, refusal = Probe(model, path, linear), None, None
-    try:
-        rule = run_trial(probe.logit_rule)
-    except Declined as reason:
-        refusal = str(reason)
-    return Probed(key, tuple(probe.settings.items()), rule, refusal, probe.reads.is_custom)
 
 
 def _check_hooks(module: Any) -> None:
@@ -91,7 +64,7 @@ class Plan:
             if not wraps_stock(module, declared=True):
                 raise Declined(f"the forward of its {type(module).__name__} has been replaced")
         linear = next(part for part in self.parts if isinstance(part, nn.Linear))
-        self.probed = _probe(model, path, linear, self.probed)
+        self.probed = probe(model, path, linear, self.probed)
 
     def is_current(self, model: Any) -> bool:
         """Reads what the plan depends on, in code that `torch.compile` can trace and so guard."""

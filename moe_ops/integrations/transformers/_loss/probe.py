@@ -16,10 +16,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from transformers import PretrainedConfig
+from transformers.loss.loss_utils import ForCausalLMLoss
 
 from ..._declining import Declined
 from ..._modules import without_fsdp
-from ..._probing import is_setting
+from ..._probing import run_trial
 from .reads import Reads
 from .request import target_of
 
@@ -33,13 +34,23 @@ _MISSING = "<no such attribute>"
 Path = tuple[str, ...]
 
 
-class LogitRule(NamedTuple):
-    scale: float
-    softcap: float | None
+class Probed(NamedTuple):
+    """What the probe has found. It holds for as long as the model has this `key` and these settings."""
+
+    key: tuple[Any, ...] = ()
+    settings: tuple[tuple[Path, Any], ...] = ()
+    refusal: str | None = None
+    # Whether code from outside transformers runs between the head and the loss.
+    is_custom: bool = False
+    scale: float = 1.0
+    softcap: float | None = None
     # How many logits are left once a padded vocabulary is cut off. `None` means all.
-    vocabulary: int | None
+    vocabulary: int | None = None
     # Whether `shift_labels` and `ignore_index` get from the model's keyword arguments to its loss function.
-    takes_options: bool
+    takes_options: bool = False
+
+    def holds_for(self, model: Any) -> bool:
+        return all([setting(model, path) == value for path, value in self.settings])
 
 
 def setting(model: Any, path: Path) -> Any:
@@ -48,10 +59,16 @@ def setting(model: Any, path: Path) -> Any:
     return model
 
 
+def _is_setting(value: Any) -> bool:
+    if type(value) in (list, tuple, dict):
+        return all(map(_is_setting, value.values() if isinstance(value, dict) else value))
+    return value is None or isinstance(value, bool | int | float | str)
+
+
 class _Watched:
     """Has the attributes of a module or a config, and notes the settings that are read. Writes stay in it."""
 
-    def __init__(self, real: Any, path: Path, probe: "Probe") -> None:
+    def __init__(self, real: Any, path: Path, probe: "_Probe") -> None:
         self.__real, self.__path, self.__probe = real, path, probe
 
     @property  # type: ignore[misc]
@@ -62,20 +79,21 @@ class _Watched:
         return self.__probe.call(self, self.__real, args, kwargs)
 
     def __getattr__(self, name: str) -> Any:
-        path, value = (*self.__path, name), getattr(self.__real, name, _MISSING)
-        if is_setting(value):
+        path = (*self.__path, name)
+        value: Any = getattr(self.__real, name, _MISSING)
+        if _is_setting(value):
             self.__probe.settings[path] = copy.deepcopy(value)
         if value is _MISSING:
             raise AttributeError(name)
         if isinstance(value, nn.Module | PretrainedConfig):
             return vars(self).setdefault(name, _Watched(without_fsdp(value), path, self.__probe))
-        if isinstance(value, MethodType) and value.__self__ is self.__real and not hasattr(nn.Module, name):
+        is_own_method = isinstance(value, MethodType) and value.__self__ is self.__real
+        if is_own_method and not hasattr(nn.Module, name):
             self.__probe.reads.check_method(type(self.__real), name)
             self.__probe.reads.check(name, value.__func__)
             return MethodType(value.__func__, self)
-        is_own_method = isinstance(value, MethodType) and value.__self__ is self.__real
         is_weight = isinstance(value, Tensor) and value.is_floating_point() and value.numel() != 1
-        is_fixed = is_setting(value) or isinstance(value, torch.dtype | torch.device)
+        is_fixed = _is_setting(value) or isinstance(value, torch.dtype | torch.device)
         if self.__probe.reads.is_custom and not (is_own_method or is_weight or is_fixed):
             self.__probe.reads.check(".".join(("self", *path)), value)
         if isinstance(value, Tensor) and value.is_floating_point():
@@ -97,7 +115,7 @@ class _BackboneOutput:
         return None
 
 
-class Probe:
+class _Probe:
     """`path` leads from the model to its head, and `linear` is the layer in the head."""
 
     def __init__(self, model: Any, path: Path, linear: nn.Linear) -> None:
@@ -139,23 +157,17 @@ class Probe:
         """What the loss function gets when the head returns `logits`, and whether it gets the options too."""
         labels, calls = torch.arange(_TOKENS).unsqueeze(0), []
 
-        def loss_function(
-            logits: Tensor,
-            labels: Tensor,
-            vocab_size: Any = None,
-            num_items_in_batch: Any = None,
-            ignore_index: int = -100,
-            shift_labels: Tensor | None = None,
-            **kwargs: Any,
-        ) -> Tensor:
-            calls.append((logits, target_of(labels, shift_labels, ignore_index), ignore_index == _IGNORED))
+        def loss_function(*args: Any, **kwargs: Any) -> Tensor:
+            calls.append(inspect.signature(ForCausalLMLoss).bind_partial(*args, **kwargs).arguments)
             return torch.tensor(_LOSS)
 
         self.answers = [logits.detach().requires_grad_().clone()]
         loss = self._loss(loss_function, labels)
         if len(calls) != 1:
             raise Declined("it does not take its loss from one call of `loss_function`")
-        seen, target, takes_options = calls[0]
+        seen, ignore_index = calls[0]["logits"], calls[0].get("ignore_index", -100)
+        takes_options = ignore_index == _IGNORED
+        target = target_of(calls[0]["labels"], calls[0].get("shift_labels"), ignore_index)
         if not torch.equal(target, target_of(labels, None, _IGNORED if takes_options else -100)):
             raise Declined("it changes the labels before the loss")
         if not isinstance(seen, Tensor) or not seen.requires_grad:
@@ -166,7 +178,7 @@ class Probe:
             raise Declined("it adds a term of its own to the loss")
         return seen.detach().double(), takes_options
 
-    def logit_rule(self) -> LogitRule:
+    def logit_rule(self) -> Probed:
         """The scale, soft cap and cut that reproduce the model's logits. Raises `Declined` if none do."""
         for module in (self.model, *self.around_head):
             self.reads.check_method(type(module), "forward")
@@ -183,4 +195,17 @@ class Probe:
         if not torch.allclose(seen, expected[..., :width], rtol=1e-5, atol=1e-6):
             raise Declined("it does more to the logits than scale and soft-cap them by fixed numbers")
         self._seen_by_loss(ramp[..., :0])  # what the fused head hands it
-        return LogitRule(scale, softcap, width if width < shape[2] else None, takes_options)
+        cut = width if width < shape[2] else None
+        return Probed(scale=scale, softcap=softcap, vocabulary=cut, takes_options=takes_options)
+
+
+def probe(model: Any, path: Path, linear: nn.Linear, earlier: Probed) -> Probed:
+    key = (path, linear.out_features, type(model).forward)
+    if key == earlier.key and earlier.holds_for(model):
+        return earlier
+    trial = _Probe(model, path, linear)
+    try:
+        found = run_trial(trial.logit_rule)
+    except Declined as reason:
+        found = Probed(refusal=str(reason))
+    return found._replace(key=key, settings=tuple(trial.settings.items()), is_custom=trial.reads.is_custom)

@@ -18,17 +18,6 @@ from ..._declining import Declined
 _LIBRARIES = {"builtins", "collections", "dataclasses", "functools", "math", "typing", "warnings"}
 _LIBRARIES |= {"accelerate", "huggingface_hub", "moe_ops", "peft", "torch", "transformers"}
 _CONSTANTS = (bool, int, float, str, type(None))
-# What transformers' forwards take, and hand to the backbone or the loss function.
-_USUAL_ARGUMENTS = (
-    "attention_mask", "cache", "cache_position", "cu_seq_lens_k", "cu_seq_lens_q", "ignore_index", "input_ids",
-    "inputs_embeds", "labels", "logits_to_keep", "max_length_k", "max_length_q", "num_items_in_batch",
-    "output_attentions", "output_hidden_states", "output_router_logits", "past_key_values", "pixel_values",
-    "position_ids", "return_dict", "seq_idx", "shift_labels", "token_type_ids", "use_cache",
-)  # fmt: skip
-
-
-def is_usual_argument(name: str) -> bool:
-    return name in _USUAL_ARGUMENTS
 
 
 def _is_library(module_name: str | None) -> bool:

@@ -11,8 +11,6 @@ from ..._patching import Undo
 from ...peft import linears
 from .base import Patch
 
-_RUNS_ON = "one step with its linear layer, in eager calls that multiply in the layer's dtype"
-
 
 def _below_head(model: Any) -> dict[str, Any]:
     """The head's adapter is part of the loss."""
@@ -30,7 +28,7 @@ def _check(model: Any, wrapper: Any) -> str:
     linears.wrapper_type()
     if isinstance(reason := linears.operands_of(wrapper), str):
         raise Declined(reason)
-    return _RUNS_ON
+    return "one step with its linear layer, in eager calls that multiply in the layer's dtype"
 
 
 def _unmark(model: Any) -> None:

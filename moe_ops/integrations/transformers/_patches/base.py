@@ -1,6 +1,7 @@
 """What a patch is, and what several of them check."""
 
 import functools
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -11,6 +12,9 @@ from ..._modules import copies_of, unwrapped
 from ..._patching import Undo, Wrapper, check_forward, patch_forward, unpatch_forwards
 from .._compat import is_stock
 from .._weights import is_dense
+
+# A module, and the kind and the wrapper of a patch of its `forward`.
+Part = tuple[Any, str, Wrapper]
 
 
 class Patch(NamedTuple):
@@ -55,24 +59,24 @@ def find_outermost(model: nn.Module, matches: Callable[[Any, str, Any], bool], p
     return found
 
 
+def patch_parts(model: Any, parts: list[Part]) -> Undo:
+    for part in parts:
+        patch_forward(*part)
+    return functools.partial(unpatch_forwards, model, *{kind for _, kind, _ in parts})
+
+
 def replacing(
     kind: str, find: Callable[[Any], dict[str, Any]], wrapper_for: Callable[[Any], Wrapper], runs_on: str
 ) -> Patch:
     """A patch that replaces the `forward` of single modules. `wrapper_for` raises `Declined` if it has none for one."""
 
-    def wrappers(module: Any) -> Iterator[tuple[Any, Wrapper]]:
+    def parts(module: Any) -> Iterator[Part]:
         for each in map(unwrapped, copies_of(module)):
             check_stock(each, kind)
-            yield each, wrapper_for(each)
+            yield each, kind, wrapper_for(each)
 
     def check(model: Any, module: Any) -> str:
-        list(wrappers(module))
+        list(parts(module))
         return runs_on
 
-    def apply(model: Any, modules: list[Any]) -> Undo:
-        for module in modules:
-            for each, wrapper in wrappers(module):
-                patch_forward(each, kind, wrapper)
-        return functools.partial(unpatch_forwards, model, kind)
-
-    return Patch(kind, find, check, apply)
+    return Patch(kind, find, check, lambda model, passed: patch_parts(model, [*itertools.chain(*map(parts, passed))]))

@@ -13,24 +13,16 @@ from ...._ops.common.dtensor import is_dtensor
 from ...._values.routing import Rule
 from ..._declining import Declined
 from ..._modules import unwrapped
-from ..._patching import (
-    Undo,
-    Wrapper,
-    foreign_forward,
-    is_patched,
-    patch_forward,
-    replacement,
-    runs_alone,
-    unpatch_forwards,
-)
+from ..._patching import Undo, foreign_forward, is_patched, replacement, runs_alone
 from ..._probing import random_tensors, trial
 from .._experts import curve_of
 from . import experts_adapters
-from .base import Patch, check_stock
+from .base import Part, Patch, check_stock, patch_parts
 from .experts_adapters import JETMOE_LINEAR, LLAMA4_EXPERTS
 from .routers import choose
 
 _BLOCK = "block"
+_LLAMA4, _JETMOE = "Llama4TextMoe", ("JetMoeMoE", "JetMoeMoA")
 
 
 def _gated(curve: Callable[[Tensor], Tensor], hidden: Tensor) -> Tensor:
@@ -79,34 +71,20 @@ def _jetmoe_linear(stock: Callable[..., Any], linear: Any, args: tuple[Any, ...]
     return stock(linear, args[0], ends.diff(prepend=ends.new_zeros(1)).tolist(), *args[2:], **kwargs)
 
 
-def _replacing(ours: Callable[..., Any]) -> Callable[[Any], Wrapper]:
-    return lambda part: replacement(ours, type(part).forward, "hidden_states")
-
-
-_JETMOE_PARTS = {
-    "router": (_BLOCK, _replacing(_jetmoe_router)),
-    **dict.fromkeys(("input_linear", "output_linear"), (JETMOE_LINEAR, lambda part: _jetmoe_linear)),
-}
-_LLAMA4_PARTS = {"": (_BLOCK, _replacing(_llama4_block)), "experts": (LLAMA4_EXPERTS, lambda part: _llama4_experts)}
-# For each block's class: what it runs on, and the kind and the wrapper of each part. The empty name is the block.
-BLOCKS: dict[str, tuple[str, dict[str, Any]]] = {
-    "Llama4TextMoe": ("moe_ops.experts", _LLAMA4_PARTS),
-    **dict.fromkeys(("JetMoeMoE", "JetMoeMoA"), ("moe_ops.top_k and grouped_mm", _JETMOE_PARTS)),
-}
-
-
 def block_class(module: Any) -> Any:
-    """The class among `BLOCKS` that the module has, apart from the subclass that `fully_shard` gives it."""
+    """The module's class if it is one of these blocks', apart from the subclass that `fully_shard` gives it."""
     kind = type(module)
     kind = kind.__bases__[-1] if kind.__name__.startswith("FSDP") else kind
-    return kind if kind.__name__ in BLOCKS else None
+    return kind if kind.__name__ in (_LLAMA4, *_JETMOE) else None
 
 
-def _parts(block: Any) -> list[tuple[Any, str, Wrapper]]:
-    found = [
-        (unwrapped(block.get_submodule(name)), *how) for name, how in BLOCKS[block_class(block).__name__][1].items()
-    ]
-    return [(part, kind, wrapper_for(part)) for part, kind, wrapper_for in found]
+def _parts(block: Any) -> list[Part]:
+    if block_class(block).__name__ == _LLAMA4:
+        ours = replacement(_llama4_block, type(block).forward, "hidden_states")
+        return [(block, _BLOCK, ours), (unwrapped(block.experts), LLAMA4_EXPERTS, _llama4_experts)]
+    router, *linears = map(unwrapped, (block.router, block.input_linear, block.output_linear))
+    ours = replacement(_jetmoe_router, type(router).forward, "hidden_states")
+    return [(router, _BLOCK, ours), *((each, JETMOE_LINEAR, _jetmoe_linear) for each in linears)]
 
 
 def _outputs(block: Any, tokens: Tensor) -> list[Tensor]:
@@ -129,8 +107,7 @@ def _compare(kind: Callable[..., Any], *forwards: Callable[..., Any]) -> None:
     for parameter in block.parameters():
         parameter.copy_(random(parameter.shape) * 0.3)
     expected = _outputs(block, tokens := random(2, 5, 16))
-    for part in _parts(block):
-        patch_forward(*part)
+    patch_parts(block, _parts(block))
     torch.testing.assert_close(_outputs(block, tokens), expected, rtol=1e-4, atol=1e-4)
 
 
@@ -144,16 +121,13 @@ def _check(model: Any, block: Any) -> str:
         if any(map(is_dtensor, part.parameters(recurse=False))) and not is_patched(part, patch):
             raise Declined("its weights are sharded already; call optimize before sharding the model")
     _compare(kind, kind.forward, *(type(part).forward for part, *_ in parts))
-    return BLOCKS[kind.__name__][0]
+    return "moe_ops.experts" if kind.__name__ == _LLAMA4 else "moe_ops.top_k and grouped_mm"
 
 
-def _apply(model: Any, blocks: list[Any]) -> Undo | None:
-    if not blocks:
-        return None
-    experts_adapters.PATCH.apply()
-    for part in (part for block in blocks for part in _parts(block)):
-        patch_forward(*part)
-    return functools.partial(unpatch_forwards, model, _BLOCK, LLAMA4_EXPERTS, JETMOE_LINEAR)
+def _apply(model: Any, blocks: list[Any]) -> Undo:
+    if blocks:
+        experts_adapters.PATCH.apply()
+    return patch_parts(model, [part for block in blocks for part in _parts(block)])
 
 
 def _find(model: Any) -> dict[str, Any]:

@@ -15,7 +15,6 @@ from ...peft.experts import Target
 from .._compat import is_dispatcher
 from .._experts import obstacle_in_call, runs_on_ours
 from .._weights import is_packed, weight_of
-from .merges import refuse_merges
 
 # The kinds of `blocks.py`'s patches on the modules that hold the weights.
 LLAMA4_EXPERTS, JETMOE_LINEAR = "llama4 experts", "jetmoe linear"
@@ -77,7 +76,7 @@ def _patch() -> list[Undo]:
         return []
     forward = experts.fusing(kind, _target, _adapts_packed)
     undo = patch_attributes(kind, forward=forward, get_param=_showing_shapes(kind.get_param))
-    return [undo, *refuse_merges(kind, _adapts_packed)]
+    return [undo, *experts.refuse_merges(kind, _adapts_packed)]
 
 
 PATCH = LibraryPatch(_patch)

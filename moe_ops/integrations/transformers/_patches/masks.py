@@ -13,12 +13,12 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from ..._declining import Declined, defaults_of, is_default
+from ..._declining import Declined, defaults_of, set_among
 from ..._modules import has_input_hooks
-from ..._patching import Undo, Wrapper, foreign_forward, patch_forward, runs_alone, unpatch_forwards
+from ..._patching import Undo, Wrapper, foreign_forward, runs_alone
 from ..._probing import run_trial
 from .._compat import attention_implementation, is_stock
-from .base import Patch
+from .base import Patch, patch_parts
 
 # A model hands its further keywords to its layers. Where no patch takes this one, the mask stays, and is right.
 _FLAG = "moe_ops_causal"
@@ -40,8 +40,8 @@ def _flagging(verified: Callable[..., Any]) -> Wrapper:
 
     def wrapper(stock: Callable[..., Any], decoder: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if torch.compiler.is_dynamo_compiling() and len(args) <= 1 and type(decoder).forward is verified:
-            others = [is_default(kwargs[name], defaults.get(name)) for name in kwargs if not name.startswith(_HARMLESS)]
-            if all(others) and _attends_to_all_before(decoder):
+            others = [name for name in kwargs if not name.startswith(_HARMLESS)]
+            if not set_among(others, kwargs, dict.fromkeys(others) | defaults) and _attends_to_all_before(decoder):
                 kwargs = {**kwargs, _FLAG: True}
         return stock(decoder, *args, **kwargs)
 
@@ -85,11 +85,8 @@ def _find(model: Any) -> dict[str, Any]:
 
 
 def _apply(model: Any, decoders: list[Any]) -> Undo:
-    for decoder in decoders:
-        patch_forward(decoder, _DECODER, _flagging(type(decoder).forward))
-        for layer in decoder.layers:
-            patch_forward(layer, _LAYER, _dropping)
-    return functools.partial(unpatch_forwards, model, _DECODER, _LAYER)
+    layers = [(layer, _LAYER, _dropping) for decoder in decoders for layer in decoder.layers]
+    return patch_parts(model, [(each, _DECODER, _flagging(type(each).forward)) for each in decoders] + layers)
 
 
 PATCH = Patch("mask", _find, lambda model, decoder: "left out, in compiled calls that pass none", _apply)

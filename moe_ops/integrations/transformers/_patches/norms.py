@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from ..._declining import Declined
 from ..._patching import Wrapper, replacement
-from ..._probing import StandIn, attributes_of, random_tensors, trial
+from ..._probing import StandIn, random_tensors, trial
 from .base import find_outermost, replacing
 
 
@@ -40,17 +40,13 @@ def _is_plain(kind: type, forward: Callable[..., Tensor], names: frozenset[str])
 
 def _wrapper_for(norm: Any) -> Wrapper:
     kind: Any = type(norm)
-    if not _is_plain(kind, kind.forward, attributes_of(norm)):
+    if not _is_plain(kind, kind.forward, frozenset(dir(norm))):
         raise Declined(f"{kind.__name__} does not compute what F.rms_norm does")
     return replacement(_rms_norm, kind.forward, "hidden_states")
 
 
-def _is_norm(module: Any) -> bool:
+def _is_norm(parent: Any, name: str, module: Any) -> bool:
     return type(module).__name__.endswith("RMSNorm") and type(module) is not nn.RMSNorm
 
 
-def _find(model: Any) -> dict[str, Any]:
-    return find_outermost(model, lambda parent, name, module: _is_norm(module))
-
-
-PATCH = replacing("norm", _find, _wrapper_for, "F.rms_norm")
+PATCH = replacing("norm", lambda model: find_outermost(model, _is_norm), _wrapper_for, "F.rms_norm")

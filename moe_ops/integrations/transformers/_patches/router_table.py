@@ -22,9 +22,10 @@ class Family(NamedTuple):
     rule: Callable[[Any], Rule]
     # That of the probabilities: the "logits"' dtype, the "input"'s or "fp32".
     dtype: str = "logits"
-    # The selection bias, from the router, the logits and the call's second argument, whose name is `argument`.
-    bias: Callable[[Any, Tensor, Any], Tensor | None] | None = None
+    # The name of the call's second argument, if it has one.
     argument: str | None = None
+    # The selection bias, from the router, the logits and that argument. By default it is the argument.
+    bias: Callable[[Any, Tensor, Any], Tensor | None] | None = None
     # From the router, its input, and the logits, probabilities and ids, which are otherwise returned as they are.
     outputs: Callable[[Any, Tensor, Tensor, Tensor, Tensor], Routed] | None = None
     # For the trials: the values of the settings that it branches on, and the leading sizes of its input.
@@ -77,9 +78,8 @@ def _rule(score: str, renormalize: bool | None, scale: str | None = None, groupe
     def rule(router: Any) -> Rule:
         normalized = bool(router.norm_topk_prob) if renormalize is None else renormalize
         factor = 1.0 if scale is None else float(getattr(router, scale))
-        if grouped:
-            return Rule(router.top_k, score, normalized, factor, router.num_group, router.topk_group)
-        return Rule(router.top_k, score, normalized, factor)
+        groups = (router.num_group, router.topk_group) if grouped else (1, 1)
+        return Rule(router.top_k, score, normalized, factor, *groups)
 
     return rule
 
@@ -105,10 +105,6 @@ def _cohere2_rule(router: Any) -> Rule:
 
 def _own_bias(router: Any, logits: Tensor, given: Any) -> Tensor | None:
     return router.e_score_correction_bias
-
-
-def _given_bias(router: Any, logits: Tensor, given: Any) -> Tensor | None:
-    return given
 
 
 def _ernie_outputs(router: Any, x: Tensor, logits: Tensor, probs: Tensor, ids: Tensor) -> Routed:
@@ -144,12 +140,10 @@ FAMILIES = {
     "deepseek_v3": Family(_in_fp32, _rule("sigmoid", None, _SCALE, grouped=True), bias=_own_bias),
     "deepseek_v4": Family(_linear, _deepseek_v4_rule, bias=_own_bias),
     "mistral4": Family(_linear, _rule("softmax", None, _SCALE, grouped=True)),
-    "minimax_m2": Family(_in_weights_dtype, _SIGMOID, "fp32", _given_bias, "e_score_correction_bias"),
-    "minimax_m3": Family(_in_weights_dtype, _SIGMOID, "fp32", _own_bias),
+    "minimax_m2": Family(_in_weights_dtype, _SIGMOID, "fp32", "e_score_correction_bias"),
+    "minimax_m3": Family(_in_weights_dtype, _SIGMOID, "fp32", bias=_own_bias),
     "hunyuan": Family(_hunyuan_logits, _SOFTMAX),
-    "hy_v3": Family(
-        _in_fp32, _rule("sigmoid", True, "router_scaling_factor"), "logits", _given_bias, "e_score_correction_bias"
-    ),
+    "hy_v3": Family(_in_fp32, _rule("sigmoid", True, "router_scaling_factor"), argument="e_score_correction_bias"),
     "ernie": Family(
         _without_autocast, _rule("softmax", False), "fp32", outputs=_ernie_outputs,
         bias=lambda router, logits, given: router.moe_statics(logits.new_zeros(logits.shape[1])),
@@ -160,19 +154,19 @@ FAMILIES = {
     ),
     "afmoe": Family(
         lambda router, x: router.gate(_rows(x)).float(), _rule("sigmoid", True, "route_scale"), "fp32",
-        _given_bias, "expert_bias", tokens=(4, 6),
+        "expert_bias", tokens=(4, 6),
     ),
     "cohere2": Family(
         _linear, _cohere2_rule, "input",
         options=({"expert_selection_fn": "softmax"}, {"expert_selection_fn": "sigmoid"}),
     ),
     "laguna": Family(
-        _capped, _SIGMOID, "input", _own_bias,
+        _capped, _SIGMOID, "input", bias=_own_bias,
         options=({"router_logit_softcapping": 0.0}, {"router_logit_softcapping": 2.0}),
     ),
     "lfm2": Family(
-        _linear, _rule("sigmoid", False), "logits",
-        lambda router, logits, given: given if router.use_expert_bias else None, "expert_bias", _lfm2_outputs,
+        _linear, _rule("sigmoid", False), "logits", "expert_bias",
+        lambda router, logits, given: given if router.use_expert_bias else None, _lfm2_outputs,
         options=({"use_expert_bias": False}, {"use_expert_bias": True}),
     ),
 }  # fmt: skip

@@ -15,7 +15,7 @@ from ...._ops.routing.top_k import MAX_EXPERTS, top_k_as
 from ...._values.routing import Rule
 from ..._declining import Arguments, Declined
 from ..._patching import Wrapper, replacement
-from ..._probing import StandIn, attributes_of, random_tensors, trial
+from ..._probing import StandIn, random_tensors, trial
 from .base import find_outermost, replacing
 from .router_table import FAMILIES, SQRT_SOFTPLUS, Family, Routed
 
@@ -38,12 +38,12 @@ def choose(logits: Tensor, rule: Rule, dtype: torch.dtype, bias: Tensor | None =
 
 @functools.cache
 def _forward_of(name: str) -> Callable[..., Routed]:
-    logits_of, rule_of, dtype_of, bias_of, _, outputs, *_ = FAMILIES[name]
+    logits_of, rule_of, dtype_of, _, bias_of, outputs, *_ = FAMILIES[name]
 
     def forward(router: Any, x: Tensor, given: Tensor | None = None) -> Routed:
         rule, logits = rule_of(router), logits_of(router, x)
         dtype = torch.float32 if dtype_of == "fp32" else (logits if dtype_of == "logits" else x).dtype
-        ids, probs = choose(logits, rule, dtype, None if bias_of is None else bias_of(router, logits, given))
+        ids, probs = choose(logits, rule, dtype, given if bias_of is None else bias_of(router, logits, given))
         return (logits, probs, ids) if outputs is None else outputs(router, x, logits, probs, ids)
 
     return forward
@@ -79,64 +79,48 @@ def _dense(routed: Routed) -> Routed:
     return probs.new_zeros(logits.shape).scatter(1, ids, probs), logits
 
 
-def _agree(name: str, forward: Callable[..., Routed], sample: list[Any]) -> bool:
+@trial
+def _agrees(name: str, kind: type, forward: Any, names: frozenset[str], dtype: torch.dtype, **settings: Any) -> bool:
     """In bf16 the dtypes and the logits must be the same, and in fp32 the choices and probabilities too."""
+    sample = _sample(kind, names, FAMILIES[name], dtype, _SETTINGS | settings)
     theirs, ours = forward(*sample), _forward_of(name)(*sample)
     if [(each.shape, each.dtype) for each in ours] != [(each.shape, each.dtype) for each in theirs]:
         return False
     (probs, logits), (their_probs, their_logits) = _dense(ours), _dense(theirs)
-    is_rounded = sample[1].dtype != torch.float32
+    is_rounded = dtype != torch.float32
     return torch.equal(logits, their_logits) and (is_rounded or torch.allclose(probs, their_probs, rtol=1e-4, atol=0))
 
 
-@trial
+@functools.cache
 def _family_of(kind: type, forward: Callable[..., Routed], names: frozenset[str]) -> str | None:
     for name, family in FAMILIES.items():
+        agrees = functools.partial(_agrees, name, kind, forward, names)
         cases = itertools.product((torch.float32, torch.bfloat16), (False, True), family.options)
-        with contextlib.suppress(Exception):  # whatever a router of another family raises
+        with contextlib.suppress(Declined):  # the trial fails on a router of another family
             Arguments(forward, _arguments_of(family), skip=1)
-            if all(
-                _agree(
-                    name, forward, _sample(kind, names, family, dtype, {**_SETTINGS, "norm_topk_prob": norm, **more})
-                )
-                for dtype, norm, more in cases
-            ):
+            if all(agrees(dtype, norm_topk_prob=norm, **more) for dtype, norm, more in cases):
                 return name
     return None
 
 
-@trial
-def _agrees_as_set(name: str, kind: type, forward: Any, names: frozenset[str], settings: tuple[Any, ...]) -> bool:
-    """A `forward` may have a branch for values that the first trials did not take."""
-    return _agree(name, forward, _sample(kind, names, FAMILIES[name], torch.float32, _SETTINGS | dict(settings)))
-
-
 def _wrapper_for(router: Any) -> Wrapper:
     kind: Any = type(router)
-    names, unknown = (
-        attributes_of(router),
-        f"{kind.__name__} computes something other than the routers that optimize knows",
-    )
-    if (name := _family_of(kind, kind.forward, names)) is None:
-        raise Declined(unknown)
-    FAMILIES[name].rule(router)
-    keys = (*_SETTINGS, *FAMILIES[name].options[0], "bias", "e_score_correction_bias")
-    own = {key: getattr(router, key) for key in keys if key in names}
-    settings = tuple((key, value) for key, value in own.items() if isinstance(value, int | float | str | None))
-    if not _agrees_as_set(name, kind, kind.forward, names, settings):
-        raise Declined(unknown)
-    return replacement(_forward_of(name), kind.forward, *_arguments_of(FAMILIES[name]))
+    if (name := _family_of(kind, kind.forward, names := frozenset(dir(router)))) is not None:
+        family = FAMILIES[name]
+        family.rule(router)
+        # A `forward` may have a branch for values that the first trials did not take.
+        keys = (*_SETTINGS, *family.options[0], "bias", "e_score_correction_bias")
+        own = {key: getattr(router, key) for key in keys if key in names}
+        settings = {key: value for key, value in own.items() if isinstance(value, int | float | str | None)}
+        if _agrees(name, kind, kind.forward, names, torch.float32, **settings):
+            return replacement(_forward_of(name), kind.forward, *_arguments_of(family))
+    raise Declined(f"{kind.__name__} computes something other than the routers that optimize knows")
 
 
 def _is_router(parent: Any, name: str, module: Any) -> bool:
-    is_sparse = isinstance(getattr(parent, "experts", None), nn.Module)
-    return (is_sparse and name in ("gate", "router")) or type(module).__name__.endswith("Router")
-
-
-def _find(model: Any) -> dict[str, Any]:
     """JetMoE's routers return their tokens sorted, and are patched with their blocks."""
-    found = find_outermost(model, _is_router)
-    return {name: each for name, each in found.items() if not type(each).__name__.startswith("JetMoe")}
+    kind, is_sparse = type(module).__name__, isinstance(getattr(parent, "experts", None), nn.Module)
+    return not kind.startswith("JetMoe") and ((is_sparse and name in ("gate", "router")) or kind.endswith("Router"))
 
 
-PATCH = replacing("router", _find, _wrapper_for, "moe_ops.top_k")
+PATCH = replacing("router", lambda model: find_outermost(model, _is_router), _wrapper_for, "moe_ops.top_k")
