@@ -1,17 +1,16 @@
 """Compiles a function afresh, and reads what happened from the passes' reports and from the generated code."""
 
 import contextlib
+import dataclasses
 import re
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from moe_ops._explain import Explanation
-from moe_ops._runtime import notes
+from moe_ops._runtime import report
 from moe_ops._runtime.guard import guarded
 
-from . import report
 from .backend import backend as moe_backend
 
 _TEMPLATE = re.compile(r"^def (triton_\w+)\(.*\n(?:(?: .*)?\n)*? +# moe_ops kernel: (\w+)", re.MULTILINE)
@@ -44,15 +43,16 @@ def _collect_code(stack: contextlib.ExitStack) -> list[str] | None:
     return codes
 
 
-def explain(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], backend: str) -> Explanation:
+def explain(fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], backend: str) -> report.Explanation:
     torch.compiler.reset()
     with contextlib.ExitStack() as stack:
         stack.callback(torch.compiler.reset)
         codes = _collect_code(stack)
-        events = stack.enter_context(report.listening())
-        stack.enter_context(notes.listening(report.chose))
-        torch.compile(function, backend=moe_backend if backend == "moe" else backend)(*args, **kwargs)
-    forward, backward = (["unknown"], ["unknown"]) if codes is None else ([], [])
-    for code in codes or ():
-        (backward if re.search(r"^# AOT ID: .*backward", code, re.MULTILINE) else forward).extend(_launches(code))
-    return Explanation(events.rewrites, events.declined, forward, backward, events.choices)
+        found = stack.enter_context(report.listening())
+        torch.compile(fn, backend=moe_backend if backend == "moe" else backend)(*args, **kwargs)
+    if codes is None:
+        return dataclasses.replace(found, forward=["unknown"], backward=["unknown"])
+    for code in codes:
+        is_backward = re.search(r"^# AOT ID: .*backward", code, re.MULTILINE)
+        (found.backward if is_backward else found.forward).extend(_launches(code))
+    return found

@@ -7,6 +7,7 @@ import sympy
 import torch
 from torch import Tensor
 from torch._inductor import config, ir, lowering
+from torch._inductor.select_algorithm import autotune_select_algorithm
 from torch._inductor.utils import triton_type
 from torch._inductor.virtualized import V
 from torch.fx import Node
@@ -17,7 +18,7 @@ from moe_ops._runtime import devices, external
 from moe_ops._runtime.launch import is_gluon
 from moe_ops._runtime.runner import Config, Runner, map_parts
 
-from . import compat, report, template
+from . import template
 
 # The size to choose tiles for when nothing is known before run time, as after an expert-parallel exchange.
 _UNKNOWN_SIZE = 1 << 16
@@ -130,9 +131,6 @@ class TemplateRunner(Runner):
         offset = to_size(stored.get_layout().offset) * value.element_size()
         return stored.get_name() not in V.graph.unaligned_buffers and self.known(offset % 16 == 0)
 
-    def note(self, choice: str) -> None:
-        report.chose(choice)
-
     def node_of(self, value: Value) -> Any:
         """The value's node, allocated now if nothing has filled it."""
         if value.node is None:
@@ -171,6 +169,13 @@ class TemplateRunner(Runner):
 
         symbols: list[sympy.Expr] = []
         used: dict[str, Any] = {}
+
+        def spelled(name: str, part: Any) -> Any:
+            if isinstance(part, torch.SymInt):
+                symbols.append(part.node.expr)
+                return template.call_size(len(symbols))
+            return template.Source(name) if isinstance(part, Value) else part
+
         # A kernel argument has its buffer's dtype, which a view may have changed.
         bindings = {
             name: f"{name}.to(tl.pointer_type({triton_type(node.get_dtype())}))"
@@ -179,10 +184,10 @@ class TemplateRunner(Runner):
         }
         for name, argument in arguments.items():
             if not isinstance(argument, Value):
-                bindings[name] = _source(name, argument, symbols, used)
+                bindings[name] = template.source_of(map_parts(spelled, name, argument), used)
         configs = configs if self.tunes else configs[:1]
         constants = [
-            {name: template.constant(value, used) for name, value in each.constants.items()} for each in configs
+            {name: template.source_of(value, used) for name, value in each.constants.items()} for each in configs
         ]
 
         output = Value((1,), torch.float32) if result is None else arguments[result]
@@ -207,7 +212,9 @@ class TemplateRunner(Runner):
         makers = {
             index: _sample_maker(samples[name]) for index, name in enumerate(inputs) if samples and name in samples
         }
-        output.node = compat.select_choice(derived.name, choices, list(inputs.values()), layout, makers)
+        selected = autotune_select_algorithm(derived.name, choices, list(inputs.values()), layout, input_gen_fns=makers)
+        # Releases after 2.11 also return the choice.
+        output.node = selected[0] if isinstance(selected, tuple) else selected
 
 
 def _call_externally(
@@ -228,18 +235,6 @@ def _call_externally(
     writes = [inputs[name] for name in written]
     ir.FallbackKernel.create(torch.ops.moe._launch.default, first, others, writes, sizes, description)
     cast(ir.FallbackKernel, V.graph.operations[-1]).python_kernel_name = DIRECT_CALL
-
-
-def _source(name: str, argument: Any, symbols: list[sympy.Expr], used: dict[str, Any]) -> str:
-    """Template text for an argument. Symbolic sizes are added to `symbols`."""
-    if isinstance(argument, tuple):
-        fields = getattr(argument, "_fields", range(len(argument)))
-        parts = [_source(f"{name}_{field}", part, symbols, used) for field, part in zip(fields, argument, strict=True)]
-        return template.tuple_source(argument, parts, used)
-    if isinstance(argument, torch.SymInt):
-        symbols.append(argument.node.expr)
-        return template.call_size(len(symbols))
-    return name if isinstance(argument, Value) else template.constant(argument, used)
 
 
 def _sample_maker(sample: Callable[[], Tensor]) -> Callable[[Any], Tensor]:

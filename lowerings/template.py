@@ -45,9 +45,12 @@ def _grid(ctas: Any, *rest: Any, cdiv: Any) -> tuple[Any, int, int]:
     return ctas, 1, 1
 
 
-def call_size(index: int) -> str:
-    """Template text for one of the call sizes."""
-    return f"{{{{size({_CALL_SIZES!r}, {index})}}}}"
+class Source(str):
+    """Text that goes into a template as it is."""
+
+
+def call_size(index: int) -> Source:
+    return Source(f"{{{{size({_CALL_SIZES!r}, {index})}}}}")
 
 
 def _name_of(function: Any) -> str:
@@ -55,24 +58,20 @@ def _name_of(function: Any) -> str:
     return function.fn.__qualname__.replace(".", "_")
 
 
-def constant(value: Any, used: dict[str, Any]) -> str:
-    """Triton source for a compile-time constant. `used` receives the types and device functions that it names."""
+def source_of(value: Any, used: dict[str, Any]) -> str:
+    """Triton source for an argument. `used` receives the types and device functions that it names."""
+    if isinstance(value, Source):
+        return value
     if isinstance(value, tl.dtype):
         return f"tl.{value.codegen_name()}"
     if isinstance(value, KernelInterface):
-        _use(_name_of(value), value, used)
-        return _name_of(value)
+        return _use(_name_of(value), value, used)
+    if hasattr(value, "_fields"):
+        named = ", ".join(f"{field}={source_of(part, used)}" for field, part in value._asdict().items())
+        return f"{_use(type(value).__name__, type(value), used)}({named})"
     if isinstance(value, tuple):
-        return tuple_source(value, [constant(part, used) for part in value], used)
+        return f"({''.join(f'{source_of(part, used)}, ' for part in value)})"
     return f"float('{value}')" if isinstance(value, float) and "n" in repr(value) else repr(value)
-
-
-def tuple_source(value: tuple[Any, ...], parts: Sequence[str], used: dict[str, Any]) -> str:
-    if not hasattr(value, "_fields"):
-        return f"({''.join(f'{part}, ' for part in parts)})"
-    _use(type(value).__name__, type(value), used)
-    named = (f"{field}={part}" for field, part in zip(value._fields, parts, strict=True))
-    return f"{type(value).__name__}({', '.join(named)})"
 
 
 @functools.cache
@@ -90,12 +89,13 @@ def _parse(kernel: Any) -> ast.FunctionDef:
     return function
 
 
-def _use(name: str, value: Any, used: dict[str, Any]) -> None:
+def _use(name: str, value: Any, used: dict[str, Any]) -> str:
     if name not in used:
         used[name] = value
         if isinstance(value, KernelInterface):
             _use_globals_of(value, used)
     assert used[name] is value, f"two device functions or types are named {name}"
+    return name
 
 
 @functools.cache

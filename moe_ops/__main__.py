@@ -1,7 +1,6 @@
 """`python -m moe_ops`: the versions, the device, the path that each op takes, and a short self-check."""
 
 import argparse
-import contextlib
 import functools
 import importlib
 import os
@@ -9,6 +8,7 @@ import platform
 import sys
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
+from unittest import mock
 
 import torch
 from torch import Tensor
@@ -16,7 +16,7 @@ from torch import Tensor
 import moe_ops
 
 from ._kernels.architectures import architecture_of
-from ._runtime import devices, notes
+from ._runtime import devices, report
 
 T, k, E, H, I, V = 48, 2, 4, 32, 32, 64
 
@@ -89,33 +89,17 @@ def _results(sample: Sample, device: torch.device, dtype: torch.dtype) -> Iterat
     return (tensor.detach().cpu().double() for tensor in (result, *gradients))
 
 
-@contextlib.contextmanager
-def _without_interpreter() -> Iterator[None]:
-    setting = os.environ.pop("TRITON_INTERPRET", None)
-    try:
-        yield
-    finally:
-        if setting is not None:
-            os.environ["TRITON_INTERPRET"] = setting
-
-
 def _self_check(sample: Sample, device: torch.device) -> tuple[bool, str]:
     """Compare the device with plain PyTorch on the CPU."""
     try:
         ours = list(_results(sample, device, torch.bfloat16 if device.type == "cuda" else torch.float32))
-        with _without_interpreter():
+        with mock.patch.dict(os.environ, TRITON_INTERPRET="0"):
             expected = list(_results(sample, torch.device("cpu"), torch.float32 if sample.fp8 else torch.float64))
     except Exception as error:  # the other ops still get their line
         return False, f"FAILED: {type(error).__name__}: {error}"
     worst = float(torch.stack([(a - b).norm() / b.norm() for a, b in zip(ours, expected, strict=True)]).max())
     passed = worst <= (0.1 if sample.fp8 else 0.02)
     return passed, f"{'ok' if passed else 'FAILED'} (relative error {worst:.0e})"
-
-
-def _triton_version() -> str:
-    if not devices.has_triton():
-        return "not installed"
-    return importlib.import_module("triton").__version__
 
 
 def main(arguments: list[str] | None = None) -> int:
@@ -125,7 +109,8 @@ def main(arguments: list[str] | None = None) -> int:
     if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
         parser.error(f"PyTorch sees {torch.cuda.device_count()} CUDA devices, so {device} is not one")
     path = devices.path_for(device)
-    print(f"moe_ops {moe_ops.__version__}, torch {torch.__version__}, Triton {_triton_version()}")
+    triton = importlib.import_module("triton").__version__ if devices.has_triton() else "not installed"
+    print(f"moe_ops {moe_ops.__version__}, torch {torch.__version__}, Triton {triton}")
     print(f"Python {platform.python_version()} on {platform.system()} {platform.machine()}")
     print(f"device: {device}" + (f" ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else ""))
     print(f"path: {'Triton' if path.triton else 'plain PyTorch'}, because {path.reason}")
@@ -139,11 +124,10 @@ def main(arguments: list[str] | None = None) -> int:
 
     failures = 0
     for name, sample in samples.items():
-        chosen: list[str] = []
-        with notes.listening(chosen.append):
+        with report.listening() as heard:
             passed, verdict = _self_check(sample, device)
         failures += not passed
-        in_gluon = any("-> hopper_" in each for each in chosen)
+        in_gluon = any("-> hopper_" in each for each in heard.choices)
         print(f"{name:30}{'Gluon' if in_gluon else 'Triton' if path.triton else 'plain':8}{verdict}", flush=True)
     return 1 if failures else 0
 

@@ -4,13 +4,14 @@ An expression is reduced to a product of terms over columns of one tensor, so ne
 grouping matters, and `silu(gate)` equals `gate * sigmoid(gate)`.
 """
 
+import itertools
 from collections import Counter
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from torch.fx import Node
 
-from .nodes import bind, factors_of, is_tensor, is_whole_slice, name_of, peel, static_int, value_of, wide_cast_source
+from .nodes import bind, either_order, is_tensor, name_of, peel, static_int, takes_all, value_of, wide_cast_source
 
 # A term is a number, the name of some columns, or a tuple of a function's name, a product and constants.
 _Product = frozenset[tuple[Any, int]]
@@ -60,49 +61,36 @@ class Activation(NamedTuple):
     name: str
     alpha: float
     limit: float
-    # The nodes between `hidden` and the result, the result included.
-    nodes: list[Node]
-    # Factors of the result that were set aside.
+    # What the factors of the result that were set aside stand for.
     extras: list[Node]
+
+    def arguments(self) -> dict[str, Any]:
+        """Under the names that our ops give them."""
+        return dict(activation=self.name, alpha=self.alpha, limit=self.limit)
 
 
 def _is_number(argument: Any) -> bool:
     return type(argument) in (int, float)
 
 
-def _chunk_bounds(split: Node, width: int) -> list[tuple[int, int]] | None:
-    """The columns in each result of a call that cuts a matrix in two."""
-    call = bind(split, lambda input, *size, dim=0, **named_size: None)
-    if call is None or (call["size"][1] if len(call["size"]) == 2 else call["dim"]) not in (1, -1):
+def _columns(node: Node) -> tuple[Node, str] | None:
+    """The matrix of which `node` takes half of the columns, and which half."""
+    if name_of(node) not in ("getitem", "slice") or not node.args:
         return None
-    pieces = value_of(split)
-    if not isinstance(pieces, (tuple, list)) or [static_int(piece.shape[1]) for piece in pieces] != [width // 2] * 2:
-        return None
-    return [(0, width // 2), (width // 2, width)]
-
-
-def _columns(node: Node) -> tuple[Node, str, list[Node]] | None:
-    """The matrix of which `node` takes half of the columns, which half, and the nodes that take it."""
-    if name_of(node) not in ("getitem", "slice") or not node.args or not isinstance(node.args[0], Node):
-        return None
-    split = node.args[0] if name_of(node.args[0]) in ("chunk", "split", "tensor_split") else None
-    source = split.args[0] if split and split.args else node.args[0]
-    if not isinstance(source, Node) or not is_tensor(source) or value_of(source).ndim != 2:
-        return None
-    width = static_int(value_of(source).shape[1])
+    split: Any = node.args[0] if name_of(node.args[0]) in ("chunk", "split", "tensor_split") else None
+    source: Any = split.args[0] if split and split.args else node.args[0]
+    width = static_int(value_of(source).shape[1]) if is_tensor(source) and value_of(source).ndim == 2 else None
     if not width or width % 2:
         return None
     index: Any = node.args[-1]
     if split:
-        bounds = _chunk_bounds(split, width)
-        index = slice(*bounds[index]) if bounds and isinstance(index, int) else None
-    elif name_of(node) == "slice":
-        call = bind(node, lambda input, dim=0, start=None, end=None, step=1: None)
-        index = slice(call["start"], call["end"], call["step"]) if call and call["dim"] in (1, -1) else None
-    elif isinstance(index, tuple) and len(index) == 2 and (index[0] is ... or is_whole_slice(index[0])):
-        index = index[1]
+        in_halves = [static_int(piece.shape[1]) for piece in value_of(split)] == [width // 2] * 2
+        return (source, ("first", "second")[index]) if in_halves and isinstance(index, int) else None
+    if call := bind(node, "slice", lambda input, dim=0, start=None, end=None, step=1: None):
+        index = slice(call["start"], call["end"], call["step"]) if call["dim"] in (1, -1) else None
     else:
-        return None
+        is_pair = isinstance(index, tuple) and len(index) == 2 and index[0] is not None
+        index = index[1] if is_pair and takes_all(index[:1]) else None
     if not isinstance(index, slice):
         return None
     parts = (index.start, index.stop, index.step)
@@ -111,14 +99,12 @@ def _columns(node: Node) -> tuple[Node, str, list[Node]] | None:
     every = range(width)
     halves = {"first": every[: width // 2], "second": every[width // 2 :], "even": every[::2], "odd": every[1::2]}
     taken = every[slice(*map(static_int, parts))]
-    half = next((name for name, columns in halves.items() if columns == taken), None)
-    return (source, half, [node, split] if split else [node]) if half else None
+    return next(((source, name) for name, columns in halves.items() if columns == taken), None)
 
 
 class _Reader:
-    def __init__(self, is_extra: Callable[[Node], bool]) -> None:
-        self.is_extra = is_extra
-        self.nodes: list[Node] = []
+    def __init__(self, extra: Callable[[Node], Node | None]) -> None:
+        self.extra = extra
         self.sources: set[Node] = set()
         self.numbers: list[float] = []
 
@@ -126,55 +112,48 @@ class _Reader:
         if _is_number(node):
             self.numbers.append(node)
             return [node]
-        if not isinstance(node, Node) or not is_tensor(node) or depth > _DEPTH:
+        if not is_tensor(node) or depth > _DEPTH:
             return [None]
-        if self.is_extra(node):
-            return [node]
-        node = peel(node, self.nodes, wide_cast_source)
-        if columns := _columns(node):
-            self.sources.add(peel(columns[0], self.nodes, wide_cast_source))
-            self.nodes += columns[2]
-            return [columns[1]]
-        terms = self._call(node, lambda argument: self.terms(argument, depth + 1))
-        if terms is None:
-            self.sources.add(node)
-            return ["all"]
-        self.nodes.append(node)
-        return terms
+        if extra := self.extra(node):
+            return [extra]
+        node = peel(node, wide_cast_source)
+        if terms := self._call(node, lambda argument: self.terms(argument, depth + 1)):
+            return terms
+        source, columns = _columns(node) or (node, "all")
+        self.sources.add(peel(source, wide_cast_source))
+        return [columns]
 
     def _call(self, node: Node, read: Callable[[Any], list[Any]]) -> list[Any] | None:
         name = name_of(node)
-        if factors := factors_of(node):
-            return read(factors[0]) + read(factors[1])
+        if orders := either_order(node, "mul"):
+            return [term for factor in orders[0] for term in read(factor)]
         if name in ("square", "pow") and node.args[1:] == ((2,) if name == "pow" else ()) and node.args:
             return read(node.args[0]) * 2
-        if name in ("silu", "relu", "sigmoid") and (call := bind(node, lambda input, inplace=False: None)):
+        if call := bind(node, ("silu", "relu", "sigmoid"), lambda input, inplace=False: None):
             terms = [None] if call["inplace"] else read(call["input"])
             return [*terms, ("sigmoid", _product(*terms))] if name == "silu" else [(name, _product(*terms))]
-        if name == "gelu" and (call := bind(node, lambda input, approximate="none": None)):
+        if call := bind(node, "gelu", lambda input, approximate="none": None):
             return [(name, _product(*read(call["input"])), call["approximate"])]
-        if name == "clamp" and (call := bind(node, lambda input, min=None, max=None: None)):
+        if call := bind(node, "clamp", lambda input, min=None, max=None: None):
             self.numbers += filter(_is_number, [call["max"]])
             return [(name, _product(*read(call["input"])), call["min"], call["max"])]
-        if name == "add" and len(node.args) == 2 and not node.kwargs and any(map(_is_number, node.args)):
-            operand, number = sorted(node.args, key=_is_number)
-            return [(name, _product(*read(operand)), number)]
+        for operand, number in either_order(node, "add"):
+            if _is_number(number):
+                return [(name, _product(*read(operand)), number)]
         return None
 
 
-def match_activation(result: Node, is_extra: Callable[[Node], bool] = lambda node: False) -> Activation | None:
-    """Read `result` as a named activation of a matrix, times any factors that `is_extra` accepts."""
-    reader = _Reader(is_extra)
+def match_activation(result: Node, extra: Callable[[Node], Node | None] = lambda node: None) -> Activation | None:
+    """Read `result` as a named activation of a matrix, times any factors for which `extra` gives a node."""
+    reader = _Reader(extra)
     terms = reader.terms(result)
     extras = [term for term in terms if isinstance(term, Node)]
     product = _product(*(term for term in terms if not isinstance(term, Node)))
     if len(reader.sources) != 1 or value_of(hidden := reader.sources.pop()).ndim != 2:
         return None
     if product in _NAMES:
-        return Activation(hidden, _NAMES[product], _ALPHA, _LIMIT, reader.nodes, extras)
-    for alpha in reader.numbers:
-        for limit in reader.numbers:
-            if limit > 0 and (name := _clamped(alpha, limit).get(product)):
-                used_alpha = float(alpha) if "oss" in name else _ALPHA
-                return Activation(hidden, name, used_alpha, float(limit), reader.nodes, extras)
+        return Activation(hidden, _NAMES[product], _ALPHA, _LIMIT, extras)
+    for alpha, limit in itertools.product(reader.numbers, repeat=2):
+        if limit > 0 and (name := _clamped(alpha, limit).get(product)):
+            return Activation(hidden, name, float(alpha) if "oss" in name else _ALPHA, float(limit), extras)
     return None

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch._ops import OpOverload, OpOverloadPacket
 from torch.fx import Node
 
-from .nodes import is_tensor, name_of, value_of
+from .nodes import is_input, is_tensor, name_of, tensors_of, value_of
 
 _AUGMENTED = {f"i{name}" for name in ["add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul"]}
 _AUGMENTED |= {"iand", "ior", "ixor", "ilshift", "irshift"}
@@ -55,10 +55,7 @@ def switches_autocast(node: Node) -> bool:
 
 
 def storages(node: Any) -> set[torch.UntypedStorage]:
-    value = value_of(node)
-    return {
-        each.untyped_storage() for each in (value if isinstance(value, (tuple, list)) else [value]) if is_tensor(each)
-    }
+    return {each.untyped_storage() for each in tensors_of(node)}
 
 
 def aliases(node: Node) -> set[Node]:
@@ -71,10 +68,6 @@ def aliases(node: Node) -> set[Node]:
                 found.add(neighbour)
                 pending.append(neighbour)
     return found
-
-
-def is_input(node: Node) -> bool:
-    return node.op in ("placeholder", "get_attr")
 
 
 def is_redescribed(node: Node) -> bool:

@@ -7,42 +7,39 @@ from torch.fx import Node
 
 from moe_ops._runtime.dtypes import FP8_DTYPES
 
-from .. import report
 from .activation import match_activation
 from .nodes import (
     cast_source,
-    factors_of,
+    either_order,
+    has_shape,
     holds,
     is_tensor,
     op_arguments,
     peel,
     same_shape,
     static_int,
+    steps_to,
     transpose_source,
     value_of,
     wide_cast_source,
 )
-from .rewrite import Rewrite
+from .rewrite import Declined, Rewrite
 
 _aten, _moe = torch.ops.aten, torch.ops.moe
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 
 
-def quantize_before_permute(last: Node) -> None:
+def quantize_before_permute(last: Node) -> str | None:
     """`quantize(permute(x))` quantises each token once and copies bytes. The results are the same, bit for bit."""
-    what = "quantize of permute"
     call = op_arguments(last, "quantize")
     dispatch = op_arguments(call["x"], "permute") if call else None
     if call is None or dispatch is None or not is_tensor(dispatch["x"]):
-        return
+        return None
     height = static_int(call["block"][0])
     if height not in (1, -1):
-        return report.declined(what, "a block spans some of the rows")
-    rewrite = Rewrite(last, [call["x"]])
-    if not rewrite.is_allowed(what):
-        return
-
+        raise Declined("a block spans some of the rows")
     x, maps = dispatch["x"], (dispatch["row_of_slot"], dispatch["slot_of_row"])
+    rewrite = Rewrite(last, [call["x"]], x)
     if height == -1:
         # A token that has no row must not count towards a scale that all rows share.
         dropped = rewrite.call(_aten.all.dim, rewrite.call(_aten.lt.Scalar, maps[0], 0), 1, True)
@@ -53,25 +50,23 @@ def quantize_before_permute(last: Node) -> None:
         # Rows without a slot are zeros, whose scale is 1.
         padding = rewrite.call(_aten.unsqueeze.default, rewrite.call(_aten.lt.Scalar, maps[1], 0), 1)
         scale = rewrite.call(_aten.masked_fill.Scalar, rewrite.call(_moe.permute.default, scale, *maps), padding, 1)
-    rewrite.finish((data, scale), f"{what} -> permute of quantize")
+    rewrite.finish((data, scale))
+    return "-> permute of quantize"
 
 
-def fuse_activation(last: Node) -> None:
+def fuse_activation(last: Node) -> str | None:
     """`quantize(activation(hidden))` becomes one op."""
-    what = "quantize of an activation"
     call = op_arguments(last, "quantize")
     activation = match_activation(call["x"]) if call else None
-    if call is None or activation is None or not value_of(activation.hidden).is_floating_point():
-        return
-    if not all(holds(value_of(n).dtype, value_of(activation.hidden).dtype) for n in activation.nodes if cast_source(n)):
-        return report.declined(what, "it casts to a lower precision on the way")
-    rewrite = Rewrite(last, activation.nodes)
-    if rewrite.is_allowed(what):
-        fused = rewrite.call(
-            _moe._activate_quantize.default, activation.hidden, activation=activation.name, alpha=activation.alpha,
-            limit=activation.limit, block=call["block"], dtype=value_of(last)[0].dtype,
-        )  # fmt: skip
-        rewrite.finish(rewrite.unpack(fused), f"{what} ({activation.name}) -> one fused op")
+    if call is None or activation is None or not value_of(hidden := activation.hidden).is_floating_point():
+        return None
+    steps = steps_to(last, hidden)
+    if not all(holds(value_of(cast).dtype, value_of(hidden).dtype) for cast in filter(cast_source, steps)):
+        raise Declined("it casts to a lower precision on the way")
+    rewrite = Rewrite(last, steps, hidden)
+    named = dict(activation.arguments(), block=call["block"], dtype=value_of(last)[0].dtype)
+    rewrite.finish(rewrite.unpack(rewrite.call(_moe._activate_quantize.default, hidden, **named)))
+    return f"({activation.name}) -> one fused op"
 
 
 class _Scaled(NamedTuple):
@@ -80,7 +75,6 @@ class _Scaled(NamedTuple):
     data: Node
     scale: Node
     transposed: bool
-    nodes: list[Node]
 
     def scale_shape(self) -> list[int | None]:
         """As it lines up with the product's operand. A symbolic size is `None`."""
@@ -90,68 +84,51 @@ class _Scaled(NamedTuple):
 
 
 def _dequantized(operand: Node) -> _Scaled | None:
-    nodes: list[Node] = []
-    product = peel(operand, nodes, wide_cast_source, transpose_source)
-    factors = factors_of(product)
-    if factors is None or not all(map(is_tensor, factors)):
-        return None
-    for widened, scale in (factors, factors[::-1]):
-        steps: list[Node] = []
-        upcast = peel(widened, steps, wide_cast_source)
-        data = cast_source(upcast)
-        if data is None or value_of(data).dtype not in FP8_DTYPES:
+    product = peel(operand, wide_cast_source, transpose_source)
+    for widened, scale in either_order(product, "mul"):
+        data = cast_source(peel(widened, wide_cast_source))
+        if data is None or value_of(data).dtype not in FP8_DTYPES or not is_tensor(scale):
             continue
         fits = value_of(scale).dtype in _FLOATS and value_of(scale).device == value_of(data).device
-        if fits and same_shape(value_of(data).shape, value_of(product).shape):
-            transposed = sum(transpose_source(node) is not None for node in nodes) % 2 == 1
-            return _Scaled(data, scale, transposed, [*nodes, product, *steps, upcast])
+        if fits and has_shape(data, value_of(product).shape):
+            swaps = list(filter(transpose_source, [operand, *steps_to(operand, product)]))
+            return _Scaled(data, scale, transposed=len(swaps) % 2 == 1)
     return None
 
 
-def _operands(rewrite: Rewrite, scaled: _Scaled) -> tuple[Node, Node]:
-    """The data as the product sees it, and its scale in fp32 and of the same rank."""
+def _operands(rewrite: Rewrite, scaled: _Scaled, spread: tuple[int, ...]) -> tuple[Node, Node]:
+    """The data as the product sees it, and its scale in fp32, with the data's sizes in the dimensions `spread`."""
     data, scale = scaled.data, rewrite.cast(scaled.scale, torch.float32)
     while value_of(scale).ndim < value_of(data).ndim:
         scale = rewrite.call(_aten.unsqueeze.default, scale, 0)
     if scaled.transposed:
         data, scale = (rewrite.call(_aten.transpose.int, node, 1, 2) for node in (data, scale))
+    if missing := [dim for dim in spread if not same_shape([value_of(scale).shape[dim]], [value_of(data).shape[dim]])]:
+        sizes = [rewrite.size(data, dim) if dim in missing else -1 for dim in range(value_of(data).ndim)]
+        scale = rewrite.call(_aten.expand.default, scale, sizes)
     return data, scale
 
 
-def _expanded(rewrite: Rewrite, scale: Node, data: Node, spread: tuple[int, ...]) -> Node:
-    """`scale` with the sizes of `data` in the dimensions `spread`."""
-    missing = [dim for dim in spread if not same_shape([value_of(scale).shape[dim]], [value_of(data).shape[dim]])]
-    if not missing:
-        return scale
-    sizes = [rewrite.size(data, dim) if dim in missing else -1 for dim in range(value_of(data).ndim)]
-    return rewrite.call(_aten.expand.default, scale, sizes)
-
-
-def fold_scales(last: Node) -> None:
+def fold_scales(last: Node) -> str | None:
     """A `grouped_mm` of operands that were just dequantised becomes `scaled_grouped_mm`."""
-    what = "grouped_mm of dequantised operands"
     call = op_arguments(last, "grouped_mm")
     if call is None or call["fp8"] is not None or not is_tensor(last):
-        return
+        return None
     x, w = _dequantized(call["x"]), _dequantized(call["w"])
     if x is None or w is None:
-        return
+        return None
     if value_of(last).requires_grad:
-        return report.declined(what, "it needs a gradient")
+        raise Declined("it needs a gradient")
     if x.scale_shape()[1] != 1 or w.scale_shape()[1] != 1:
-        return report.declined(what, "a scale varies along the reduction")
+        raise Declined("a scale varies along the reduction")
     if value_of(call["x"]).dtype not in _FLOATS or value_of(last).dtype not in _FLOATS:
-        return report.declined(what, "it asks for fp64")
+        raise Declined("it asks for fp64")
     # Dequantised operands may have other users: the fp8 product is the faster one even so.
-    rewrite = Rewrite(last, [], x.nodes + w.nodes)
-    if not rewrite.is_allowed(what):
-        return
-
+    rewrite = Rewrite(last, steps_to(last, x.data, x.scale, w.data, w.scale, call["offsets"], call["bias"]))
     per_row = x.scale_shape()[0] != 1 or w.scale_shape()[2] != 1
-    (xq, x_scale), (wq, w_scale) = _operands(rewrite, x), _operands(rewrite, w)
-    x_scale = _expanded(rewrite, x_scale, xq, (0,) if per_row else ())
-    w_scale = _expanded(rewrite, w_scale, wq, (0, 2) if per_row else (0,))
+    xq, x_scale = _operands(rewrite, x, (0,) if per_row else ())
+    wq, w_scale = _operands(rewrite, w, (0, 2) if per_row else (0,))
     # The code asked for sums in fp32, so the rewrite does not take the fast accumulation.
     named = dict(offsets=call["offsets"], bias=call["bias"], out_dtype=value_of(last).dtype, use_fast_accum=False)
-    product = rewrite.call(_moe.scaled_grouped_mm.default, xq, wq, x_scale, w_scale, **named)
-    rewrite.finish(product, f"{what} -> scaled_grouped_mm")
+    rewrite.finish(rewrite.call(_moe.scaled_grouped_mm.default, xq, wq, x_scale, w_scale, **named))
+    return "-> scaled_grouped_mm"

@@ -6,13 +6,11 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from .effects import aliases, is_input
-from .nodes import is_tensor, name_of, value_of
+from .effects import aliases
+from .nodes import EMPTY, ZEROS, is_input, is_tensor, name_of, value_of
 
 _METHODS = {"add_", "mul_", "clamp_", "masked_fill_", "scatter_", "index_copy_", "index_add_"}
 _OPERATORS: dict[Any, Any] = {operator.iadd: operator.add, operator.imul: operator.mul}
-EMPTY = {"empty", "empty_like", "new_empty"}
-ZEROS = {"zeros", "zeros_like", "new_zeros"}
 
 
 def _out_of_place(node: Node) -> tuple[Any, tuple[Any, ...]] | None:
@@ -50,13 +48,8 @@ class Conversions:
         return not any(map(is_input, earlier)) and not any(user > writer for user in others)
 
     def convert(self, node: Node) -> bool:
-        call, tensor = _out_of_place(node), node.args[0] if node.args else None
-        if (
-            call is None
-            or not isinstance(tensor, Node)
-            or not is_tensor(tensor)
-            or not self._is_temporary(tensor, node)
-        ):
+        call = _out_of_place(node)
+        if call is None or not is_tensor(tensor := call[1][0]) or not self._is_temporary(tensor, node):
             return False
         for user in [node, *(user for user in tensor.users if user > node)]:
             self._earlier.append((user, {name: getattr(user, name) for name in ("target", "args", "kwargs", "meta")}))

@@ -1,136 +1,144 @@
 """Fuses a handwritten `permute -> grouped_mm -> activation -> grouped_mm -> unpermute` into the op behind `experts`."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Node
 
-from .. import report
-from .activation import match_activation
+from .activation import Activation, match_activation
 from .nodes import (
     cast_source,
-    factors_of,
+    either_order,
+    has_shape,
     holds,
     is_tensor,
     needs_grad,
     op_arguments,
     peel,
     reshape_source,
-    static_int,
+    same_shape,
+    steps_to,
     value_of,
 )
-from .rewrite import Rewrite
+from .rewrite import Declined, Rewrite
 
-_WHAT = "expert layer"
+OTHER_PRECISION = "it casts to a precision that the fused op does not compute in"
 
 
-class Operands(NamedTuple):
-    """The differentiable arguments of the fused layer, under the op's names. Weights are `[E, out, in]`."""
+class Product(NamedTuple):
+    x: Node
+    w: Node
+    offsets: Node
+    bias: Node | None = None
+
+
+class Layer:
+    """What the handwritten and the stock layer share. Both are read from their sum back to the tokens `x`.
+
+    `unpermuted` gives the slots' probabilities, if its argument holds each row's.
+    """
 
     x: Node
-    probs: Node | None
-    w_up: Node
-    w_down: Node
-    up_bias: Node | None
-    down_bias: Node | None
+    up: Product
+    down: Product
+    activation: Activation
 
-    def kept(self, rewrite: Rewrite, *, dtype: torch.dtype, activated: Node, saved_probs: bool = False) -> "Operands":
-        """The separate steps save copies of most of these, and the fused op the tensors themselves or their casts."""
-        x, w_up, w_down = (value_of(node) for node in (self.x, self.w_up, self.w_down))
-        return Operands(
-            x=rewrite.kept(self.x, was_saved=x.dtype != dtype, is_read=w_up.requires_grad),
-            probs=rewrite.kept(self.probs, was_saved=saved_probs),
-            w_up=rewrite.kept(self.w_up, was_saved=w_up.dtype != dtype or x.requires_grad, is_read=False),
-            w_down=rewrite.kept(self.w_down, was_saved=w_down.dtype != dtype or needs_grad(activated)),
-            up_bias=rewrite.kept(self.up_bias, is_read=False),
-            down_bias=rewrite.kept(self.down_bias, is_read=needs_grad(self.probs)),
+    def __init__(self, unpermuted: Callable[[Node], Node | None]) -> None:
+        self._unpermuted = unpermuted
+        # Tensors that hold one probability for each slot, and multiply the down projection's output.
+        self.late: list[Node] = []
+
+    def _row_probs(self, node: Node) -> Node | None:
+        is_column = same_shape(value_of(node).shape[1:], [1])
+        return self._unpermuted(peel(node, cast_source, reshape_source)) if is_column else None
+
+    def unweighted(self, node: Any, *, by_row: bool = True) -> Node | None:
+        """The other factor, if `node` is a product with the probabilities."""
+        for weights, rows in either_order(node, "mul") if is_tensor(node) else ():
+            shape = value_of(node).shape
+            fits = has_shape(rows, shape) and has_shape(weights, [*shape[:-1], 1])
+            is_float = fits and value_of(weights).is_floating_point()
+            if is_float and (probs := self._row_probs(weights) if by_row else weights):
+                self.late.append(probs)
+                return rows
+        return None
+
+    def read_activation(self) -> Node:
+        """Its input."""
+        activation = match_activation(self.down.x, self._row_probs)
+        if activation is None:
+            raise Declined("what precedes the down projection is not a named activation of one product")
+        self.activation = activation
+        return activation.hidden
+
+    @property
+    def probs(self) -> Node | None:
+        return next(iter(self.activation.extras + self.late), None)
+
+    def rewrite(self, results: list[Node], dtype: torch.dtype, *routing: Node) -> Rewrite:
+        """That of the last of `results`, by an op that computes in `dtype` with fp32 sums.
+
+        `results` may be wider where fp32 probabilities promoted them, but not where a cast asked for it.
+        """
+        if len(self.activation.extras + self.late) > 1:
+            raise Declined("probabilities are applied more than once")
+        weights = self.up.w, self.up.bias, self.down.w, self.down.bias
+        steps = steps_to(results[-1], self.x, self.probs, *weights, *routing)
+        casts = {value_of(node).dtype for node in filter(cast_source, steps)}
+        is_promoted = any(value_of(node).dtype != dtype for node in results)
+        if not all(holds(cast, dtype) for cast in casts) or (is_promoted and casts - {dtype}):
+            raise Declined(OTHER_PRECISION)
+        return Rewrite(results[-1], steps, self.x)
+
+    def arguments(
+        self, rewrite: Rewrite, x: Node, probs: Node | None, dtype: torch.dtype, *, saved_probs: bool = False
+    ) -> dict[str, Any]:
+        """Those of the fused op. The separate steps save copies of most, and it saves the tensors or their casts."""
+        w_up, w_down = (rewrite.call(torch.ops.aten.transpose.int, each.w, 1, 2) for each in (self.up, self.down))
+        return dict(
+            x=rewrite.kept(x, was_saved=value_of(x).dtype != dtype, is_read=needs_grad(w_up)),
+            probs=rewrite.kept(probs, was_saved=saved_probs),
+            w_up=rewrite.kept(w_up, was_saved=value_of(w_up).dtype != dtype or needs_grad(x), is_read=False),
+            w_down=rewrite.kept(w_down, was_saved=value_of(w_down).dtype != dtype or needs_grad(self.down.x)),
+            up_bias=rewrite.kept(self.up.bias, is_read=False),
+            down_bias=rewrite.kept(self.down.bias, is_read=needs_grad(probs)),
+            **self.activation.arguments(),
+            value=rewrite.empty(value_of(rewrite.last).shape, dtype),
         )
 
-
-def _maps(call: dict[str, Any]) -> tuple[Node, Node]:
-    return call["row_of_slot"], call["slot_of_row"]
-
-
-def _row_probs(node: Any, maps: tuple[Node, Node], passed: list[Node]) -> Node | None:
-    """The probabilities `[T, k]`, if `node` is a column that holds each row's."""
-    if not is_tensor(node) or value_of(node).ndim != 2 or static_int(value_of(node).shape[1]) != 1:
-        return None
-    steps: list[Node] = []
-    source = peel(node, steps, cast_source, reshape_source)
-    call = op_arguments(source, "permute_probs")
-    if call is None or _maps(call) != maps:
-        return None
-    passed += [*steps, source]
-    return call["probs"]
+    def finish(self, rewrite: Rewrite, fused: Node) -> str:
+        rewrite.finish(rewrite.cast(fused, value_of(rewrite.last).dtype))
+        return f"({self.activation.name}) -> one fused op"
 
 
-def keeps_precision(nodes: list[Node], results: list[Node], dtype: torch.dtype) -> bool:
-    """Whether computing in `dtype` with fp32 sums honours the casts among `nodes`.
-
-    `results` may be wider where fp32 probabilities promoted them, but not where a cast asked for it.
-    """
-    casts = [value_of(node).dtype for node in nodes if cast_source(node)]
-    if not all(holds(cast, dtype) for cast in casts):
-        return False
-    return all(value_of(node).dtype == dtype for node in results) or all(cast == dtype for cast in casts)
-
-
-def fuse_layer(last: Node) -> None:
+def fuse_layer(last: Node) -> str | None:
     combine = op_arguments(last, "unpermute")
     if combine is None or not is_tensor(last):
-        return
-    maps = _maps(combine)
-    private: list[Node] = []
-    shared: list[Node] = []
-    late = [] if combine["probs"] is None else [combine["probs"]]
+        return None
+    maps = {name: combine[name] for name in ("row_of_slot", "slot_of_row")}
 
-    rows = peel(combine["rows"], private, cast_source)
-    if factors := factors_of(rows):
-        for weights, weighted in (factors, factors[::-1]):
-            if is_tensor(weighted) and (probs := _row_probs(weights, maps, shared)):
-                late.append(probs)
-                private.append(rows)
-                rows = peel(weighted, private, cast_source)
-                break
-    down = op_arguments(rows, "grouped_mm")
-    if down is None:
-        return
-    activation = match_activation(down["x"], lambda node: _row_probs(node, maps, []) is not None)
-    if activation is None:
-        return report.declined(_WHAT, "what precedes the down projection is not a named activation of one product")
-    up = op_arguments(activation.hidden, "grouped_mm")
-    dispatch = op_arguments(up["x"], "permute") if up else None
-    if up is None or dispatch is None:
-        return
-    early = [_row_probs(node, maps, shared) for node in activation.extras]
-    private += [rows, *activation.nodes, activation.hidden, up["x"]]
+    def unpermuted(node: Node) -> Node | None:
+        call = op_arguments(node, "permute_probs")
+        return call["probs"] if call and maps.items() <= call.items() else None
 
-    if _maps(dispatch) != maps or up["offsets"] is not down["offsets"]:
-        return report.declined(_WHAT, "its steps do not share one routing")
-    if len(early + late) > 1:
-        return report.declined(_WHAT, "probabilities are applied more than once")
-    dtype = value_of(activation.hidden).dtype
+    layer = Layer(unpermuted)
+    layer.late += filter(None, [combine["probs"]])
+    rows = peel(combine["rows"], cast_source, layer.unweighted)
+    if (down := op_arguments(rows, "grouped_mm")) is None:
+        return None
+    layer.down = Product(down["x"], down["w"], down["offsets"], down["bias"])
+    up = op_arguments(hidden := layer.read_activation(), "grouped_mm")
+    if up is None or (dispatch := op_arguments(up["x"], "permute")) is None:
+        return None
+    layer.x, layer.up = dispatch["x"], Product(up["x"], up["w"], up["offsets"], up["bias"])
+    if not maps.items() <= dispatch.items() or up["offsets"] is not down["offsets"]:
+        raise Declined("its steps do not share one routing")
     if up["fp8"] != down["fp8"] or up["out_dtype"] or down["out_dtype"]:
-        return report.declined(_WHAT, "its products set out_dtype or differ in fp8")
-    if not keeps_precision(private + shared, [rows, last], dtype):
-        return report.declined(_WHAT, "it casts to a precision that the fused op does not compute in")
-    rewrite = Rewrite(last, private, shared)
-    if not rewrite.is_allowed(_WHAT):
-        return
+        raise Declined("its products set out_dtype or differ in fp8")
 
-    w_up, w_down = (rewrite.call(torch.ops.aten.transpose.int, product["w"], 1, 2) for product in (up, down))
-    operands = Operands(dispatch["x"], next(iter(early + late), None), w_up, w_down, up["bias"], down["bias"])
-    fused = rewrite.call(
-        torch.ops.moe._routed_experts.default,
-        **operands.kept(rewrite, dtype=dtype, activated=down["x"], saved_probs=combine["probs"] is not None)._asdict(),
-        row_of_slot=combine["row_of_slot"],
-        slot_of_row=combine["slot_of_row"],
-        offsets=up["offsets"],
-        activation=activation.name,
-        alpha=activation.alpha,
-        limit=activation.limit,
-        probs_first=bool(early),
-        fp8=up["fp8"],
-        value=rewrite.empty(value_of(last).shape, dtype),
-    )
-    rewrite.finish(rewrite.cast(fused, value_of(last).dtype), f"{_WHAT} ({activation.name}) -> one fused op")
+    dtype = value_of(hidden).dtype
+    rewrite = layer.rewrite([rows, last], dtype, *maps.values(), up["offsets"])
+    arguments = layer.arguments(rewrite, layer.x, layer.probs, dtype, saved_probs=combine["probs"] is not None)
+    arguments.update(maps, offsets=up["offsets"], probs_first=bool(layer.activation.extras), fp8=up["fp8"])
+    return layer.finish(rewrite, rewrite.call(torch.ops.moe._routed_experts.default, **arguments))

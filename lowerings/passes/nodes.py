@@ -2,7 +2,7 @@
 
 import inspect
 import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -16,6 +16,8 @@ _NAMESPACES = (operator, torch, F, torch._C._nn, torch.Tensor, torch.special)
 _SYNONYMS = {"multiply": "mul", "clip": "clamp", "expit": "sigmoid", "split_with_sizes": "split", "_to_copy": "to"}
 _CASTS = ("to", "type", "type_as", "float", "double", "half", "bfloat16", "contiguous")
 _RESHAPES = ("view", "reshape", "flatten", "unflatten", "unsqueeze", "squeeze", "contiguous")
+EMPTY = {"empty", "empty_like", "new_empty"}
+ZEROS = {"zeros", "zeros_like", "new_zeros"}
 
 
 def name_of(node: Any) -> str | None:
@@ -50,6 +52,15 @@ def is_tensor(argument: Any) -> bool:
     return type(value) is FakeTensor and value.layout == torch.strided and not value.is_nested
 
 
+def is_input(node: Node) -> bool:
+    return node.op in ("placeholder", "get_attr")
+
+
+def tensors_of(node: Any) -> list[Any]:
+    value = value_of(node)
+    return list(filter(is_tensor, value if isinstance(value, (tuple, list)) else [value]))
+
+
 def static_int(argument: Any) -> int | None:
     value = value_of(argument)
     if isinstance(value, torch.SymInt):
@@ -70,8 +81,14 @@ def same_shape(left: Sequence[Any], right: Sequence[Any]) -> bool:
     return len(left) == len(right) and all(statically_known_true(a == b) for a, b in zip(left, right, strict=True))
 
 
-def bind(node: Node, signature: Callable[..., Any]) -> dict[str, Any] | None:
-    """A call's arguments under the parameter names of `signature`, or `None` if they do not fit it."""
+def has_shape(argument: Any, shape: Sequence[Any]) -> bool:
+    return is_tensor(argument) and same_shape(value_of(argument).shape, shape)
+
+
+def bind(node: Any, names: str | Collection[str], signature: Callable[..., Any]) -> dict[str, Any] | None:
+    """The arguments under the parameter names of `signature`, if `node` calls one of `names` and they fit."""
+    if name_of(node) not in ([names] if isinstance(names, str) else names):
+        return None
     try:
         bound = inspect.signature(signature).bind(*node.args, **node.kwargs)
     except TypeError:
@@ -96,8 +113,9 @@ def by_position(op: OpOverload, named: dict[str, Any], start: int) -> tuple[Any,
     return tuple(named.get(parameter.name, parameter.default_value) for parameter in parameters[:end])
 
 
-def _first_input(node: Node) -> Node | None:
-    source = node.args[0] if node.args else None
+def input_of(node: Any, names: Collection[str]) -> Node | None:
+    """The first argument, if `node` calls one of `names` and leaves that tensor on its device."""
+    source = node.args[0] if name_of(node) in names and node.args else None
     if not (isinstance(source, Node) and is_tensor(source) and is_tensor(node)):
         return None
     return source if value_of(source).device == value_of(node).device else None
@@ -105,7 +123,7 @@ def _first_input(node: Node) -> Node | None:
 
 def cast_source(node: Any) -> Node | None:
     """The input of a call that changes at most the floating-point dtype and the strides."""
-    source = _first_input(node) if name_of(node) in _CASTS else None
+    source = input_of(node, _CASTS)
     return source if source and value_of(source).is_floating_point() and value_of(node).is_floating_point() else None
 
 
@@ -117,21 +135,16 @@ def wide_cast_source(node: Any) -> Node | None:
 
 def reshape_source(node: Any) -> Node | None:
     """The input of a call that keeps every element, in order."""
-    name = name_of(node)
-    if name == "getitem":
-        index = node.args[1] if isinstance(node.args[1], tuple) else (node.args[1],)
-        reshapes = all(item is None or item is ... or is_whole_slice(item) for item in index)
-    else:
-        reshapes = name in _RESHAPES
-    source = _first_input(node) if reshapes else None
+    source = input_of(node, _RESHAPES)
+    if name_of(node) == "getitem" and takes_all(index_of(node)):
+        source = input_of(node, ["getitem"])
     # `view` also reinterprets bits.
     return source if source and value_of(source).dtype == value_of(node).dtype else None
 
 
 def transpose_source(node: Any) -> Node | None:
     """The input of a call that swaps the last two of three dimensions."""
-    name = name_of(node)
-    source = _first_input(node) if name in ("mT", "transpose", "permute") else None
+    name, source = name_of(node), input_of(node, ("mT", "transpose", "permute"))
     if source is None or value_of(source).ndim != 3 or node.kwargs:
         return None
     dims = () if name == "mT" else node.args[1] if isinstance(node.args[-1], (tuple, list)) else node.args[1:]
@@ -140,22 +153,48 @@ def transpose_source(node: Any) -> Node | None:
     return source if [dim % 3 for dim in dims] in ([], [1, 2], [2, 1], [0, 2, 1]) else None
 
 
-def is_whole_slice(index: Any) -> bool:
-    return isinstance(index, slice) and index == slice(None)
+def index_of(getitem: Node) -> tuple[Any, ...]:
+    return getitem.args[1] if isinstance(getitem.args[1], tuple) else (getitem.args[1],)
 
 
-def peel(node: Node, passed: list[Node], *steps: Callable[[Any], Node | None]) -> Node:
-    """Follow `steps` towards the inputs for as long as one applies, adding the nodes left behind to `passed`."""
+def takes_all(index: Iterable[Any]) -> bool:
+    return all(item is None or item is ... or (isinstance(item, slice) and item == slice(None)) for item in index)
+
+
+def result_of(node: Any, name: str, place: int) -> Node | None:
+    """The call, if `node` is that one of the results of a call of this name."""
+    return (
+        node.args[0] if name_of(node) == "getitem" and name_of(node.args[0]) == name and node.args[1] == place else None
+    )
+
+
+def either_order(node: Any, name: str) -> list[tuple[Any, ...]]:
+    """The two operands and the same two swapped, if `node` is a plain `add` or `mul`, as `name` says."""
+    return [node.args, node.args[::-1]] if name_of(node) == name and len(node.args) == 2 and not node.kwargs else []
+
+
+def peel(node: Node, *steps: Callable[[Any], Node | None]) -> Node:
+    """Follow `steps` towards the inputs for as long as one applies."""
     while source := next(filter(None, (step(node) for step in steps)), None):
-        passed.append(node)
         node = source
     return node
 
 
-def factors_of(node: Any) -> tuple[Any, Any] | None:
-    if name_of(node) == "mul" and len(node.args) == 2 and not node.kwargs:
-        return node.args[0], node.args[1]
-    return None
+def sources_of(node: Node) -> list[Node]:
+    """The inputs whose elements a call reads. Of the others, as in `x.type_as(other)`, it takes a description."""
+    name = name_of(node)
+    inputs = [] if name in EMPTY | ZEROS else node.all_input_nodes[:1] if name in _CASTS else node.all_input_nodes
+    return list(filter(tensors_of, inputs))
+
+
+def steps_to(last: Node, *operands: Any) -> list[Node]:
+    """The calls that lie between `operands` and `last`, in the graph's order."""
+    found, pending = set(), [last]
+    while pending:
+        if (node := pending.pop()) not in found and node not in operands and not is_input(node):
+            found.add(node)
+            pending += sources_of(node)
+    return sorted(found - {last})
 
 
 def holds(dtype: torch.dtype, other: torch.dtype) -> bool:

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from .. import report
 from .nodes import is_tensor, same_shape, value_of
 
 
@@ -28,10 +27,6 @@ def _same(left: Any, right: Any) -> bool:
     one, other = value_of(left), value_of(right)
     layouts = [(*value.shape, *value.stride(), value.storage_offset()) for value in (one, other)]
     return _base(left) is _base(right) and one.dtype == other.dtype and same_shape(*layouts)
-
-
-def _same_call(left: Node, right: Node) -> bool:
-    return len(left.args) == len(right.args) and all(map(_same, left.args, right.args))
 
 
 def _is_returned(node: Node) -> bool:
@@ -56,15 +51,15 @@ def _context(node: Node) -> tuple[Any, ...]:
     return tuple(node.meta.get(key) for key in ("recompute", "ac_graph_id", "custom"))
 
 
-def reuse_earlier(node: Node) -> None:
+def reuse_earlier(node: Node) -> str | None:
     for earlier in node.graph.find_nodes(op="call_function", target=node.target):
         if earlier is node:
-            return
-        if not _same_call(earlier, node) or _context(earlier) != _context(node):
+            break
+        is_same = len(earlier.args) == len(node.args) and all(map(_same, earlier.args, node.args))
+        if not is_same or _context(earlier) != _context(node):
             continue
-        if (_is_returned(earlier) and _is_returned(node)) or _writes_between(earlier, node):
-            continue
-        node.replace_all_uses_with(earlier)
-        node.graph.erase_node(node)
-        kind = "cast" if earlier.target is torch.ops.moe._cast.default else "quantisation"
-        return report.rewrote(f"repeated {kind} -> the earlier result")
+        if not (_is_returned(earlier) and _is_returned(node)) and not _writes_between(earlier, node):
+            node.replace_all_uses_with(earlier)
+            node.graph.erase_node(node)
+            return "-> the earlier result"
+    return None

@@ -2,7 +2,7 @@
 
 import contextlib
 import operator
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -11,32 +11,39 @@ from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.fx.node import map_arg
 
-from .. import report
+from moe_ops._runtime import report
+
 from . import effects
 from .effects import is_pure
-from .nodes import by_position, name_of, needs_grad, same_shape, static_int, value_of
+from .nodes import by_position, name_of, needs_grad, same_shape, sources_of, static_int, tensors_of, value_of
 from .snapshot import snapshot
 
 DISTURBED = "a mutation, an opaque call or a change of grad mode or autocast lies within it"
 _INHERITED = ("stack_trace", "nn_module_stack", "source_fn_stack", "custom", "recompute", "ac_graph_id", "seq_nr")
 
 
-def attempt(rewrite: Callable[[Node], None], node: Node) -> None:
-    """Run a pass on `node`. If it stops half way, the graph stays as it was written.
+class Declined(Exception):
+    """The code stays as it is written, for the reason given."""
+
+
+def attempt(what: str, rewrite: Callable[[Node], str | None], node: Node) -> None:
+    """Run a pass on `node`, and report what became of `what`. If it stops half way, the graph stays as it was written.
 
     A pass only adds nodes until its last step, which needs nothing private.
     """
     graph = node.graph
     original = set(graph.nodes)
     try:
-        rewrite(node)
+        if outcome := rewrite(node):
+            report.rewrote(f"{what} {outcome}")
     except Exception as error:
         for added in reversed(graph.nodes):
             if added not in original and not added.users:
                 graph.erase_node(added)
-        if not (str(error).startswith("moe_ops.") or isinstance(error, GuardOnDataDependentSymNode)):
+        is_refusal = str(error).startswith("moe_ops.") or isinstance(error, GuardOnDataDependentSymNode)
+        if not (is_refusal or isinstance(error, Declined)):
             raise
-        report.declined(node.name, f"the fused op does not take its arguments: {error}")
+        report.declined(what, f"the fused op does not take its arguments: {error}" if is_refusal else str(error))
 
 
 def _stand_in(node: Node) -> Node | int | None:
@@ -49,18 +56,38 @@ def _stand_in(node: Node) -> Node | int | None:
 
 
 class Rewrite:
-    """The replacement of `last`, which makes `private` unnecessary and repeats the work of `shared`."""
+    """The replacement of `last`, which repeats the work of `steps`. It is `Declined` if the graph does not allow that.
 
-    def __init__(self, last: Node, private: Collection[Node], shared: Collection[Node] = ()) -> None:
-        self.last = last
-        self._matched = {*private, *shared}
-        # Unmatched users that go when `private` does, such as unused chunks, and sizes that have a stand-in.
+    The steps that are computed from `source` become unnecessary, so nothing else may use them. `advice` is for a user
+    whose code does. `across_autocast` needs `without_autocast` to follow.
+    """
+
+    def __init__(
+        self,
+        last: Node,
+        steps: Sequence[Node] = (),
+        source: Node | None = None,
+        *,
+        advice: Callable[[Node], str] = lambda user: "",
+        across_autocast: bool = False,
+    ) -> None:
+        self.last, self._matched = last, set(steps)
+        self._example = tensors_of(last)[0]
+        self._value_key = "example_value" if "example_value" in last.meta else "val"
+        # Unmatched users that go when the steps do, such as unused chunks, and sizes that have a stand-in.
         self._unused: set[Node] = set()
         self._sizes: dict[Node, Node | int] = {}
-        # A user that has to stay.
-        self.other_user = self._follow_users(private)
+        private: set[Node] = set()
+        for step in steps:
+            if any(each is source or each in private for each in sources_of(step)):
+                private.add(step)
+        # If no step reads `source`, another of the operands is itself an intermediate result.
+        if user := self._user_that_stays(private) if private else source:
+            raise Declined(f"an intermediate result is used elsewhere{advice(user)}")
+        if not self._is_undisturbed(across_autocast):
+            raise Declined(DISTURBED)
 
-    def _follow_users(self, private: Collection[Node]) -> Node | None:
+    def _user_that_stays(self, private: Iterable[Node]) -> Node | None:
         pending = [user for node in private for user in node.users]
         while pending:
             user = pending.pop()
@@ -92,16 +119,6 @@ class Rewrite:
         # The annotations name the stream, among other things.
         return all(node.meta.get("custom") == self.last.meta.get("custom") for node in self._matched)
 
-    def is_allowed(self, what: str, *, advice: str = "", across_autocast: bool = False) -> bool:
-        """`advice` is for a user whose code has `other_user`. `across_autocast` needs `without_autocast` to follow."""
-        if self.other_user is not None:
-            report.declined(what, f"an intermediate result is used elsewhere{advice}")
-        elif not self._is_undisturbed(across_autocast):
-            report.declined(what, DISTURBED)
-        else:
-            return True
-        return False
-
     def call(self, target: Any, /, *args: Any, value: Any = None, **named: Any) -> Node:
         """Add a call. Pass its `value` if that depends on autocast, whose state inside the graph is not known here.
 
@@ -111,10 +128,10 @@ class Rewrite:
         with self.last.graph.inserting_before(self.last):
             node = self.last.graph.call_function(target, args)
         if value is None:
-            with self._fake_mode():
+            with self._example.fake_mode:
                 value = target(*map_arg(args, value_of))
         node.meta.update({key: self.last.meta[key] for key in _INHERITED if key in self.last.meta})
-        node.meta[self._value_key()] = value
+        node.meta[self._value_key] = value
         return node
 
     def kept(self, node: Any, *, was_saved: bool = False, is_read: bool = True) -> Any:
@@ -137,7 +154,7 @@ class Rewrite:
             return
         graph = self.last.graph
         with graph.inserting_before(self.last):
-            state = graph.call_function(_enter_autocast, (self._example().device.type, None, False, None))
+            state = graph.call_function(_enter_autocast, (self._example.device.type, None, False, None))
         yield
         with graph.inserting_before(self.last):
             graph.call_function(_exit_autocast, (state,))
@@ -154,10 +171,10 @@ class Rewrite:
 
     def empty(self, shape: Iterable[Any], dtype: torch.dtype) -> torch.Tensor:
         """A value for `call`."""
-        with self._fake_mode():
-            return torch.empty(tuple(shape), dtype=dtype, device=self._example().device)
+        with self._example.fake_mode:
+            return torch.empty(tuple(shape), dtype=dtype, device=self._example.device)
 
-    def finish(self, result: Node | tuple[Node, ...], what: str) -> None:
+    def finish(self, result: Node | tuple[Node, ...]) -> None:
         """Put `result` in the place of `last`. A tuple stands for the elements of a tuple."""
         if isinstance(result, tuple):
             for user in list(self.last.users):  # Dynamo and export unpack every tuple
@@ -165,7 +182,7 @@ class Rewrite:
                 user.graph.erase_node(user)
         else:
             # Later passes read the gradient flag, and find the result's views by its storage.
-            result.meta[self._value_key()] = value_of(self.last)
+            result.meta[self._value_key] = value_of(self.last)
             self.last.replace_all_uses_with(result)
         for size in self._sizes:
             for user in list(size.users):
@@ -173,14 +190,3 @@ class Rewrite:
         for node in sorted({self.last, *self._matched, *self._unused}, reverse=True):
             if not node.users:
                 node.graph.erase_node(node)
-        report.rewrote(what)
-
-    def _value_key(self) -> str:
-        return "example_value" if "example_value" in self.last.meta else "val"
-
-    def _example(self) -> Any:
-        value = value_of(self.last)
-        return value[0] if isinstance(value, (tuple, list)) else value
-
-    def _fake_mode(self) -> Any:
-        return self._example().fake_mode

@@ -11,7 +11,6 @@ from torch._dynamo import config
 from torch.fx import Node
 from torch.fx.node import map_arg
 
-from .frame import Frame
 from .nodes import is_tensor, name_of, value_of
 from .stock_product import PRODUCTS
 
@@ -22,11 +21,8 @@ def _steps_before(last: Node, depth: int = 8) -> set[Node]:
     """The products with numbers and the clamps between `last` and the matrix product before it."""
     near, steps = set(last.all_input_nodes[:1]), set()
     for _ in range(depth):
-        near = {
-            node
-            for node in near
-            if is_tensor(node) and value_of(node).is_floating_point() and name_of(node) not in _ENDS
-        }
+        near = {node for node in near if is_tensor(node) and name_of(node) not in _ENDS}
+        near = {node for node in near if value_of(node).is_floating_point()}
         steps |= {node for node in near if name_of(node) in ("mul", "truediv", "div", "clamp")}
         near = {source for node in near for source in node.all_input_nodes}
     return steps
@@ -46,13 +42,13 @@ def _pin(steps: Iterable[Node], named: str = "") -> None:
         node.args, node.kwargs = map_arg((node.args, node.kwargs), pinned)
 
 
-def pin_activation(product: Node, frame: Frame) -> None:
+def pin_activation(product: Node) -> None:
     """`alpha` and `limit`. Inductor fixes the bound of a clamp in any case."""
     steps = _steps_before(product)
     if any(name_of(node) == "clamp" for node in steps):
         _pin(steps)
 
 
-def pin_logits(loss: Node, frame: Frame) -> None:
+def pin_logits(loss: Node) -> None:
     """A scale and a soft cap that come from a model's config."""
     _pin(_steps_before(loss), named="_config_")

@@ -1,6 +1,5 @@
 """Rewrites stock cross-entropy of a linear head into `linear_cross_entropy`."""
 
-import itertools
 import math
 import operator
 from typing import Any, NamedTuple
@@ -12,30 +11,32 @@ from torch.fx import Node
 from moe_ops._ops.common.checks import FLOATS
 from moe_ops._runtime.dtypes import sum_dtype
 
-from .. import report
-from .effects import aliases, is_input
+from .effects import aliases
 from .frame import VARYING, Frame
 from .nodes import (
     bind,
     cast_source,
-    factors_of,
+    either_order,
+    has_shape,
     holds,
+    index_of,
+    is_input,
     is_tensor,
-    is_whole_slice,
     name_of,
     needs_grad,
     peel,
     reshape_source,
     same_shape,
     static_int,
+    steps_to,
     symbols_of,
+    takes_all,
     transpose_source,
     value_of,
 )
-from .rewrite import Rewrite
+from .rewrite import Declined, Rewrite
 
 _aten, _moe = torch.ops.aten, torch.ops.moe
-_WHAT = "F.cross_entropy of a linear head"
 
 
 class _Head(NamedTuple):
@@ -44,52 +45,44 @@ class _Head(NamedTuple):
     bias: Node | None
     # Whether `w` is `[H, V]`.
     transposed: bool
+    product: Node
 
 
-def _linear_head(node: Node) -> _Head | None:
-    name = name_of(node)
-    if name == "linear" and (call := bind(node, lambda input, weight, bias=None: None)):
-        head = _Head(call["input"], call["weight"], call["bias"], False)
-    elif name in ("matmul", "mm") and len(node.args) == 2 and not node.kwargs:
-        head = _Head(node.args[0], node.args[1], None, True)  # type: ignore[arg-type]
+def _linear_head(node: Any) -> _Head | None:
+    if call := bind(node, "linear", lambda input, weight, bias=None: None):
+        head = _Head(call["input"], call["weight"], call["bias"], False, node)
+    elif call := bind(node, ("matmul", "mm"), lambda x, w, /: None):
+        head = _Head(call["x"], call["w"], None, True, node)
     else:
         return None
     if not (is_tensor(head.x) and is_tensor(head.w) and is_tensor(node) and value_of(node).dtype in FLOATS):
         return None
     if value_of(head.x).ndim < 2 or value_of(head.w).ndim != 2 or 0 in map(static_int, value_of(head.w).shape):
         return None
-    if head.bias is None or (is_tensor(head.bias) and same_shape(value_of(head.bias).shape, value_of(node).shape[-1:])):
-        return head
-    return None
+    return head if head.bias is None or has_shape(head.bias, value_of(node).shape[-1:]) else None
 
 
-def _biased_head(node: Node, passed: list[Node]) -> tuple[_Head | None, Node]:
-    """A head whose bias may be added after its product, and that product."""
-    is_sum = name_of(node) == "add" and len(node.args) == 2 and not node.kwargs and all(map(is_tensor, node.args))
-    terms: Any = node.args if is_sum else ()
-    for product, bias in itertools.permutations(terms, 2):
+def _biased_head(node: Node) -> _Head | None:
+    """A head whose bias may be added after its product."""
+    for product, bias in either_order(node, "add"):
         head = _linear_head(product)
-        if head is None or head.bias is not None or value_of(bias).dtype not in FLOATS:
-            continue
-        if same_shape(value_of(bias).shape, value_of(product).shape[-1:]):
-            passed.append(node)
-            return _Head(head.x, head.w, bias, head.transposed), product
-    return _linear_head(node), node
+        if head and not head.bias and has_shape(bias, value_of(product).shape[-1:]) and value_of(bias).dtype in FLOATS:
+            return head._replace(bias=bias)
+    return _linear_head(node)
 
 
 def _slices(node: Any) -> tuple[tuple[Any, ...], slice] | None:
     """The index of the tokens and the slice of the classes, in a step such as `logits[..., :-1, :50257]`."""
     if name_of(node) != "getitem" or not is_tensor(node.args[0]):
         return None
-    index = node.args[1] if isinstance(node.args[1], tuple) else (node.args[1],)
+    index = index_of(node)
     if not index or not all(item is ... or isinstance(item, slice) for item in index):
         return None
     if index[-1] is ... or not (... in index or len(index) == value_of(node.args[0]).ndim):
         return index, slice(None)
-    is_constant = not any(isinstance(each, Node) for each in (index[-1].start, index[-1].stop, index[-1].step))
-    return (
-        ((*index[:-1], slice(None)), index[-1]) if is_constant and static_int(value_of(node).shape[-1]) != 0 else None
-    )
+    *tokens, classes = index
+    is_constant = not any(isinstance(each, Node) for each in (classes.start, classes.stop, classes.step))
+    return ((*tokens, slice(None)), classes) if is_constant and static_int(value_of(node).shape[-1]) != 0 else None
 
 
 def _slice_source(node: Any) -> Node | None:
@@ -98,56 +91,51 @@ def _slice_source(node: Any) -> Node | None:
 
 def _scaling(node: Any) -> tuple[Node, float] | None:
     """The input of a product with a constant, and that constant."""
-    factors = factors_of(node)
-    if name_of(node) in ("truediv", "div") and len(node.args) == 2 and not node.kwargs and node.args[1] != 0:
-        factors = (node.args[0], 1 / node.args[1]) if type(node.args[1]) in (int, float) else None
-    for source, number in (factors, factors[::-1]) if factors else ():
-        if is_tensor(source) and type(number) in (int, float):
-            return source, number
-    return None
+    orders = either_order(node, "mul")
+    if call := bind(node, ("truediv", "div"), lambda x, by, /: None):
+        orders = [(call["x"], 1 / call["by"])] if type(call["by"]) in (int, float) and call["by"] else []
+    return next(((x, number) for x, number in orders if is_tensor(x) and type(number) in (int, float)), None)
 
 
 def _elementwise_source(node: Any) -> Node | None:
     """The input of a cast, or of a step of a scale or a soft cap."""
-    if name_of(node) == "tanh" and len(node.args) == 1 and not node.kwargs:
-        return node.args[0]
+    if call := bind(node, "tanh", lambda x, /: None):
+        return call["x"]
     return scaling[0] if (scaling := _scaling(node)) else cast_source(node)
 
 
-def _scale_and_cap(steps: list[Node]) -> dict[str, float] | None:
-    """The op's options for `steps`, which run from the loss back to the head."""
+def _scale_and_cap(steps: list[Node]) -> dict[str, float]:
+    """The op's options for the steps between the head and the loss."""
     # The product of the constants after each `tanh`, and then of those before the first.
     factors = [1.0]
-    for node in steps:
+    for node in reversed(steps):
         if name_of(node) == "tanh":
             factors.append(1.0)
         elif scaling := _scaling(node):
             factors[-1] *= scaling[1]
     scale = math.prod(factors)
     if not math.isfinite(scale) or len(factors) > 2 or (len(factors) == 2 and factors[0] <= 0):
-        return None
+        raise Declined("what it does to the logits is not a scale and a soft cap")
     return ({} if scale == 1 else {"logit_scale": scale}) | ({"softcap": factors[0]} if len(factors) == 2 else {})
 
 
-def _read_call(last: Node, passed: list[Node]) -> dict[str, Any] | None:
+def _read_call(last: Node) -> dict[str, Any] | None:
     """The arguments of `F.cross_entropy`, however it is spelled."""
-    if last.target is F.cross_entropy:
-        return bind(last, F.cross_entropy)
-    call = bind(last, F.nll_loss) if last.target is F.nll_loss else None
-    if call is None or name_of(node := peel(call["input"], passed, cast_source)) != "log_softmax":
-        return None
-    softmax = bind(node, lambda input, dim=None, *, _stacklevel=None, dtype=None: None)
+    call = bind(last, "nll_loss", F.nll_loss) if last.target is F.nll_loss else None
+    if call is None:
+        return bind(last, "cross_entropy", F.cross_entropy)
+    node = peel(call["input"], cast_source)
+    softmax = bind(node, "log_softmax", lambda input, dim=None, *, _stacklevel=None, dtype=None: None)
     if softmax is None or not is_tensor(node) or softmax["dim"] not in (1, 1 - value_of(node).ndim):
         return None
-    passed.append(node)
     return call | {"input": softmax["input"], "label_smoothing": 0.0}
 
 
-def _advice(user: Node | None) -> str:
+def _advice(user: Node) -> str:
     """What to change so that `user` no longer needs the logits."""
-    while user is not None and len(user.users) == 1 and (cast_source(user) or reshape_source(user)):
+    while len(user.users) == 1 and (cast_source(user) or reshape_source(user)):
         user = next(iter(user.users))
-    if user is None or user.op == "output":
+    if user.op == "output":
         return (
             "; the logits leave the graph, so compile a function that returns only the loss and has no graph break, "
             "such as `lambda **batch: model(**batch).loss`"
@@ -158,7 +146,7 @@ def _advice(user: Node | None) -> str:
     )
 
 
-def _report_step(node: Node) -> None:
+def _decline_step(node: Node) -> None:
     """Names the step that hides a linear head, if one lies just behind it."""
     source, is_symbolic = node, any(isinstance(value_of(each), torch.SymFloat) for each in node.all_input_nodes)
     cure = "; its float is symbolic, so pass it to `moe_ops.linear_cross_entropy`" if is_symbolic else ""
@@ -166,7 +154,7 @@ def _report_step(node: Node) -> None:
         if not source.args or not isinstance(source := source.args[0], Node):  # type: ignore[assignment]
             return
         if _linear_head(source):
-            return report.declined(_WHAT, f"`{name_of(node) or node.name}` lies between the head and the loss{cure}")
+            raise Declined(f"`{name_of(node) or node.name}` lies between the head and the loss{cure}")
 
 
 def _nan_if_nothing_counts(rewrite: Rewrite, loss: Node, target: Node, call: dict[str, Any]) -> Node:
@@ -194,9 +182,9 @@ def _has_plain_options(call: dict[str, Any]) -> bool:
     )
 
 
-def _has_fixed_widths(last: Node, head: _Head, product: Node, frame: Frame) -> bool:
+def _has_fixed_widths(last: Node, head: _Head, frame: Frame) -> bool:
     """The second operand of `q @ k.T` is no weight if its length follows the batch, or that of a computed tensor."""
-    *tokens, vocabulary = value_of(product).shape
+    *tokens, vocabulary = value_of(head.product).shape
     if classes := symbols_of([vocabulary]):
         is_weight = any(is_input(node) and is_tensor(node) and value_of(node).is_leaf for node in aliases(head.w))
         if not is_weight or classes & symbols_of(tokens):
@@ -204,51 +192,46 @@ def _has_fixed_widths(last: Node, head: _Head, product: Node, frame: Frame) -> b
     return frame.may_pin(last, value_of(head.w).shape)
 
 
-def fuse_loss(last: Node, frame: Frame) -> None:
-    private: list[Node] = []
-    call = _read_call(last, private)
+def fuse_loss(last: Node, frame: Frame) -> str | None:
+    call = _read_call(last)
     if call is None or not all(map(is_tensor, (call["input"], call["target"], last))):
-        return
-    logits = peel(call["input"], private, _elementwise_source)
-    if classes_last := transpose_source(logits):
-        private.append(logits)
-        logits = classes_last
-    elif value_of(logits).ndim != 2:
-        return
-    cut = peel(logits, private, _elementwise_source, reshape_source)
-    slicing: list[Node] = []
-    head, product = _biased_head(peel(cut, slicing, _elementwise_source, _slice_source), slicing)
+        return None
+    logits = peel(call["input"], _elementwise_source)
+    classes_last = transpose_source(logits)
+    if not classes_last and value_of(logits).ndim != 2:
+        return None
+    logits = classes_last or logits
+    cut = peel(logits, _elementwise_source, reshape_source)
+    head = _biased_head(first := peel(cut, _elementwise_source, _slice_source))
     if head is None:
-        return _report_step(product)
+        _decline_step(first)
+        return None
     if not same_shape(value_of(cut).shape[-1:], value_of(logits).shape[-1:]):
-        return report.declined(_WHAT, "its classes are not the head's outputs")
-    private += [*slicing, product]
-    dtype = value_of(product).dtype
+        raise Declined("its classes are not the head's outputs")
     if not _has_plain_options(call):
-        return report.declined(_WHAT, "its target is not class indices, or its options are not constants")
-    if not all(holds(value_of(node).dtype, dtype) for node in private):
-        return report.declined(_WHAT, "it casts the logits to a lower precision")
-    if (shaping := _scale_and_cap(private)) is None:
-        return report.declined(_WHAT, "what it does to the logits is not a scale and a soft cap")
-    if not _has_fixed_widths(last, head, product, frame):
-        return report.declined(_WHAT, VARYING)
-    rewrite = Rewrite(last, private)
-    if not rewrite.is_allowed(_WHAT, advice=_advice(rewrite.other_user), across_autocast=True):
-        return
+        raise Declined("its target is not class indices, or its options are not constants")
+    steps = steps_to(last, head.x, head.w, head.bias, call["target"], call["weight"])
+    dtype = value_of(head.product).dtype
+    if not all(holds(value_of(node).dtype, dtype) for node in steps):
+        raise Declined("it casts the logits to a lower precision")
+    shaping = _scale_and_cap(steps)
+    if not _has_fixed_widths(last, head, frame):
+        raise Declined(VARYING)
+    rewrite = Rewrite(last, steps, head.x, advice=_advice, across_autocast=True)
 
     # A product saves each operand only for the other's gradient, and under autocast it saves a cast.
     x = rewrite.kept(head.x, was_saved=needs_grad(head.w) or value_of(head.x).dtype != dtype)
     w = rewrite.kept(head.w, was_saved=needs_grad(head.x) or value_of(head.w).dtype != dtype)
     w, bias = rewrite.call(_aten.t.default, w) if head.transposed else w, rewrite.kept(head.bias)
-    for tokens, classes in filter(None, map(_slices, reversed(slicing))):
+    for tokens, classes in filter(None, (_slices(node) for node in steps if node <= cut)):
         x = rewrite.call(operator.getitem, x, tokens)
-        if not is_whole_slice(classes):
+        if not takes_all([classes]):
             w, bias = (each and rewrite.call(operator.getitem, each, classes) for each in (w, bias))
     if value_of(x).ndim > 2:
         x = rewrite.call(_aten.flatten.using_ints, x, 0, -2)
     target = rewrite.call(_aten.flatten.using_ints, call["target"]) if classes_last else call["target"]
     call["ignore_index"] = static_int(call["ignore_index"])
-    with rewrite.without_autocast(frame.may_autocast(value_of(product))):
+    with rewrite.without_autocast(frame.may_autocast(value_of(head.product))):
         loss = rewrite.call(
             _moe.linear_cross_entropy.default,
             input=rewrite.cast(x, dtype),
@@ -266,4 +249,5 @@ def fuse_loss(last: Node, frame: Frame) -> None:
         loss = _nan_if_nothing_counts(rewrite, loss, target, call)
     elif call["reduction"] == "none" and classes_last:
         loss = rewrite.call(_aten.view_as.default, loss, call["target"])
-    rewrite.finish(rewrite.cast(loss, value_of(last).dtype), f"{_WHAT} -> moe_ops.linear_cross_entropy")
+    rewrite.finish(rewrite.cast(loss, value_of(last).dtype))
+    return "-> moe_ops.linear_cross_entropy"

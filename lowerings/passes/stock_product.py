@@ -1,32 +1,23 @@
 """Rewrites a stock grouped product into `grouped_mm`."""
 
-from typing import NamedTuple
-
 import torch
 from torch.fx import Node
 
 from moe_ops._ops.common.checks import FLOATS
 from moe_ops._ops.common.library import pin
 
-from .. import report
 from .frame import VARYING, Frame
-from .nodes import bind, is_tensor, name_of, static_int, symbols_of, value_of
-from .rewrite import Rewrite
+from .layer import Product
+from .nodes import bind, is_tensor, static_int, symbols_of, value_of
+from .rewrite import Declined, Rewrite
 
 # Compiled transformers code calls a loop of its own for weights that are not bf16. Neither follows autocast.
 PRODUCTS = {"_grouped_mm": "F.grouped_mm", "transformers.grouped_mm_fallback": "transformers' grouped_mm_fallback"}
 
 
-class Product(NamedTuple):
-    x: Node
-    w: Node
-    offsets: Node
-
-
 def read_product(node: Node) -> Product | str:
     """The operands of a stock product that ours can stand for, or else the reason why it cannot."""
-    is_product = name_of(node) in PRODUCTS
-    call = bind(node, lambda input, mat2, offs=None, bias=None, out_dtype=None: None) if is_product else None
+    call = bind(node, PRODUCTS, lambda input, mat2, offs=None, bias=None, out_dtype=None: None)
     if call is None or not all(map(is_tensor, (call["input"], call["mat2"], node))):
         return "its operands are not ordinary tensors"
     x, w = value_of(call["input"]), value_of(call["mat2"])
@@ -44,21 +35,15 @@ def pin_widths(node: Node, frame: Frame) -> None:
         pin(*value_of(product.w).shape)
 
 
-def replace_product(last: Node, frame: Frame) -> None:
-    what, product = PRODUCTS[name_of(last) or ""], read_product(last)
+def replace_product(last: Node, frame: Frame) -> str:
+    product = read_product(last)
     if isinstance(product, str):
-        return report.declined(what, product)
+        raise Declined(product)
     if symbols_of(value_of(product.w).shape):
-        return report.declined(what, VARYING)
-    rewrite = Rewrite(last, [])
-    if not rewrite.is_allowed(what):
-        return
-    x, dtype = value_of(product.x), value_of(last).dtype
+        raise Declined(VARYING)
+    rewrite, x, dtype = Rewrite(last), value_of(product.x), value_of(last).dtype
+    named = dict(out_dtype=None if dtype == x.dtype else dtype, value=rewrite.empty(value_of(last).shape, dtype))
     with rewrite.without_autocast(frame.may_autocast(x)):
-        ours = rewrite.call(
-            torch.ops.moe.grouped_mm.default,
-            **product._asdict(),
-            out_dtype=None if dtype == x.dtype else dtype,
-            value=rewrite.empty(value_of(last).shape, dtype),
-        )
-    rewrite.finish(ours, f"{what} -> moe_ops.grouped_mm")
+        ours = rewrite.call(torch.ops.moe.grouped_mm.default, *product, **named)
+    rewrite.finish(ours)
+    return "-> moe_ops.grouped_mm"

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from . import devices, notes
+from . import devices, report
 
 if TYPE_CHECKING:
     from .plan import Plan, Planner
@@ -69,8 +69,9 @@ class Executor:
         else:
             plan = self._plan(device, arguments, None if plans else sequel)
             plans[:] = [plan, *plans[: _PLANS_PER_KEY - 1]]
-        if notes.listeners:
-            notes.tell(plan.notes)
+        if report.listeners:
+            for choice in plan.notes:
+                report.chose(choice)
         # Triton keeps its allocator in a context variable. A copied context leaves the caller's in place.
         context, index = contextvars.copy_context(), device.index
         if device.type != "cuda":

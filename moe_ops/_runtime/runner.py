@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from . import report
 from .devices import Card
 
 # The descriptors of groups wrap around at 2**34 elements, and the warp-specialised gather keeps a stride in 35 bits.
@@ -63,10 +64,6 @@ class Runner(ABC):
         """Whether the first element lies on a 16-byte boundary."""
 
     @abstractmethod
-    def note(self, choice: str) -> None:
-        """Tell `explain` of a choice of kernel."""
-
-    @abstractmethod
     def launch(
         self,
         kernel: Any,
@@ -83,6 +80,10 @@ class Runner(ABC):
         `updates` names the arguments that hold data and are written. `samples` makes realistic index tensors for
         timing; kernels must be safe on zeros too.
         """
+
+    def note(self, choice: str) -> None:
+        """Tell `explain` of a choice of kernel."""
+        report.chose(choice)
 
     def like(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         """What `empty` would return, to describe a problem with. No launch may receive it."""

@@ -126,7 +126,7 @@ def test_exported_layer_is_fused_when_compiled(kernels):
 
 def test_aot_inductor_package(tmp_path):
     """On a GPU the package holds the kernels. On the CPU it calls the ops."""
-    from lowerings import report
+    from moe_ops._runtime import report
 
     sizes = {"width": 128, "inner": 256} if HAS_GPU else {}
     # Headers that serve one package are not worth precompiling.
@@ -204,7 +204,7 @@ def test_an_error_in_our_own_lowering_is_not_taken_for_inductors(kernels):
 def test_fallback_when_a_signature_has_changed(kernels):
     inputs = inference_inputs(kernels.device)
     with (
-        mock.patch("lowerings.compat.autotune_select_algorithm", lambda *, a_new_parameter: None),
+        mock.patch("lowerings.runner.autotune_select_algorithm", lambda *, a_new_parameter: None),
         mock.patch.object(guard, "_warned", set()),
         warnings.catch_warnings(record=True) as caught,
         generated_code() as codes,

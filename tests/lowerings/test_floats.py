@@ -138,5 +138,5 @@ def test_every_value_gives_what_eager_does(plain, request, name, option):
 def test_without_our_cache_keys_each_value_has_its_graph(plain, monkeypatch):
     assert install_lowerings()
     monkeypatch.setattr("moe_ops._lowerings.cache._float_guards", lambda details: "")
-    monkeypatch.setattr("moe_ops._lowerings.install.install_cache_keys", lambda: False)
+    monkeypatch.setattr("moe_ops._ops.common.library.keys_float_guards", lambda: False)
     check_sequence(CALLS["divergence"][0]("beta")[1], [0.3, 0.5, 1.0, 0.0])

@@ -66,11 +66,16 @@ def test_the_example_is_fused_whole(plain):
 
 def written(x, ids, probs, w_up, w_down, bias, *, change):
     """The layer, with one step spelled otherwise or changed."""
+    # It lends its description to a step, and is no step itself.
+    template = x.float() + 1
+    template.mul_(2)
     flat = ids.flatten()
     experts, order = flat.sort(descending=change == "descending")
     if change == "argsort":
         experts, order = flat[order := flat.argsort()], order
     counts = torch.histc(experts.float(), E, 0, E + 2 if change == "other bins" else E - 1)
+    if change == "counts overwritten":
+        counts[:2] = counts[:2].flip(0)
     offsets = counts.cumsum(0).int()
     if change == "other bins":
         offsets = offsets.clamp(max=len(flat))
@@ -99,6 +104,8 @@ def written(x, ids, probs, w_up, w_down, bias, *, change):
         rows = column * rows
     if change == "index_add":
         return torch.zeros(x.shape).index_add_(0, tokens, rows)
+    if change == "like another tensor":
+        return torch.zeros_like(template).index_add_(0, tokens, rows) + template
     inverse = order if change == "not the inverse" else order.argsort()
     by_slot = rows[inverse].view(k, -1, 16).transpose(0, 1) if change == "other sum" else rows[inverse].view(-1, k, 16)
     out = by_slot.sum(dim=1)
@@ -119,7 +126,18 @@ def compared_with_eager(change):
 
 
 @pytest.mark.parametrize(
-    "change", ["argsort", "bias", "early", "early with a bias", "unweighted", "index_add", "more tokens", "counts used"]
+    "change",
+    [
+        "argsort",
+        "bias",
+        "early",
+        "early with a bias",
+        "unweighted",
+        "index_add",
+        "more tokens",
+        "counts used",
+        "like another tensor",
+    ],
 )
 def test_spellings(plain, change):
     layer = compared_with_eager(change)
@@ -134,6 +152,7 @@ NEAR_MISSES = {
     "searched": "a negative id",
     "other tokens": "not the tokens",
     "tokens overwritten": "a mutation",
+    "counts overwritten": "a mutation",
     "written through a view": "used elsewhere",
     "other mask": "masks other rows",
     "other activation": "not a named activation",

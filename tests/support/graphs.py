@@ -49,8 +49,8 @@ class Rewritten:
     def _backend(self, module, inputs):
         from torch._inductor.compile_fx import _recursive_pre_grad_passes
 
-        from lowerings import report
         from lowerings.passes.stock import rewrite_stock_code
+        from moe_ops._runtime import report
 
         self.before = listing(module) if not list(module.children()) else ""
         with report.listening() as events:
@@ -85,8 +85,8 @@ class Partitioned:
         from functorch.compile import make_boxed_func
         from torch._inductor.compile_fx import compile_fx
 
-        from lowerings import report
         from lowerings.passes.stock import rewrite_stock_code
+        from moe_ops._runtime import report
         from moe_ops._runtime.compiler import install_lowerings
 
         self.graphs += 1

@@ -36,7 +36,7 @@ ROOT = Path(moe_ops.__file__).parents[1]
 PACKAGE = "moe_ops._lowerings"
 # Only the imports of these are tried. Most run only where there are kernels, inside the guard of each op's lowering.
 # Once `offsets.py` is attached nothing could stand in for it, as a write would land in the wrong place.
-ONLY_IMPORTS = {"compat.py", "offsets.py", "ops.py", "runner.py", "template.py"}
+ONLY_IMPORTS = {"offsets.py", "ops.py", "runner.py", "template.py"}
 # Private, though nothing in their spelling says so.
 UNMARKED = {"fake_mode", "maybe_as_int", "output_node"}
 _BOXES = itertools.count()
@@ -131,7 +131,8 @@ def freshly_loaded(use):
         get_code = SourceFileLoader.get_code
         is_changed = lambda loader: use and Path(loader.path) == use.file  # noqa: E731
         patch(SourceFileLoader, "get_code", lambda *a: changed_code(use) if is_changed(a[0]) else get_code(*a))
-        compiler.install_lowerings.cache_clear()
+        for part in (compiler.repairs_offsets, compiler.keys_float_guards, compiler.install_lowerings):
+            part.cache_clear()
         torch.compiler.reset()
         yield
 
