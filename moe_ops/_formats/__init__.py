@@ -1,4 +1,4 @@
-"""How a stack of weights is stored: one class in one file for each format. Nothing here imports Triton."""
+"""How a stack of weights is stored: one class for each format. Nothing here imports Triton."""
 
 from .dense import DENSE, Format
 from .fp8 import Fp8

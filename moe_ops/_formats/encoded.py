@@ -4,8 +4,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils import _pytree
 
-from .._runtime.compat import register_container
 from .fp8 import count_blocks
 from .quantized import FORMATS, Quantized
 from .quantized.quantized import Block
@@ -160,6 +160,11 @@ def _parts(w: QuantizedWeight) -> tuple[list[Any], Any]:
     return [w.data, w.scale] + ([] if w.global_scale is None else [w.global_scale]), [w.format, w.transposed]
 
 
+def _named_parts(w: QuantizedWeight) -> tuple[list[Any], Any]:
+    parts, context = _parts(w)
+    return list(zip(map(_pytree.GetAttrKey, ("data", "scale", "global_scale")), parts, strict=False)), context
+
+
 def _from_parts(parts: Any, context: Any) -> QuantizedWeight:
     """Unchecked, as a tree's leaves may be anything."""
     w = object.__new__(QuantizedWeight)
@@ -167,4 +172,11 @@ def _from_parts(parts: Any, context: Any) -> QuantizedWeight:
     return w
 
 
-register_container(QuantizedWeight, flatten=_parts, unflatten=_from_parts, parts=("data", "scale", "global_scale"))
+# An exported program can then take one as an input, and be saved.
+_pytree.register_pytree_node(
+    QuantizedWeight,
+    _parts,
+    _from_parts,
+    serialized_type_name="moe_ops.QuantizedWeight",
+    flatten_with_keys_fn=_named_parts,
+)

@@ -26,27 +26,6 @@ def concrete(size: Any) -> Any:
     return size if hint is None else hint
 
 
-def assume(condition: Any) -> None:
-    """Tells the compiler what holds of sizes that are read from a tensor."""
-    torch._check(condition)
-
-
-def reshaped(tensor: Tensor, shape: Sequence[int]) -> Tensor:
-    """Not a view to autograd, and so only for a tensor that nothing else refers to."""
-    return torch.ops.aten._unsafe_view(tensor, shape)
-
-
-def register_container(kind: type, *, flatten: Any, unflatten: Any, parts: Any) -> None:
-    """Lets an exported program take a `kind` as an input, and be saved. `parts` names the leaves."""
-    name, keys = f"moe_ops.{kind.__name__}", [_pytree.GetAttrKey(part) for part in parts]
-
-    def with_keys(value: Any) -> tuple[list[Any], Any]:
-        leaves, context = flatten(value)
-        return list(zip(keys, leaves, strict=False)), context
-
-    _pytree.register_pytree_node(kind, flatten, unflatten, serialized_type_name=name, flatten_with_keys_fn=with_keys)
-
-
 def register_tuples(*kinds: type) -> None:
     """Lets an exported program that takes or returns these named tuples be saved."""
     for kind in kinds:

@@ -41,11 +41,6 @@ class Signature(NamedTuple):
     unspecialised: Sequence[str]
 
 
-def _unspecialised(kernel: Any) -> list[str]:
-    options = kernel.kwargs if hasattr(kernel, "rewrite") else vars(kernel)  # the interpreter keeps them apart
-    return list(options.get("do_not_specialize") or ())
-
-
 def is_gluon(kernel: Any) -> bool:
     return isinstance(kernel, triton.JITFunction) and kernel.is_gluon()
 
@@ -54,7 +49,8 @@ def is_gluon(kernel: Any) -> bool:
 def signature_of(kernel: Any) -> Signature:
     parameters = inspect.signature(kernel.fn).parameters
     constants = {name for name, each in parameters.items() if each.annotation in (tl.constexpr, "tl.constexpr")}
-    return Signature(list(parameters), constants, _unspecialised(kernel))
+    options = kernel.kwargs if hasattr(kernel, "rewrite") else vars(kernel)  # the interpreter keeps them apart
+    return Signature(list(parameters), constants, list(options.get("do_not_specialize") or ()))
 
 
 def _marked(name: str, part: Any) -> Any:

@@ -10,7 +10,6 @@ from .._formats import FP8_OPTIONS
 from .._functions import LoRA, experts
 from .._ops.common.adapters import with_factors
 from .._ops.common.dtensor import whole
-from .._runtime.compat import reshaped
 from .._values.activations import ACTIVATIONS
 from ._common import Device, as_tokens, checked_sizes, described, parameter, reset_linear
 from ._state import LoadsWhole
@@ -19,25 +18,29 @@ Activation = str | Callable[[Tensor], Tensor]
 
 
 class _MLPs(LoadsWhole):
-    """The weights and options of MLPs that are stacked along the dimensions `stack`."""
+    """The weights and options of MLPs. Unless they are stacked, there is one, and its weights are plain matrices."""
+
+    _is_stacked: bool
 
     def __init__(
         self,
-        stack: tuple[int, ...],
+        num_experts: int,
         hidden_size: int,
         intermediate_size: int,
         *,
-        activation: Activation,
-        gated: bool | None,
-        bias: bool,
-        fp8: str | None,
-        alpha: float,
-        limit: float,
-        device: Device,
-        dtype: torch.dtype | None,
+        activation: Activation = "swiglu",
+        gated: bool | None = None,
+        bias: bool = False,
+        fp8: str | None = None,
+        alpha: float = 1.702,
+        limit: float = 7.0,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
-        check = checked_sizes("Experts", hidden_size=hidden_size, intermediate_size=intermediate_size)
+        check = checked_sizes(
+            "Experts", num_experts=num_experts, hidden_size=hidden_size, intermediate_size=intermediate_size
+        )
         check.option("fp8", fp8, FP8_OPTIONS)
         if isinstance(activation, str) or not callable(activation):
             check.option("activation", activation, ACTIVATIONS)
@@ -48,8 +51,9 @@ class _MLPs(LoadsWhole):
             gated is not None,
             lambda: "gated must say whether a callable activation takes 2I columns (True) or I (False), got None",
         )
-        self.hidden_size, self.intermediate_size = hidden_size, intermediate_size
+        self.num_experts, self.hidden_size, self.intermediate_size = num_experts, hidden_size, intermediate_size
         self.activation, self.fp8, self.alpha, self.limit = activation, fp8, alpha, limit
+        stack = (num_experts,) if self._is_stacked else ()
         up_size = intermediate_size * (2 if gated else 1)
         self.w_up = parameter(*stack, up_size, hidden_size, device=device, dtype=dtype)
         self.w_down = parameter(*stack, hidden_size, intermediate_size, device=device, dtype=dtype)
@@ -79,29 +83,9 @@ class Experts(_MLPs):
     `fp8`, `alpha` and `limit` are those of `moe_ops.experts`. A callable activation also needs `gated`.
     """
 
-    def __init__(
-        self,
-        num_experts: int,
-        hidden_size: int,
-        intermediate_size: int,
-        *,
-        activation: Activation = "swiglu",
-        gated: bool | None = None,
-        bias: bool = False,
-        fp8: str | None = None,
-        alpha: float = 1.702,
-        limit: float = 7.0,
-        device: Device = None,
-        dtype: torch.dtype | None = None,
-    ) -> None:
-        checked_sizes("Experts", num_experts=num_experts)
-        super().__init__(
-            (num_experts,), hidden_size, intermediate_size, activation=activation, gated=gated, bias=bias, fp8=fp8,
-            alpha=alpha, limit=limit, device=device, dtype=dtype,
-        )  # fmt: skip
-        self.num_experts = num_experts
-        # What runs in place of `moe_ops.experts` once `moe_ops.parallel.ExpertParallel` has sharded the weights.
-        self._sharded: Callable[..., Tensor] | None = None
+    _is_stacked = True
+    # What runs in place of `moe_ops.experts` once `moe_ops.parallel.ExpertParallel` has sharded the weights.
+    _sharded: Callable[..., Tensor] | None = None
 
     def forward(
         self,
@@ -134,7 +118,7 @@ class Experts(_MLPs):
             options.update(up_lora=up_lora, down_lora=down_lora)
             y = self._sharded(tokens, expert_ids, probs, self._weights(), options)
         # Nothing else refers to `y`. Were the result a view, changing it in place would lose FSDP's hook on it.
-        return reshaped(y, x.shape)
+        return torch.ops.aten._unsafe_view(y, x.shape)
 
     def extra_repr(self) -> str:
         sharding = "" if self._sharded is None else f", {self._sharded}"
@@ -143,6 +127,8 @@ class Experts(_MLPs):
 
 class SharedExpert(_MLPs):
     """One MLP for all tokens. Its weights are plain matrices, which FSDP can shard by rows without padding."""
+
+    _is_stacked = False
 
     def forward(self, tokens: Tensor) -> Tensor:
         weights = {name: whole(weight).unsqueeze(0) for name, weight in self._weights().items() if weight is not None}

@@ -94,7 +94,7 @@ class MoE(LoadsWhole):
         self.experts = Experts(num_experts, hidden_size, intermediate_size, **mlp)
         # A sum of MLPs is one wider MLP.
         shared_size = num_shared_experts * (shared_intermediate_size or intermediate_size)
-        self.shared = SharedExpert((), hidden_size, shared_size, **mlp) if shared_size else None
+        self.shared = SharedExpert(1, hidden_size, shared_size, **mlp) if shared_size else None
         # Each rank has its own total. As a buffer, DDP would overwrite it with rank 0's before every step.
         self._total_counts = torch.zeros(num_experts, device=device, dtype=torch.int64) if track_counts else None
 

@@ -13,7 +13,6 @@ from .._ops.layer.routed import run_layer
 from .._ops.layer.steps import Options, Parameters
 from .._ops.parallel.collectives import Peers, all_to_all
 from .._ops.parallel.dispatch import OP
-from .._runtime.compat import assume
 from .._values.operands import LoRA, Maps
 from ._groups import Group, peers_of
 
@@ -25,7 +24,7 @@ def _exchange_sizes(sizes: Tensor, peers: Peers) -> tuple[list[int], list[int], 
     known = torch.cat([sizes, all_to_all(sizes, ones, ones, peers)]).cpu()
     rows, slots = known[:, 0].tolist(), known[peers.size :, 1].tolist()
     for size in (*rows, *slots):
-        assume(size >= 0)
+        torch._check(size >= 0)
     return rows[: peers.size], rows[peers.size :], sum(slots)
 
 

@@ -3,8 +3,7 @@
 from .fp8 import Float8
 from .int4 import Int4
 from .int8 import Int8
-from .mxfp4 import Mxfp4
-from .mxfp8 import Mxfp8
+from .mx import Mxfp4, Mxfp8
 from .nf4 import Nf4
 from .nvfp4 import Nvfp4
 from .quantized import Quantized

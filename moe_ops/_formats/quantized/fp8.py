@@ -5,10 +5,9 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 import torch
-from torch import Tensor
 
 from ..fp8 import FP8_BLOCK, WHOLE
-from .quantized import Quantized
+from .quantized import Block, Quantized
 
 if TYPE_CHECKING:
     import triton.language as tl
@@ -19,11 +18,8 @@ if TYPE_CHECKING:
 class Float8(Quantized):
     name = "fp8"
     data_dtype = torch.float8_e4m3fn
-    blocks = ((FP8_BLOCK, FP8_BLOCK), (1, WHOLE), (WHOLE, WHOLE), (1, 128), (1, 64), (1, 32))
-
-    def encode(self, dense: Tensor) -> tuple[Tensor, ...]:
-        scale = self.largest(dense) / 448
-        return self.rounded(self.divided(dense, scale)), scale
+    peak = 448
+    blocks: tuple[Block, ...] = ((FP8_BLOCK, FP8_BLOCK), (1, WHOLE), (WHOLE, WHOLE), (1, 128), (1, 64), (1, 32))
 
     @staticmethod
     def tile_values(stored: tl.tensor) -> tl.tensor:

@@ -20,6 +20,7 @@ class Int4(Quantized):
     name = "int4"
     data_dtype = torch.int32
     packing = 8
+    peak = 7.5
     blocks = ((1, 32), (1, 64), (1, 128), (1, WHOLE), (1, 16))
 
     def values(self, data: Tensor) -> Tensor:
@@ -30,10 +31,9 @@ class Int4(Quantized):
         codes, shifts = (values.round().clamp(-8, 7) + 8).long(), torch.arange(0, 32, 4, device=values.device)
         return (codes.unflatten(1, (values.shape[1] // 8, 8)) << shifts).sum(2).to(self.data_dtype)
 
-    def encode(self, dense: Tensor) -> tuple[Tensor, ...]:
+    def scales_for(self, dense: Tensor) -> Tensor:
         """A bf16 weight gets bf16 scales, as its checkpoints have."""
-        scale = (self.largest(dense) / 7.5).to(torch.bfloat16 if dense.dtype == torch.bfloat16 else torch.float32)
-        return self.rounded(self.divided(dense, scale)), scale
+        return super().scales_for(dense).to(torch.bfloat16 if dense.dtype == torch.bfloat16 else torch.float32)
 
     @staticmethod
     def tile_values(stored: tl.tensor) -> tl.tensor:

@@ -17,14 +17,11 @@ if TYPE_CHECKING:
 class Int8(Quantized):
     name = "int8"
     data_dtype = torch.int8
+    peak = 127
     blocks = ((1, WHOLE), (1, 128), (1, 64), (1, 32))
 
     def rounded(self, values: Tensor) -> Tensor:
         return values.round().clamp(-128, 127).to(self.data_dtype)
-
-    def encode(self, dense: Tensor) -> tuple[Tensor, ...]:
-        scale = self.largest(dense) / 127
-        return self.rounded(self.divided(dense, scale)), scale
 
     @staticmethod
     def tile_values(stored: tl.tensor) -> tl.tensor:

@@ -29,6 +29,7 @@ class Nf4(Quantized):
     name = "nf4"
     data_dtype = torch.uint8
     packing = 2
+    peak = 1
     blocks = ((1, 64),)
 
     def values(self, data: Tensor) -> Tensor:
@@ -37,10 +38,6 @@ class Nf4(Quantized):
     def rounded(self, values: Tensor) -> Tensor:
         levels = _levels(values.device)
         return bytes_of(torch.bucketize(values.contiguous(), (levels[1:] + levels[:-1]) / 2), low_first=False)
-
-    def encode(self, dense: Tensor) -> tuple[Tensor, ...]:
-        scale = self.largest(dense)
-        return self.rounded(self.divided(dense, scale)), scale
 
     @staticmethod
     def tile_values(stored: tl.tensor) -> tl.tensor:

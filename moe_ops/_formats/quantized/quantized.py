@@ -32,21 +32,33 @@ class Quantized:
     # The rows and columns that a scale may cover. The first is the usual block.
     blocks: tuple[Block, ...]
     has_global_scale = False
+    # The value that a block's largest magnitude is scaled to.
+    peak: float
 
     def values(self, data: Tensor) -> Tensor:
         """One expert's `[out, in]` before scaling, in fp32."""
         return data.float()
 
     def rounded(self, values: Tensor) -> Tensor:
-        """The data whose `values` are nearest to these. By default it is e4m3."""
-        return values.clamp(-448, 448).to(self.data_dtype)
+        """The data whose `values` are nearest to these. By default it is a float that ends at `peak`."""
+        return values.clamp(-self.peak, self.peak).to(self.data_dtype)
 
     def factors(self, scale: Tensor) -> Tensor:
         return scale.float()
 
+    def scales_for(self, dense: Tensor) -> Tensor:
+        """Those of the usual blocks of one expert's `[out, in]`."""
+        counts = count_blocks(self.blocks[0], *dense.shape)
+        rows, cols = (
+            max(size, 1) if side == WHOLE else side for side, size in zip(self.blocks[0], dense.shape, strict=True)
+        )
+        padding = 0, counts[1] * cols - dense.shape[1], 0, counts[0] * rows - dense.shape[0]
+        return F.pad(dense.float().abs(), padding).reshape(counts[0], rows, counts[1], cols).amax((1, 3)) / self.peak
+
     def encode(self, dense: Tensor) -> tuple[Tensor, ...]:
         """The data, the scales and any global scale of one expert's `[out, in]`."""
-        raise NotImplementedError
+        scale = self.scales_for(dense)
+        return self.data_for(dense, self.factors(scale)), scale
 
     # From a tile of the data's bytes to its weights before scaling.
     tile_values: Any
@@ -71,18 +83,9 @@ class Quantized:
             factors = factors * global_scale.reshape(-1, 1)
         return values * spread(factors, block, *values.shape)
 
-    def largest(self, dense: Tensor) -> Tensor:
-        """The largest magnitude in each usual block, in fp32."""
-        counts = count_blocks(self.blocks[0], *dense.shape)
-        rows, cols = (
-            max(size, 1) if side == WHOLE else side for side, size in zip(self.blocks[0], dense.shape, strict=True)
-        )
-        padding = 0, counts[1] * cols - dense.shape[1], 0, counts[0] * rows - dense.shape[0]
-        return F.pad(dense.float().abs(), padding).reshape(counts[0], rows, counts[1], cols).amax((1, 3))
-
-    def divided(self, dense: Tensor, factors: Tensor) -> Tensor:
+    def data_for(self, dense: Tensor, factors: Tensor) -> Tensor:
         """`dense` in units of its usual blocks' factors. It is 0 where a factor is 0 or NaN, and decides alone."""
-        return (dense.float() / spread(factors.float(), self.blocks[0], *dense.shape)).nan_to_num(0.0, 0.0, 0.0)
+        return self.rounded((dense.float() / spread(factors, self.blocks[0], *dense.shape)).nan_to_num(0.0, 0.0, 0.0))
 
 
 def nibbles(data: Tensor, *, low_first: bool = True) -> Tensor:
@@ -94,17 +97,3 @@ def nibbles(data: Tensor, *, low_first: bool = True) -> Tensor:
 def bytes_of(codes: Tensor, *, low_first: bool = True) -> Tensor:
     first, second = codes[:, 0::2], codes[:, 1::2]
     return (first + 16 * second if low_first else 16 * first + second).to(torch.uint8)
-
-
-def e2m1_values(data: Tensor) -> Tensor:
-    codes = nibbles(data)
-    size = codes & 7
-    halves = torch.where(size < 2, size, (2 + (size & 1)) << ((size >> 1) - 1).clamp(min=0)).float()
-    return torch.where(codes < 8, 0.5, -0.5).float() * halves
-
-
-def e2m1_bytes(values: Tensor) -> Tensor:
-    """Rounds to the nearest of 0, 0.5, 1, 1.5, 2, 3, 4 and 6, and ties to the even code."""
-    size = values.abs()
-    codes = torch.where(size < 2, (2 * size).round(), torch.where(size < 4, size.round() + 2, (size / 2).round() + 4))
-    return bytes_of(codes.clamp(max=7) + 8 * values.signbit())
