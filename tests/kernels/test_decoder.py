@@ -91,7 +91,7 @@ def test_every_weight_is_the_dequantised_one(kernels, format):
     """An identity matrix reads the weights out, forward and backward. The bytes are random, but for fp8's NaN."""
     w = quantized(kernels.maker(BF16), format, 512, 512, 1)
     stored = w.data.view(torch.uint8).random_(256)
-    if format == "fp8":
+    if w.data.dtype == torch.float8_e4m3fn:
         stored.masked_fill_(stored % 128 == 127, 0)
     x = torch.eye(512, dtype=BF16, device="cuda", requires_grad=True)
     y = moe_ops.grouped_mm(x, w.mT, torch.tensor([512], dtype=torch.int32, device="cuda"))

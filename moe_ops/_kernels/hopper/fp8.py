@@ -135,10 +135,10 @@ def _consume(
         place = _locate(work, tile, S).place
         steps = place.end - place.first if S.WGRAD else (S.K + 127) // 128
         first, end = ((place.corner >> 16) * 128, S.K) if S.WGRAD else (place.first, place.end)
-        # Rows and blocks that are not stored borrow the scales of the last one that is.
-        rows = gl.minimum(first + ROW + gl.arange(0, 64, gl.SliceLayout(1, _SUMS)), end - 1)
+        # Masked, a thread's two rows share one address. Clamped, they would need two, and the loop would spill.
+        rows = first + ROW + gl.arange(0, 64, gl.SliceLayout(1, _SUMS))
         x_scales = x.scales + place.expert.to(gl.int64) * F.X_EXPERT + rows.to(gl.int64) * x.scale_strides[0]
-        of_rows = gl.load(x_scales)
+        of_rows = gl.load(x_scales, rows < end)
         if F.BLOCKWISE:
             w_scales = w.scales + place.expert.to(gl.int64) * F.W_EXPERT + 2 * place.corner * F.W_COL
             beside = F.W_COL if S.N % 256 == 0 else gl.where(place.corner * 256 + 128 < S.N, F.W_COL, 0)
@@ -155,7 +155,7 @@ def _consume(
                 release(empty.index((cursor + (S.STAGES - 1)) % S.STAGES), S, exists=step > 0)
             if F.BLOCKWISE:
                 x_scales, w_scales = x_scales + x.scale_strides[1], w_scales + F.W_STEP
-                x_next = gl.load(x_scales, goes_on)
+                x_next = gl.load(x_scales, goes_on & (rows < end))
                 low_next, high_next = gl.load(w_scales, goes_on), gl.load(w_scales + beside, goes_on)
             product = hopper.warpgroup_mma_wait(0, (pending,))
             low += product * low_factor[:, None] if F.BLOCKWISE else product
