@@ -64,7 +64,7 @@ def on_cpu() -> Iterator[Row]:
 
 def on_gpu() -> Iterator[Row]:
     """The baseline is eager. A wait for the host in our step is an error."""
-    shapes = [("qwen3-30b", 512), ("qwen3-30b", 2048), *((name, LAYERS[name].T) for name in ("qwen3-30b", "fine-7b"))]
+    shapes = [*(("qwen3-30b", tokens) for tokens in (512, 2048, 4096, 8192, 16384)), ("fine-7b", LAYERS["fine-7b"].T)]
     with mock.patch.object(devices, "path_for", lambda device: devices.Path(False, "the benchmark forces it")):
         for name, tokens in shapes:
             steps = Steps(LAYERS[name]._replace(T=tokens))

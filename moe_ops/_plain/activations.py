@@ -21,7 +21,7 @@ def _columns(hidden: Tensor, layout: str) -> tuple[Tensor, ...]:
     """Views of the gate and, if there is one, of up."""
     if layout == "ungated":
         return (hidden,)
-    return hidden.tensor_split(2, 1) if layout == "halves" else (hidden[:, 0::2], hidden[:, 1::2])
+    return hidden.chunk(2, 1) if layout == "halves" else (hidden[:, 0::2], hidden[:, 1::2])
 
 
 def _numbers(activation: Activation) -> Any:

@@ -19,15 +19,20 @@ from .matmul import fp32_sums, wide_product, write_product
 from .permute import gathered, row_probs
 
 # PyTorch's grouped kernels prepare all groups in one block of threads.
-_MAX_GROUPS = 1023
+MAX_GROUPS = 1023
 
 
 def has_grouped_product(device: torch.device) -> bool:
-    """It is one kernel in bf16 on Hopper, Blackwell and recent AMD cards, and on other GPUs a loop in C++."""
     return device.type == "cuda"
 
 
-def _is_aligned(matrices: Any) -> bool:
+@functools.cache
+def is_one_kernel(device: torch.device) -> bool:
+    """In bf16 the grouped product is, on Hopper, Blackwell and recent AMD cards. On other GPUs it is a loop in C++."""
+    return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] in (9, 10)
+
+
+def is_aligned(matrices: Any) -> bool:
     """Whether PyTorch's grouped product takes this operand: dense along one dimension, all else in 16-byte steps."""
     if not isinstance(matrices, Tensor) or matrices.dtype == torch.float64 or not matrices.numel():
         return False
@@ -40,7 +45,7 @@ def _is_aligned(matrices: Any) -> bool:
 
 def _row_major(rows: Tensor) -> Tensor:
     """Groups start at any row, so rows must be the operand's aligned dimension."""
-    return rows if rows.stride(1) == 1 and _is_aligned(rows) else rows.clone(memory_format=torch.contiguous_format)
+    return rows if rows.stride(1) == 1 and is_aligned(rows) else rows.clone(memory_format=torch.contiguous_format)
 
 
 class Groups:
@@ -48,7 +53,7 @@ class Groups:
 
     def __init__(self, offsets: Tensor, num_rows: int) -> None:
         self.offsets, self.num_rows = offsets, num_rows
-        self.on_device = has_grouped_product(offsets.device) and num_rows > 0 and len(offsets) <= _MAX_GROUPS
+        self.on_device = has_grouped_product(offsets.device) and num_rows > 0 and len(offsets) <= MAX_GROUPS
 
     @functools.cached_property
     def spans(self) -> list[tuple[int, slice]]:
@@ -75,8 +80,8 @@ class Groups:
         return rows.masked_fill_((self._rows >= self.ends[-1]).unsqueeze(1), 0) if self.on_device else rows
 
     def takes(self, dtype: torch.dtype, *widths: int) -> bool:
-        is_aligned = all(width and width * dtype.itemsize % 16 == 0 for width in widths)
-        return self.on_device and dtype != torch.float64 and is_aligned
+        are_aligned = all(width and width * dtype.itemsize % 16 == 0 for width in widths)
+        return self.on_device and dtype != torch.float64 and are_aligned
 
 
 def in_order(rows: Rows) -> Tensor:
@@ -116,7 +121,7 @@ def multiply(rows: Rows, weight: Weight, groups: Groups, out_dtype: torch.dtype)
         return (widened(x) * groups.of_rows(data[:, :, 0])).sum(1, keepdim=True).to(out_dtype)
     fits = is_dense and x.dtype == data.dtype == out_dtype and groups.takes(x.dtype, *data.shape[1:])
     with fp32_sums(x):
-        if not (fits and _is_aligned(data)):
+        if not (fits and is_aligned(data)):
             return _by_loop(rows, weight, groups, out_dtype)
         out = F.grouped_mm(_row_major(x), data, offs=groups.ends)
     if weight.adapter is not None:

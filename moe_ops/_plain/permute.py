@@ -11,16 +11,17 @@ _CHOICES = 16
 
 
 def _with_zero_row(source: Tensor, index: Tensor) -> tuple[Tensor, Tensor]:
-    """`source` with a last row of zeros, and `index` with that row in the place of any that is out of range."""
-    count = source.shape[0]
-    return torch.cat([source, source.new_zeros(1, source.shape[1])]), index.clamp(-1, count).remainder_(count + 1)
+    """`source` with a last row of zeros, and `index` with that row in the place of -1, and never out of range."""
+    return torch.cat([source, source.new_zeros(1, source.shape[1])]), index % (source.shape[0] + 1)
 
 
 def take(source: Tensor, index: Tensor) -> Tensor:
-    """The rows at `index`, and zeros where it is out of range."""
+    """The rows at `index`, and zeros where it is -1."""
     # Few operators accept fp8, so one-byte rows move as integers.
-    data, index = _with_zero_row(source.view(torch.uint8) if source.element_size() == 1 else source, index)
-    return data.index_select(0, index).contiguous().view(source.dtype)
+    if source.element_size() == 1 and source.dtype != torch.uint8:
+        return take(source.view(torch.uint8), index).view(source.dtype)
+    data, index = _with_zero_row(source, index)
+    return data.index_select(0, index).contiguous()
 
 
 def gathered(x: Tensor, slot_of_row: Tensor | None, top_k: int) -> Tensor:

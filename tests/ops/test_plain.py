@@ -14,7 +14,7 @@ import torch.nn.functional as F
 
 import moe_ops
 from moe_ops import LoRA
-from moe_ops._plain import grouped_mm, matmul, permute
+from moe_ops._plain import grouped_mm, matmul, permute, small_layer
 from moe_ops._runtime import devices
 
 from ..support import HAS_GPU, reference
@@ -29,12 +29,16 @@ T, k, E, H, I = 40, 2, 5, 32, 24
 def plain_path(name):
     """Yields the device."""
     with running_on("plain", eager=True), contextlib.ExitStack() as stack:
-        if name == "grouped" and HAS_GPU:
+        if name != "small":
+            stack.enter_context(mock.patch.object(grouped_mm, "is_one_kernel", lambda device: False))
+        elif not HAS_GPU:
+            stack.enter_context(mock.patch.object(grouped_mm, "is_one_kernel", lambda device: True))
+        if name != "loop" and HAS_GPU:
             stack.enter_context(mock.patch.object(devices, "path_for", lambda device: devices.Path(False, "a test")))
-        elif name == "grouped":
+        elif name != "loop":
             stack.enter_context(mock.patch.object(grouped_mm, "has_grouped_product", lambda device: True))
             stack.enter_context(mock.patch.object(permute, "_sum_on_host", permute._sum_on_device))
-        yield "cuda" if name == "grouped" and HAS_GPU else "cpu"
+        yield "cuda" if name != "loop" and HAS_GPU else "cpu"
 
 
 @pytest.fixture
@@ -170,6 +174,25 @@ def test_a_bf16_step_does_not_wait(grouped, form):
         _, probs, loss, _ = router(tokens)
         (probs.sum() + loss).backward()
     assert products.call_count >= 6
+
+
+@pytest.mark.parametrize("activation", ["swiglu", "swiglu_oss", "relu2"])
+def test_a_small_step_is_left_to_autograd(activation):
+    with plain_path("small") as device, mock.patch.object(small_layer, "experts", wraps=small_layer.experts) as small:
+        if not grouped_mm.is_one_kernel(torch.device(device)):
+            pytest.skip("PyTorch's grouped product is a loop on this card")
+        (*routed, w_up, w_down), options = layer(device, "dense")[0], dict(activation=activation)
+        arguments = *routed, w_up[:, :I].detach().requires_grad_() if activation == "relu2" else w_up, w_down
+        assert_matches(moe_ops.experts, exact_layer, arguments, options, tolerance=TOLERANCE[BF16])
+        with torch.no_grad(), torch.autocast(device, BF16):
+            found = moe_ops.experts(*arguments, **options)
+            assert found.dtype == BF16
+            assert_near(found, exact_layer(*in_float64(arguments), **options), TOLERANCE[BF16])
+        with refusing_waits(device):
+            torch.autograd.grad(moe_ops.experts(*arguments, **options).sum(), trained(arguments))
+        assert small.call_count == 3
+        assert_matches(moe_ops.experts, exact_layer, *layer(device, "biases"), tolerance=TOLERANCE[BF16])
+        assert small.call_count == 3
 
 
 def filled(device, *values, shape):

@@ -120,8 +120,9 @@ def experts_at_once(
         extras += of_up + of_down
         frozen = [each for w, parts in ((w_up, of_up), (w_down, of_down)) if parts[0] for each in (w, *parts[1:])]
     tensors = [x, expert_ids, probs, w_up, w_down]
-    optional = up_bias, down_bias, w_gate, *extras[:2], *extras[3:5], *extras[7:9], *extras[10:]
-    tensors += [each for each in optional if each is not None]
+    for each in (up_bias, down_bias, w_gate, *(extras and extras[:2] + extras[3:5] + extras[7:9] + extras[10:])):
+        if each is not None:
+            tensors.append(each)
     if reason := obstacle(tensors):
         return reason
 
@@ -139,8 +140,10 @@ def experts_at_once(
 
     trains = torch.is_grad_enabled() and any([each.requires_grad for each in tensors])
     dtype, masters = operand_dtype(x), _NO_MASTERS
-    dense = [w for w in weights[:2] if isinstance(w, Tensor)] if is_quantized else weights[:2]
-    dtypes = {x.dtype, dtype, *[w.dtype for w in dense], dtype if w_gate is None else w_gate.dtype}
+    dtypes = {x.dtype, dtype}
+    for w in (weights[0], weights[1], w_gate):
+        if w is not None and type(w) is not QuantizedWeight:
+            dtypes.add(w.dtype)
     if len(dtypes) > 1:
         if not dtypes.issubset(FLOATS):
             return "a tensor has the wrong dtype"

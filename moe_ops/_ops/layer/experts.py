@@ -4,9 +4,12 @@ import torch
 from torch import Tensor
 
 from ..._kernels.select import FEW_SLOTS, FEW_TOKENS
+from ..._plain import small_layer
+from ..._runtime import devices
 from ..._values.operands import Maps
 from ..common.checks import Checks, surely
 from ..common.dtypes import operand_dtype
+from ..common.fast_path import are_unwatched
 from ..common.library import call, composite, needs_grad
 from ..routing.route import checked_route
 from .arguments import Experts
@@ -16,11 +19,11 @@ from .routed import routed
 
 def has_few_tokens(expert_ids: Tensor, w_up: Tensor, w_down: Tensor, *, decodes_to: torch.dtype | None = None) -> bool:
     """A symbolic count that may be larger takes the general path, so that one graph serves every count."""
-    tokens, top_k = expert_ids.shape[0], int(expert_ids.shape[1])
-    if not (top_k and surely(tokens > 0) and surely(tokens <= min(FEW_TOKENS, FEW_SLOTS // top_k))):
+    tokens, top_k = expert_ids.shape
+    if not (top_k and surely(tokens > 0) and surely(tokens <= min(FEW_TOKENS, FEW_SLOTS // int(top_k)))):
         return False
     # These kernels decode a quantised weight in their main loop, which fp64 cannot.
-    return decodes_to != torch.float64 and all(map(int, (*w_up.shape, *w_down.shape)))
+    return decodes_to != torch.float64 and bool(w_up.numel()) and bool(w_down.numel())
 
 
 def _layer(
@@ -29,9 +32,13 @@ def _layer(
     check = Checks("experts")
     check_tokens(check, x, expert_ids, probs, experts, fp8=fp8)
     dtype = operand_dtype(x)
+    is_usual = fp8 is None and capacity is None
+    # Whatever traces or watches a call sees the inner ops, on every device.
+    is_plain = are_unwatched(x, expert_ids, probs, *experts[:2]) and not devices.path_for(x.device).triton
+    if is_usual and is_plain and x.dtype == dtype and small_layer.suits(x, expert_ids, mlps := experts.mlps()):
+        return small_layer.experts(x, expert_ids, probs, mlps)
     if (
-        fp8 is None
-        and capacity is None
+        is_usual
         and not needs_grad(x, probs, *experts.tensors())
         and has_few_tokens(expert_ids, experts.w_up, experts.w_down, decodes_to=dtype if experts.is_quantized else None)
         and experts.can_fuse()
