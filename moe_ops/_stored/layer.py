@@ -25,7 +25,7 @@ _TWO, _EIGHT = "(Tensor, Tensor)", f"({', '.join(['Tensor'] * 8)})"
 def _renamed(schema: str, target: str) -> None:
     """Defines an op as `target`, which takes the same arguments by name and may return more."""
 
-    def translate(*arguments: Any) -> Any:
+    def translate(arguments: tuple[Any, ...]) -> Any:
         results = getattr(ops, target).default(**dict(zip(names, arguments, strict=False)))
         return results if isinstance(results, Tensor) else results[: len(defined.returns)]
 

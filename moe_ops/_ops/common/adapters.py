@@ -128,24 +128,15 @@ def check_adapter(check: Checks, name: str, a: Tensor | None, b: Tensor | None, 
 
 @composite(
     "_check_adapters(Tensor w_up, Tensor w_down, Tensor? up_a, Tensor? up_b, float up_scale, Tensor? down_a,"
-    " Tensor? down_b, float down_scale, str op) -> ()"
+    " Tensor? down_b, float down_scale, str op) -> ()",
+    bundles=dict(adapters=Adapters),
 )
-def check_adapters(
-    w_up: Tensor,
-    w_down: Tensor,
-    up_a: Tensor | None,
-    up_b: Tensor | None,
-    up_scale: float,
-    down_a: Tensor | None,
-    down_b: Tensor | None,
-    down_scale: float,
-    op: str,
-) -> None:
+def check_adapters(w_up: Tensor, w_down: Tensor, adapters: Adapters, op: str) -> None:
     """On checked weights. As an op it serves Python code too, where Dynamo could not trace the checks."""
     check = Checks(op)
     check.tensor("w_up", w_up, None)
-    check_adapter(check, "up_lora", up_a, up_b, up_scale, w_up)
-    check_adapter(check, "down_lora", down_a, down_b, down_scale, w_down)
+    check_adapter(check, "up_lora", adapters.up_a, adapters.up_b, adapters.up_scale, w_up)
+    check_adapter(check, "down_lora", adapters.down_a, adapters.down_b, adapters.down_scale, w_down)
 
 
 def kept_like(x: Tensor, adapter: LoRA | None, num_rows: int, transposed: bool) -> list[Tensor]:

@@ -4,7 +4,7 @@ A *public* op is a composite: it checks its arguments, reads autocast and grad m
 An *inner* op, named with a leading underscore, has a fake, an implementation in PyTorch, and usually a program in
 `_kernels`, which eager code runs and Inductor lowers.
 
-Every function that serves an inner op names just the arguments that it needs, as the schema spells them.
+Every function that serves an op names just the arguments that it needs, as the schema spells them.
 """
 
 import contextlib
@@ -30,78 +30,21 @@ ops = torch.ops.moe
 _library = torch.library.Library("moe", "DEF")
 
 
-def _define(schema: str) -> tuple[str, list[torch.Argument]]:
-    _library.define(schema, tags=[torch.Tag.pt2_compliant_tag])
-    name = schema[: schema.index("(")]
-    return name, getattr(ops, name).default._schema.arguments
+class Schema:
+    """Defines an op. `bundles` are further values that its functions may ask for, each made from some arguments."""
 
-
-def _fixed(argument: Any) -> Any:
-    return float(argument) if isinstance(argument, torch.SymFloat) else argument
-
-
-def composite(schema: str) -> Callable[[_Function], _Function]:
-    """Define an op as the decorated function. The dispatcher omits trailing defaults, so the function repeats them."""
-
-    def register(function: _Function) -> _Function:
-        name, parameters = _define(schema)
-        tensors = [(place, each.name) for place, each in enumerate(parameters) if each.real_type.kind() == "TensorType"]
-        takes_variables = any("number" in str(each.real_type) for each in parameters)
-
-        def run(*arguments: Any, **keywords: Any) -> Any:
-            # The dispatcher refuses every other wrong type, but lets None pass for a tensor.
-            for place, argument in tensors:
-                if arguments[place] is None:
-                    raise TypeError(f"moe_ops.{name}: {argument} must be a tensor, got None")
-            if takes_variables and any(isinstance(each, torch.SymFloat) for each in arguments):
-                arguments = arguments if keys_float_guards() else tuple(map(_fixed, arguments))
-            return function(*arguments, **keywords)
-
-        _library.impl(name, run, "CompositeImplicitAutograd")
-        return function
-
-    return register
-
-
-def composite_pair(schema: str, *, varying: str) -> Callable[[_Function], _Function]:
-    """`composite`, and the same op under the name `varying` with a `Scalar` for each `float`.
-
-    Tracing fixes the value of a `float` argument, and leaves a `Scalar` symbolic.
-    """
-    twin = varying + re.sub(r"\bfloat\b", "Scalar", schema[schema.index("(") :])
-    return lambda function: composite(schema)(composite(twin)(function))
-
-
-def _without_autocast(device: torch.device) -> contextlib.AbstractContextManager[Any]:
-    if torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type):
-        return torch.autocast(device.type, enabled=False)
-    return contextlib.nullcontext()
-
-
-class InnerOp:
-    """An inner op's parameters and implementations."""
-
-    # What the dispatcher calls on real tensors.
-    run: Callable[..., Any]
-    # The same as a node of autograd's graph, if the op has a gradient.
-    record: Callable[..., Any] | None = None
-
-    def __init__(
-        self,
-        schema: str,
-        in_pytorch: Callable[..., Any],
-        program: Callable[[], Callable[..., Any]] | None,
-        bundles: Bundles,
-    ) -> None:
-        self.name, self.parameters = _define(schema)
+    def __init__(self, schema: str, bundles: Bundles | None) -> None:
+        _library.define(schema, tags=[torch.Tag.pt2_compliant_tag])
+        self.name, self._bundles = schema[: schema.index("(")], bundles or {}
+        self.parameters = getattr(ops, self.name).default._schema.arguments
         self.names = [each.name for each in self.parameters]
         self._defaults = tuple(each.default_value for each in self.parameters)
-        self._find_program, self._bundles = program, bundles
-        self.in_pytorch = self.by_name(in_pytorch)
 
     def by_name(self, function: Callable[..., Any], leading: int = 0) -> Callable[..., Any]:
         """`function` as one of its first `leading` parameters and then the sequence of the op's arguments."""
         parameters = list(inspect.signature(function).parameters.values())[leading:]
+        if [each.name for each in parameters] == ["arguments"]:  # it takes them as they come
+            return function
         places = [(each.name, self.names.index(each.name)) for each in parameters if each.name in self.names]
         others = [each for each in parameters if each.name not in self.names]
         bundles = [(each.name, self.by_name(self._bundles[each.name])) for each in others if each.name in self._bundles]
@@ -116,6 +59,65 @@ class InnerOp:
             return function(*given[:leading], **named, **{name: make(arguments) for name, make in bundles})
 
         return bound
+
+
+def _fixed(argument: Any) -> Any:
+    return float(argument) if isinstance(argument, torch.SymFloat) else argument
+
+
+def composite(schema: str, *, bundles: Bundles | None = None, varying: str = "") -> Callable[[_Function], _Function]:
+    """Define an op as the decorated function.
+
+    Tracing fixes the value of a `float` argument, and leaves a `Scalar` symbolic. So `varying` may name a second op,
+    which has a `Scalar` for each `float`.
+    """
+
+    def register(function: _Function) -> _Function:
+        op = Schema(schema, bundles)
+        bound, types = op.by_name(function), [each.real_type for each in op.parameters]
+        tensors = [place for place, each in enumerate(types) if each.kind() == "TensorType"]
+        takes_variables = any("number" in str(each) for each in types)
+
+        def run(*arguments: Any) -> Any:
+            # The dispatcher refuses every other wrong type, but lets None pass for a tensor.
+            for place in tensors:
+                if arguments[place] is None:
+                    raise TypeError(f"moe_ops.{op.name}: {op.names[place]} must be a tensor, got None")
+            if takes_variables and any(isinstance(each, torch.SymFloat) for each in arguments):
+                arguments = arguments if keys_float_guards() else tuple(map(_fixed, arguments))
+            return bound(arguments)
+
+        _library.impl(op.name, run, "CompositeImplicitAutograd")
+        if varying:
+            composite(varying + re.sub(r"\bfloat\b", "Scalar", schema.removeprefix(op.name)), bundles=bundles)(function)
+        return function
+
+    return register
+
+
+def _without_autocast(device: torch.device) -> contextlib.AbstractContextManager[Any]:
+    if torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type):
+        return torch.autocast(device.type, enabled=False)
+    return contextlib.nullcontext()
+
+
+class InnerOp(Schema):
+    """An inner op's implementations."""
+
+    # What the dispatcher calls on real tensors.
+    run: Callable[..., Any]
+    # The same as a node of autograd's graph, if the op has a gradient.
+    record: Callable[..., Any] | None = None
+
+    def __init__(
+        self,
+        schema: str,
+        in_pytorch: Callable[..., Any],
+        program: Callable[[], Callable[..., Any]] | None,
+        bundles: Bundles | None,
+    ) -> None:
+        super().__init__(schema, bundles)
+        self._find_program, self.in_pytorch = program, self.by_name(in_pytorch)
 
     def unwatched(self, trains: bool, *arguments: Any) -> Any:
         """For a caller that has asked `obstacle` already."""
@@ -170,7 +172,6 @@ def inner(
     device; an op whose name ends in an underscore changes it.
 
     `varying` names the tensors whose first size, or the size at the given dimension, changes from call to call.
-    `bundles` are further values that functions may ask for by name, each made from some of the arguments.
     `check` runs when a plan is made, for callers on the fast path, which skip the public op's checks.
     `check_values` runs on the CPU alone, where reading a tensor costs no wait.
     """
@@ -178,7 +179,7 @@ def inner(
     assert implementation is not None and (program is None) == (plain is None)
 
     def register(fake: _Function) -> _Function:
-        op = InnerOp(schema, implementation, program, bundles or {})
+        op = InnerOp(schema, implementation, program, bundles)
         name, mutates = op.name, op.name.endswith("_")
         INNER_OPS[name] = op
         shapes = op.by_name(fake)

@@ -121,10 +121,10 @@ def lora_grouped_mm(
     offsets: Tensor,
     a: Tensor,
     b: Tensor,
-    scale: float = 1.0,
-    bias: Tensor | None = None,
-    out_dtype: torch.dtype | None = None,
-    fp8: str | None = None,
+    scale: float,
+    bias: Tensor | None,
+    out_dtype: torch.dtype | None,
+    fp8: str | None,
 ) -> Tensor:
     check = Checks("grouped_mm")
     check_product(check, x, w, offsets, bias, out_dtype=out_dtype, fp8=fp8)

@@ -145,12 +145,7 @@ def check_product(
     " -> Tensor"
 )
 def grouped_mm(
-    x: Tensor,
-    w: Tensor,
-    offsets: Tensor,
-    bias: Tensor | None = None,
-    out_dtype: torch.dtype | None = None,
-    fp8: str | None = None,
+    x: Tensor, w: Tensor, offsets: Tensor, bias: Tensor | None, out_dtype: torch.dtype | None, fp8: str | None
 ) -> Tensor:
     check_product(Checks("grouped_mm"), x, w, offsets, bias, out_dtype=out_dtype, fp8=fp8)
     dtype = operand_dtype(x)

@@ -93,24 +93,21 @@ def _check_recipe(check: Checks, w: Encoded, fp8: str) -> None:
 
 @composite(
     f"quantized_grouped_mm(Tensor x, {_WEIGHT}, Tensor offsets, Tensor? bias=None, ScalarType? out_dtype=None,"
-    " str? fp8=None, Tensor? a=None, Tensor? b=None, float lora_scale=1.0) -> Tensor"
+    " str? fp8=None, Tensor? a=None, Tensor? b=None, float lora_scale=1.0) -> Tensor",
+    bundles=dict(w=_encoded),
 )
 def quantized_grouped_mm(
     x: Tensor,
-    format: str,
-    data: Tensor,
-    scale: Tensor,
-    global_scale: Tensor | None,
-    transposed: bool,
+    w: Encoded,
     offsets: Tensor,
-    bias: Tensor | None = None,
-    out_dtype: torch.dtype | None = None,
-    fp8: str | None = None,
-    a: Tensor | None = None,
-    b: Tensor | None = None,
-    lora_scale: float = 1.0,
+    bias: Tensor | None,
+    out_dtype: torch.dtype | None,
+    fp8: str | None,
+    a: Tensor | None,
+    b: Tensor | None,
+    lora_scale: float,
 ) -> Tensor:
-    check, w = Checks("grouped_mm"), _encoded(format, data, scale, global_scale, transposed)
+    check = Checks("grouped_mm")
     check.tensor("x", x, None)
     check_frozen(check, "w", w)
     like = stand_in(w)
@@ -121,7 +118,7 @@ def quantized_grouped_mm(
         out = call("_quantized_mm", x, *_spelled(w), offsets, bias, out_dtype or x.dtype)
     else:
         _check_recipe(check, w, fp8)
-        recipe, w.scale = RECIPES[fp8], scale.float()
+        recipe, w.scale = RECIPES[fp8], w.scale.float()
         rows = ops.quantize(x.detach(), recipe.rows_block, torch.float8_e4m3fn)
         out = call("_quantized_fp8_mm", x, *_spelled(w), offsets, bias, out_dtype or x.dtype, *rows, recipe.summing)
     if a is None or b is None:

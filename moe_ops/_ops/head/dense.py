@@ -8,21 +8,9 @@ from torch import Tensor
 
 from ... import _kernels
 from ..._plain import loss as plain
+from ..._plain.matmul import fp32_sums
 from ..._runtime.dtypes import sum_dtype
 from ..common.library import call, inner, pin
-
-
-def _write_bf16_product(out: Tensor, a: Tensor, b: Tensor) -> None:
-    """By default cuBLAS may add the parts of a split bf16 product in bf16."""
-    matmul = torch.backends.cuda.matmul
-    allowed = matmul.allow_bf16_reduced_precision_reduction
-    if allowed:
-        matmul.allow_bf16_reduced_precision_reduction = False
-    try:
-        torch.mm(a, b, out=out)
-    finally:
-        if allowed:
-            matmul.allow_bf16_reduced_precision_reduction = True
 
 
 def add_product(total: Tensor, a: Tensor, b: Tensor, *, first: bool = False) -> None:
@@ -40,7 +28,8 @@ def write_product(out: Tensor, a: Tensor, b: Tensor) -> None:
     if out.dtype == wide:
         add_product(out, a, b, first=True)
     elif a.is_cuda and out.dtype == a.dtype == torch.bfloat16:
-        _write_bf16_product(out, a, b)
+        with fp32_sums(a):
+            torch.mm(a, b, out=out)
     else:
         total = torch.empty_like(out, dtype=wide)
         add_product(total, a, b, first=True)

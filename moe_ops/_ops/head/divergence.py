@@ -11,11 +11,22 @@ from ..._runtime.dtypes import sum_dtype
 from ..._values.head import IGNORED, Head
 from ..common.checks import INTEGERS, Checks
 from ..common.dtypes import operand_dtype
-from ..common.library import backward_of, call, composite, inner
+from ..common.library import backward_of, call, composite, inner, ops
 from .dense import joined
 from .labels import as_rows, as_tokens
 from .labels import mark as mark_labels
-from .operands import HEAD, HEAD_BUNDLES, Linear, Rule, head_flags, head_gradients, on_device, padded_width, taken
+from .operands import (
+    HEAD,
+    HEAD_BUNDLES,
+    LINEAR_BUNDLES,
+    Linear,
+    Rule,
+    head_flags,
+    head_gradients,
+    on_device,
+    padded_width,
+    taken,
+)
 from .summed_loss import EarlyGradients, fake_early_gradients, lacks
 
 
@@ -144,30 +155,25 @@ _ARGUMENTS = (
 )
 
 
-@composite(f"_divergence_and_entropy({_ARGUMENTS}) -> (Tensor, Tensor)")
-def divergence_and_entropy(
-    input: Tensor,
-    linear_weight: Tensor,
-    teacher_input: Tensor,
-    teacher_weight: Tensor,
-    beta: float = 0.0,
-    temperature: float = 1.0,
-    mask: Tensor | None = None,
-    reduction: str = "mean",
-    linear_bias: Tensor | None = None,
-    softcap: float | None = None,
-    logit_scale: float = 1.0,
-    teacher_bias: Tensor | None = None,
-    teacher_softcap: float | None = None,
-    teacher_logit_scale: float = 1.0,
+@composite(
+    f"_divergence_and_entropy({_ARGUMENTS}) -> (Tensor, Tensor)",
+    bundles=dict(
+        LINEAR_BUNDLES,
+        teacher=lambda teacher_input, teacher_weight, teacher_bias: Linear(
+            teacher_input, teacher_weight, teacher_bias, "teacher_"
+        ),
+        teacher_rule=lambda teacher_softcap, teacher_logit_scale, temperature: Rule(
+            teacher_softcap, teacher_logit_scale, temperature
+        ),
+    ),
+)
+def _divergence_and_entropy(
+    linear: Linear, rule: Rule, teacher: Linear, teacher_rule: Rule, beta: float, mask: Tensor | None, reduction: str
 ) -> tuple[Tensor, Tensor]:
     """The second result is the student's entropy summed over the counted tokens, without a gradient."""
-    check = Checks("linear_divergence")
-    student, rule = Linear(input, linear_weight, linear_bias), Rule(softcap, logit_scale, temperature)
-    teacher = Linear(teacher_input, teacher_weight, teacher_bias, prefix="teacher_")
-    teacher_rule = Rule(teacher_softcap, teacher_logit_scale, temperature)
-    student.check(check)
-    teacher.check(check, linear_weight.shape[0])
+    check, input, teacher_input = Checks("linear_divergence"), linear.input, teacher.input
+    linear.check(check)
+    teacher.check(check, linear.weight.shape[0])
     shape = input.shape[:-1]
     check.same_shape("teacher_input", teacher_input, "input but for its width", (*shape, teacher_input.shape[-1]))
     if mask is not None:
@@ -180,9 +186,9 @@ def divergence_and_entropy(
 
     dtype, teacher_dtype = operand_dtype(input), operand_dtype(teacher_input)
     wide = sum_dtype(dtype)
-    head, master = _operands(student, rule, dtype)
+    head, master = _operands(linear, rule, dtype)
     frozen = Linear(
-        teacher_input.detach(), teacher_weight.detach(), None if teacher_bias is None else teacher_bias.detach()
+        teacher_input.detach(), teacher.weight.detach(), None if teacher.bias is None else teacher.bias.detach()
     )
     theirs, _ = frozen.head(teacher_rule, teacher_dtype if sum_dtype(teacher_dtype) == wide else wide)
     # As the labels of a head with one class.
@@ -196,7 +202,7 @@ def divergence_and_entropy(
 
     kind = "forward" if beta == 0 else "reverse" if beta == 1 else "mixed"
     mix = torch.cat([on_device(beta, head.x), on_device(1 - beta, head.x)]) if kind == "mixed" else None
-    wanted = student.wanted()
+    wanted = linear.wanted()
     if reduction == "none" and wanted != [True, False, False]:
         wanted = [False] * len(wanted)
     given = _Teacher(theirs.x, theirs.w, theirs.bias, theirs.scale, theirs.cap)
@@ -207,5 +213,5 @@ def divergence_and_entropy(
 
 
 @composite(f"linear_divergence({_ARGUMENTS}) -> Tensor")
-def linear_divergence(*arguments: Any, **keywords: Any) -> Tensor:
-    return divergence_and_entropy(*arguments, **keywords)[0]
+def linear_divergence(arguments: tuple[Any, ...]) -> Tensor:
+    return ops._divergence_and_entropy(*arguments)[0]

@@ -11,10 +11,10 @@ from ..._runtime import devices
 from ..._runtime.dtypes import sum_dtype
 from ..._values.head import IGNORED, STRAY, Head, Stats, Wants
 from ..common.checks import INTEGERS, Checks
-from ..common.library import call, composite, composite_pair, inner, unshared
+from ..common.library import call, composite, inner, unshared
 from .labels import as_tokens, mark, refuse_strays
 from .loss import check_labelled_head
-from .operands import Linear, Rule, with_marks
+from .operands import LINEAR_BUNDLES, Linear, Rule, with_marks
 
 
 class _Scored:
@@ -45,25 +45,17 @@ class _Scored:
         return tuple(map(self.shaped, (stats.logprob * self.marks.weights, stats.lse, stats.entropy, argmax)))
 
 
-@composite_pair(
+@composite(
     "token_logprobs(Tensor input, Tensor linear_weight, Tensor target, Tensor? linear_bias=None, int ignore_index=-100,"
     " float? softcap=None, float logit_scale=1.0, float temperature=1.0, bool skip_ignored=False)"
     " -> (Tensor, Tensor, Tensor, Tensor)",
     varying="_token_logprobs",
+    bundles=LINEAR_BUNDLES,
 )
 def token_logprobs(
-    input: Tensor,
-    linear_weight: Tensor,
-    target: Tensor,
-    linear_bias: Tensor | None = None,
-    ignore_index: int = -100,
-    softcap: float | None = None,
-    logit_scale: float = 1.0,
-    temperature: float = 1.0,
-    skip_ignored: bool = False,
+    linear: Linear, target: Tensor, rule: Rule, ignore_index: int, skip_ignored: bool
 ) -> tuple[Tensor, ...]:
     check = Checks("token_logprobs")
-    linear, rule = Linear(input, linear_weight, linear_bias), Rule(softcap, logit_scale, temperature)
     check_labelled_head(check, linear, target, rule)
     wants = Wants(entropy=True)
     return _Scored(check.op, linear, target, rule, ignore_index=ignore_index, skip=skip_ignored, wants=wants).usual()
@@ -112,25 +104,21 @@ def _logprobs_of(linear: Linear, scored: _Scored, ids: Tensor) -> Tensor:
 @composite(
     "token_scores(Tensor input, Tensor linear_weight, Tensor target, Tensor? linear_bias=None, int ignore_index=-100,"
     " Scalar? softcap=None, Scalar logit_scale=1.0, Scalar temperature=1.0, bool skip_ignored=False, Tensor? ids=None,"
-    " bool mean_logit=False, bool sum_sq_probs=False) -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)"
+    " bool mean_logit=False, bool sum_sq_probs=False) -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
+    bundles=LINEAR_BUNDLES,
 )
 def token_scores(
-    input: Tensor,
-    linear_weight: Tensor,
+    linear: Linear,
     target: Tensor,
-    linear_bias: Tensor | None = None,
-    ignore_index: int = -100,
-    softcap: float | None = None,
-    logit_scale: float = 1.0,
-    temperature: float = 1.0,
-    skip_ignored: bool = False,
-    ids: Tensor | None = None,
-    mean_logit: bool = False,
-    sum_sq_probs: bool = False,
+    rule: Rule,
+    ignore_index: int,
+    skip_ignored: bool,
+    ids: Tensor | None,
+    mean_logit: bool,
+    sum_sq_probs: bool,
 ) -> tuple[Tensor, ...]:
     """What is not asked for comes back empty."""
     check = Checks("token_scores")
-    linear, rule = Linear(input, linear_weight, linear_bias), Rule(softcap, logit_scale, temperature)
     check_labelled_head(check, linear, target, rule)
     if ids is not None:
         check.tensor("ids", ids, INTEGERS)
@@ -144,6 +132,6 @@ def token_scores(
     return (
         *scored.usual(),
         stats.lse.new_empty(0) if ids is None else _logprobs_of(linear, scored, ids),
-        scored.shaped(stats.total / linear_weight.shape[0]) if mean_logit else stats.lse.new_empty(0),
+        scored.shaped(stats.total / linear.weight.shape[0]) if mean_logit else stats.lse.new_empty(0),
         scored.shaped(stats.squares) if sum_sq_probs else stats.lse.new_empty(0),
     )

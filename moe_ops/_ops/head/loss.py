@@ -9,9 +9,9 @@ from ..._runtime.dtypes import sum_dtype
 from ..._values.head import IGNORED, Marks, Stats, Wants, Weighting
 from ..common.arguments import is_finite
 from ..common.checks import FLOATS, INTEGERS, Checks
-from ..common.library import call, composite_pair, needs_grad
+from ..common.library import call, composite, needs_grad
 from .labels import as_tokens, mark
-from .operands import Linear, Rule, on_device, with_marks
+from .operands import LINEAR_BUNDLES, Linear, Rule, on_device, with_marks
 
 
 def check_labelled_head(check: Checks, linear: Linear, target: Tensor, rule: Rule) -> None:
@@ -55,31 +55,28 @@ class Terms(NamedTuple):
         return losses + lse.square() * z_loss if z_loss > 0 else losses
 
 
-@composite_pair(
+@composite(
     "linear_cross_entropy(Tensor input, Tensor linear_weight, Tensor target, Tensor? linear_bias=None,"
     " Tensor? weight=None, str reduction='mean', int ignore_index=-100, float label_smoothing=0.0, float? softcap=None,"
     " float logit_scale=1.0, float z_loss=0.0, bool low_memory=False, bool skip_ignored=False) -> Tensor",
     varying="_linear_cross_entropy",
+    bundles=LINEAR_BUNDLES,
 )
 def linear_cross_entropy(
-    input: Tensor,
-    linear_weight: Tensor,
+    linear: Linear,
     target: Tensor,
-    linear_bias: Tensor | None = None,
-    weight: Tensor | None = None,
-    reduction: str = "mean",
-    ignore_index: int = -100,
-    label_smoothing: float = 0.0,
-    softcap: float | None = None,
-    logit_scale: float = 1.0,
-    z_loss: float = 0.0,
-    low_memory: bool = False,
-    skip_ignored: bool = False,
+    rule: Rule,
+    weight: Tensor | None,
+    reduction: str,
+    ignore_index: int,
+    label_smoothing: float,
+    z_loss: float,
+    low_memory: bool,
+    skip_ignored: bool,
 ) -> Tensor:
     check = Checks("linear_cross_entropy")
-    linear, rule = Linear(input, linear_weight, linear_bias), Rule(softcap, logit_scale)
     check_labelled_head(check, linear, target, rule)
-    vocabulary = int(linear_weight.shape[0])
+    vocabulary = int(linear.weight.shape[0])
     check_loss_options(check, vocabulary, weight, reduction, label_smoothing, z_loss)
     head, master = linear.head(rule)
     wide, smooths = sum_dtype(head.x.dtype), bool(label_smoothing > 0)

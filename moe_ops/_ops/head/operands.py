@@ -98,6 +98,12 @@ class Linear(NamedTuple):
         return rule.head(x.to(dtype), w, self.bias), master
 
 
+# What the public ops share.
+LINEAR_BUNDLES: dict[str, Any] = dict(
+    linear=lambda input, linear_weight, linear_bias: Linear(input, linear_weight, linear_bias), rule=Rule
+)
+
+
 def with_marks(head: Head, marks: Marks, compact: bool) -> Head:
     if compact:
         return head._replace(x=as_rows(head.x, marks), labels=marks.labels, count=marks.count)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..._formats.encoded import Encoded
 from ..._values.activations import activation_of
-from ..._values.operands import LoRA, Mlps, Weight
+from ..._values.operands import LoRA, Maps, Mlps, Weight
 from ..common.adapters import adapter_of
 from ..common.checks import surely
 from ..common.dtypes import cast_weight, is_transposed
@@ -123,6 +123,7 @@ class Experts(NamedTuple):
         )
 
 
+BUNDLES: dict[str, Any] = dict(maps=Maps, experts=Experts, masters=Masters, mlps=lambda experts: experts.mlps())
 TENSORS: tuple[Any, ...] = Experts._make(Experts._fields).tensors()
 
 

@@ -26,8 +26,8 @@ from ..common.dtypes import target_of
 from ..common.fast_path import obstacle
 from ..common.library import INNER_OPS, backward_of, call, inner
 from ..routing.permute import as_single_choice
-from .arguments import ACTIVATION, EXTRAS, TENSORS, WEIGHTS, Experts, Masters
-from .forward import BUNDLES, KEPT, call_experts
+from .arguments import ACTIVATION, BUNDLES, EXTRAS, TENSORS, WEIGHTS, Experts, Masters
+from .forward import KEPT, call_experts
 
 _VARYING = "grad", "hidden", "x", *Maps._fields[:2], "probs", "alpha", "limit", "up_projected", "down_projected"
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from ..._formats import FP8_OPTIONS
 from ..._formats.encoded import Encoded
 from ..._values.activations import ACTIVATIONS
-from ..common.adapters import check_adapters
+from ..common.adapters import Adapters, check_adapters
 from ..common.checks import FLOATS, INTEGERS, Checks, check_groups
 from ..common.encodings import check_frozen, stand_in
 from ..common.library import composite, needs_grad
@@ -83,7 +83,7 @@ def check_experts(check: Checks, x: Tensor, experts: Experts, *, fp8: str | None
     check_mlps(check, x, parameters, fp8=fp8, activation=experts.activation)
     check_gate(check, experts.alpha, experts.limit, experts.clamp)
     if any(factor is not None for factor in (experts.up_a, experts.up_b, experts.down_a, experts.down_b)):
-        check_adapters(w_up, w_down, *experts[9:15], op=check.op)
+        check_adapters(w_up, w_down, Adapters(*experts[9:15]), check.op)
 
 
 def check_tokens(
@@ -96,54 +96,41 @@ def check_tokens(
 
 @composite(
     f"_route_layer(Tensor x, Tensor expert_ids, Tensor probs, {WEIGHTS}, str? fp8, SymInt? capacity)"
-    " -> (Tensor, Tensor, Tensor, Tensor)"
+    " -> (Tensor, Tensor, Tensor, Tensor)",
+    bundles=dict(parameters=Parameters),
 )
 def _route_layer(
-    x: Tensor,
-    expert_ids: Tensor,
-    probs: Tensor,
-    w_up: Tensor,
-    w_down: Tensor,
-    up_bias: Tensor | None,
-    down_bias: Tensor | None,
-    fp8: str | None,
-    capacity: int | None,
+    x: Tensor, expert_ids: Tensor, probs: Tensor, parameters: Parameters, fp8: str | None, capacity: int | None
 ) -> Routed:
     """The checks and the routing of `experts`, for a call that no public op takes."""
     check = Checks("experts")
     check_choices(check, x, expert_ids, probs)
-    check_mlps(check, x, Parameters(w_up, w_down, up_bias, down_bias), fp8=fp8, activation=None)
-    return checked_route(check, expert_ids, int(w_up.shape[0]), 1, capacity)
+    check_mlps(check, x, parameters, fp8=fp8, activation=None)
+    return checked_route(check, expert_ids, int(parameters.w_up.shape[0]), 1, capacity)
 
 
-@composite(f"_check_layer(Tensor x, Tensor expert_ids, Tensor probs, Tensor w_up, Tensor w_down, {ACTIVATION}) -> ()")
+@composite(
+    f"_check_layer(Tensor x, Tensor expert_ids, Tensor probs, Tensor w_up, Tensor w_down, {ACTIVATION}) -> ()",
+    bundles=dict(parameters=Parameters),
+)
 def _check_layer(
-    x: Tensor,
-    expert_ids: Tensor,
-    probs: Tensor,
-    w_up: Tensor,
-    w_down: Tensor,
-    activation: str,
-    alpha: float,
-    limit: float,
+    x: Tensor, expert_ids: Tensor, probs: Tensor, parameters: Parameters, activation: str, alpha: float, limit: float
 ) -> None:
     """What `_route_layer` leaves unchecked of a named activation."""
     check = Checks("experts")
     check_choices(check, x, expert_ids, probs)
-    check_mlps(check, x, Parameters(w_up, w_down, None, None), fp8=None, activation=activation)
+    check_mlps(check, x, parameters, fp8=None, activation=activation)
     check_gate(check, alpha, limit)
 
 
 @composite(
-    f"_check_sorted(Tensor x, Tensor offsets, {WEIGHTS}, str? fp8, str? activation, float alpha, float limit) -> ()"
+    f"_check_sorted(Tensor x, Tensor offsets, {WEIGHTS}, str? fp8, str? activation, float alpha, float limit) -> ()",
+    bundles=dict(parameters=Parameters),
 )
 def _check_sorted(
     x: Tensor,
     offsets: Tensor,
-    w_up: Tensor,
-    w_down: Tensor,
-    up_bias: Tensor | None,
-    down_bias: Tensor | None,
+    parameters: Parameters,
     fp8: str | None,
     activation: str | None,
     alpha: float,
@@ -152,6 +139,6 @@ def _check_sorted(
     """The same for `grouped_mlp`."""
     check = Checks("grouped_mlp")
     check.tensor("x", x, FLOATS, "R, H")
-    check_mlps(check, x, Parameters(w_up, w_down, up_bias, down_bias), fp8=fp8, activation=activation)
-    check_groups(check, x, offsets, w_down.shape[0])
+    check_mlps(check, x, parameters, fp8=fp8, activation=activation)
+    check_groups(check, x, offsets, parameters.w_down.shape[0])
     check_gate(check, alpha, limit)

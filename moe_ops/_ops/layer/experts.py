@@ -12,7 +12,7 @@ from ..common.dtypes import operand_dtype
 from ..common.fast_path import are_unwatched
 from ..common.library import call, composite, needs_grad
 from ..routing.route import checked_route
-from .arguments import Experts
+from .arguments import BUNDLES, Experts
 from .checks import check_tokens
 from .routed import routed
 
@@ -26,9 +26,25 @@ def has_few_tokens(expert_ids: Tensor, w_up: Tensor, w_down: Tensor, *, decodes_
     return decodes_to != torch.float64 and bool(w_up.numel()) and bool(w_down.numel())
 
 
+@composite(
+    "experts(Tensor x, Tensor expert_ids, Tensor probs, Tensor w_up, Tensor w_down, str activation='swiglu',"
+    " Tensor? up_bias=None, Tensor? down_bias=None, str? fp8=None, SymInt? capacity=None, float alpha=1.702,"
+    " float limit=7.0, Tensor? up_a=None, Tensor? up_b=None, float up_scale=1.0, Tensor? down_a=None,"
+    " Tensor? down_b=None, float down_scale=1.0, Tensor? clamp=None, Tensor? w_gate=None) -> Tensor",
+    bundles=BUNDLES,
+)
+@composite(
+    "quantized_experts(Tensor x, Tensor expert_ids, Tensor probs, Tensor w_up, Tensor w_down, str up_format,"
+    " Tensor w_up_scale, Tensor? w_up_global_scale, str down_format, Tensor w_down_scale, Tensor? w_down_global_scale,"
+    " str activation='swiglu', Tensor? up_bias=None, Tensor? down_bias=None, str? fp8=None, SymInt? capacity=None,"
+    " float alpha=1.702, float limit=7.0, Tensor? up_a=None, Tensor? up_b=None, float up_scale=1.0,"
+    " Tensor? down_a=None, Tensor? down_b=None, float down_scale=1.0, Tensor? clamp=None) -> Tensor",
+    bundles=BUNDLES,
+)
 def _layer(
     x: Tensor, expert_ids: Tensor, probs: Tensor, experts: Experts, fp8: str | None, capacity: int | None
 ) -> Tensor:
+    """With a format, `w_up` or `w_down` is the weight's data."""
     check = Checks("experts")
     check_tokens(check, x, expert_ids, probs, experts, fp8=fp8)
     dtype = operand_dtype(x)
@@ -46,77 +62,3 @@ def _layer(
         return call("_few_tokens", x if x.dtype == dtype else x.to(dtype), expert_ids, probs, *experts.cast(dtype)[0])
     maps = Maps(*checked_route(check, expert_ids, int(experts.w_up.shape[0]), 1, capacity)[:3])
     return routed(x, maps, probs, experts, probs_first=False, fp8=fp8)
-
-
-@composite(
-    "experts(Tensor x, Tensor expert_ids, Tensor probs, Tensor w_up, Tensor w_down, str activation='swiglu',"
-    " Tensor? up_bias=None, Tensor? down_bias=None, str? fp8=None, SymInt? capacity=None, float alpha=1.702,"
-    " float limit=7.0, Tensor? up_a=None, Tensor? up_b=None, float up_scale=1.0, Tensor? down_a=None,"
-    " Tensor? down_b=None, float down_scale=1.0, Tensor? clamp=None, Tensor? w_gate=None) -> Tensor"
-)
-def experts(
-    x: Tensor,
-    expert_ids: Tensor,
-    probs: Tensor,
-    w_up: Tensor,
-    w_down: Tensor,
-    activation: str = "swiglu",
-    up_bias: Tensor | None = None,
-    down_bias: Tensor | None = None,
-    fp8: str | None = None,
-    capacity: int | None = None,
-    alpha: float = 1.702,
-    limit: float = 7.0,
-    up_a: Tensor | None = None,
-    up_b: Tensor | None = None,
-    up_scale: float = 1.0,
-    down_a: Tensor | None = None,
-    down_b: Tensor | None = None,
-    down_scale: float = 1.0,
-    clamp: Tensor | None = None,
-    w_gate: Tensor | None = None,
-) -> Tensor:
-    adapters = up_a, up_b, up_scale, down_a, down_b, down_scale
-    given = Experts(w_up, w_down, up_bias, down_bias, activation, alpha, limit, clamp, w_gate, *adapters)
-    return _layer(x, expert_ids, probs, given, fp8, capacity)
-
-
-@composite(
-    "quantized_experts(Tensor x, Tensor expert_ids, Tensor probs, Tensor w_up, Tensor w_down, str up_format,"
-    " Tensor w_up_scale, Tensor? w_up_global_scale, str down_format, Tensor w_down_scale, Tensor? w_down_global_scale,"
-    " str activation='swiglu', Tensor? up_bias=None, Tensor? down_bias=None, str? fp8=None, SymInt? capacity=None,"
-    " float alpha=1.702, float limit=7.0, Tensor? up_a=None, Tensor? up_b=None, float up_scale=1.0,"
-    " Tensor? down_a=None, Tensor? down_b=None, float down_scale=1.0, Tensor? clamp=None) -> Tensor"
-)
-def quantized_experts(
-    x: Tensor,
-    expert_ids: Tensor,
-    probs: Tensor,
-    w_up: Tensor,
-    w_down: Tensor,
-    up_format: str,
-    w_up_scale: Tensor,
-    w_up_global_scale: Tensor | None,
-    down_format: str,
-    w_down_scale: Tensor,
-    w_down_global_scale: Tensor | None,
-    activation: str = "swiglu",
-    up_bias: Tensor | None = None,
-    down_bias: Tensor | None = None,
-    fp8: str | None = None,
-    capacity: int | None = None,
-    alpha: float = 1.702,
-    limit: float = 7.0,
-    up_a: Tensor | None = None,
-    up_b: Tensor | None = None,
-    up_scale: float = 1.0,
-    down_a: Tensor | None = None,
-    down_b: Tensor | None = None,
-    down_scale: float = 1.0,
-    clamp: Tensor | None = None,
-) -> Tensor:
-    """`w_up` and `w_down` are the weights' data."""
-    adapters = up_a, up_b, up_scale, down_a, down_b, down_scale
-    formats = up_format, w_up_scale, w_up_global_scale, down_format, w_down_scale, w_down_global_scale
-    given = Experts(w_up, w_down, up_bias, down_bias, activation, alpha, limit, clamp, None, *adapters, *formats)
-    return _layer(x, expert_ids, probs, given, fp8, capacity)

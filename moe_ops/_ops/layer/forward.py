@@ -1,7 +1,5 @@
 """The layer's two forward ops: `_experts` on a given routing, and `_few_tokens`, which needs none."""
 
-from typing import Any
-
 from torch import Tensor
 
 from ... import _kernels
@@ -11,9 +9,8 @@ from ..._values.operands import Maps
 from ..common.adapters import kept_like
 from ..common.checks import check_maps, check_offsets
 from ..common.library import call, inner, pin
-from .arguments import ACTIVATION, EXTRAS, WEIGHTS, Experts, Masters
+from .arguments import ACTIVATION, BUNDLES, EXTRAS, WEIGHTS, Experts, Masters
 
-BUNDLES: dict[str, Any] = dict(maps=Maps, experts=Experts, masters=Masters, mlps=lambda experts: experts.mlps())
 # What backward needs of each adapter, beside the pre-activation.
 KEPT = tuple(f"{side}_{part}" for side in ("up", "down") for part in ("packed_a", "packed_b", "projected"))
 

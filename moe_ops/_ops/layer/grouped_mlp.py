@@ -5,7 +5,7 @@ from torch import Tensor
 from ..._values.operands import Maps
 from ..common.checks import FLOATS, Checks, check_groups
 from ..common.library import composite
-from .arguments import Experts
+from .arguments import BUNDLES, Experts
 from .checks import check_experts
 from .routed import routed
 
@@ -14,31 +14,12 @@ from .routed import routed
     "grouped_mlp(Tensor x, Tensor w_up, Tensor w_down, Tensor offsets, str activation='swiglu', Tensor? up_bias=None,"
     " Tensor? down_bias=None, str? fp8=None, float alpha=1.702, float limit=7.0, Tensor? up_a=None, Tensor? up_b=None,"
     " float up_scale=1.0, Tensor? down_a=None, Tensor? down_b=None, float down_scale=1.0, Tensor? clamp=None,"
-    " Tensor? w_gate=None) -> Tensor"
+    " Tensor? w_gate=None) -> Tensor",
+    bundles=BUNDLES,
 )
-def grouped_mlp(
-    x: Tensor,
-    w_up: Tensor,
-    w_down: Tensor,
-    offsets: Tensor,
-    activation: str = "swiglu",
-    up_bias: Tensor | None = None,
-    down_bias: Tensor | None = None,
-    fp8: str | None = None,
-    alpha: float = 1.702,
-    limit: float = 7.0,
-    up_a: Tensor | None = None,
-    up_b: Tensor | None = None,
-    up_scale: float = 1.0,
-    down_a: Tensor | None = None,
-    down_b: Tensor | None = None,
-    down_scale: float = 1.0,
-    clamp: Tensor | None = None,
-    w_gate: Tensor | None = None,
-) -> Tensor:
-    check, adapters = Checks("grouped_mlp"), (up_a, up_b, up_scale, down_a, down_b, down_scale)
-    experts = Experts(w_up, w_down, up_bias, down_bias, activation, alpha, limit, clamp, w_gate, *adapters)
+def grouped_mlp(x: Tensor, offsets: Tensor, experts: Experts, fp8: str | None) -> Tensor:
+    check = Checks("grouped_mlp")
     check.tensor("x", x, FLOATS, "R, H")
     check_experts(check, x, experts, fp8=fp8)
-    check_groups(check, x, offsets, w_down.shape[0])
+    check_groups(check, x, offsets, experts.w_down.shape[0])
     return routed(x, Maps(None, None, offsets), None, experts, probs_first=False, fp8=fp8)

@@ -10,7 +10,7 @@ from ..common.adapters import Adapters
 from ..common.checks import Checks, surely
 from ..common.dtypes import operand_dtype
 from ..common.library import composite, needs_grad, ops
-from .arguments import ACTIVATION, EXTRAS, WEIGHTS, Experts, stored_parts
+from .arguments import ACTIVATION, BUNDLES, EXTRAS, WEIGHTS, Experts, stored_parts
 from .checks import check_frozen_weights
 from .forward import call_experts
 from .steps import Options, Parameters, stepwise
@@ -33,11 +33,12 @@ def routed(
 
 @composite(
     f"_routed_experts(Tensor x, Tensor? row_of_slot, Tensor? slot_of_row, Tensor offsets, Tensor? probs, {WEIGHTS},"
-    f" {ACTIVATION}, bool probs_first, str? fp8, Tensor? clamp=None, Tensor? w_gate=None, {EXTRAS}) -> Tensor"
+    f" {ACTIVATION}, bool probs_first, str? fp8, Tensor? clamp=None, Tensor? w_gate=None, {EXTRAS}) -> Tensor",
+    bundles=BUNDLES,
 )
-def _routed_experts(x: Tensor, *arguments: Any) -> Tensor:
-    maps, probs, (probs_first, fp8) = Maps(*arguments[:3]), arguments[3], arguments[11:13]
-    experts = Experts(*arguments[4:11], *arguments[13:])
+def _routed_experts(
+    x: Tensor, maps: Maps, probs: Tensor | None, experts: Experts, probs_first: bool, fp8: str | None
+) -> Tensor:
     check = Checks("experts")
     check.tensor("x", x, None)
     check_frozen_weights(check, experts)

@@ -25,8 +25,8 @@ class Parameters(NamedTuple):
 
     w_up: Any
     w_down: Any
-    up_bias: Tensor | None
-    down_bias: Tensor | None
+    up_bias: Tensor | None = None
+    down_bias: Tensor | None = None
 
 
 class Options(NamedTuple):

@@ -49,16 +49,14 @@ def _fixed_rows(check: Checks, owners: Tensor, ranks: int, rows_per_pair: int) -
 @composite(
     "_plan_dispatch(Tensor x, Tensor expert_ids, Tensor probs, Tensor w_up, Tensor w_down, Tensor? up_bias,"
     " Tensor? down_bias, str? fp8, str? activation, float alpha, float limit, SymInt? capacity, int num_experts,"
-    " int ranks, SymInt? rows_per_pair) -> (Tensor, Tensor, Tensor, Tensor)"
+    " int ranks, SymInt? rows_per_pair) -> (Tensor, Tensor, Tensor, Tensor)",
+    bundles=dict(parameters=Parameters),
 )
 def _plan_dispatch(
     x: Tensor,
     expert_ids: Tensor,
     probs: Tensor,
-    w_up: Tensor,
-    w_down: Tensor,
-    up_bias: Tensor | None,
-    down_bias: Tensor | None,
+    parameters: Parameters,
     fp8: str | None,
     activation: str | None,
     alpha: float,
@@ -75,12 +73,12 @@ def _plan_dispatch(
     check = Checks(OP)
     check_division(check, num_experts, ranks)
     check_choices(check, x, expert_ids, probs)
-    check_mlps(check, x, Parameters(w_up, w_down, up_bias, down_bias), fp8=fp8, activation=activation)
+    check_mlps(check, x, parameters, fp8=fp8, activation=activation)
     check_gate(check, alpha, limit)
-    share = num_experts // ranks
+    share, held = num_experts // ranks, parameters.w_down.shape[0]
     check.that(
-        w_down.shape[0] == share,
-        lambda: f"w_up and w_down must hold this rank's {share} of the {num_experts} experts, got {w_down.shape[0]}",
+        held == share,
+        lambda: f"w_up and w_down must hold this rank's {share} of the {num_experts} experts, got {held}",
     )
     ids = expert_ids.long()
     if capacity is None:

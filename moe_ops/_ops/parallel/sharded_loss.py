@@ -8,7 +8,7 @@ from torch import Tensor
 from ..._runtime.dtypes import sum_dtype
 from ..._values.head import FLOOR, Stats, Wants
 from ..common.checks import Checks
-from ..common.library import call, composite_pair, inner
+from ..common.library import call, composite, inner
 from ..head.labels import mark
 from ..head.loss import Terms, check_labelled_head, check_loss_options
 from ..head.operands import Linear, Rule
@@ -59,11 +59,12 @@ def _whole_logprob(labels: Tensor, bounds: Tensor, lse: Tensor, logprob: Tensor)
     return torch.where(labels >= 0, torch.where(owns, logprob, 0).sum(0) - torch.where(leads, ratio.log1p(), behind), 0)
 
 
-@composite_pair(
+@composite(
     "_sharded_loss(Tensor input, Tensor weight_shard, Tensor target, Tensor? bias_shard, Tensor? weight,"
     " int vocab_start, int vocab_size, str reduction, int ignore_index, float label_smoothing, float? softcap,"
     " float logit_scale, float z_loss, str group, int rank, int ranks) -> Tensor",
     varying="_varying_sharded_loss",
+    bundles=dict(rule=Rule, peers=lambda group, rank, ranks: Peers(group, rank, ranks)),
 )
 def _sharded_loss(
     input: Tensor,
@@ -76,14 +77,11 @@ def _sharded_loss(
     reduction: str,
     ignore_index: int,
     label_smoothing: float,
-    softcap: float | None,
-    logit_scale: float,
+    rule: Rule,
     z_loss: float,
-    group: str,
-    rank: int,
-    ranks: int,
+    peers: Peers,
 ) -> Tensor:
-    check, peers = Checks(OP), Peers(group, rank, ranks)
+    check = Checks(OP)
     check.tensor("input", input, None)
     check.tensor("weight_shard", weight_shard, None, "V, H")
     check.that(0 < vocab_size <= _MAX_VOCABULARY, lambda: f"vocab_size must be between 1 and 2**24, got {vocab_size}")
@@ -97,7 +95,7 @@ def _sharded_loss(
         # A stand-in class keeps this rank in the autograd graph, and so in backward's collective.
         weight_shard = torch.cat([weight_shard, weight_shard.new_zeros(1, weight_shard.shape[1])])
         bias_shard = None if bias_shard is None else torch.cat([bias_shard, bias_shard.new_zeros(1)])
-    linear, rule = Linear(sum_gradient(input, peers), weight_shard, bias_shard), Rule(softcap, logit_scale)
+    linear = Linear(sum_gradient(input, peers), weight_shard, bias_shard)
     check_labelled_head(check, linear, target, rule)
     check_loss_options(check, vocab_size, weight, reduction, label_smoothing, z_loss)
     head, master = linear.head(rule)

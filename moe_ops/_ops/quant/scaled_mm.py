@@ -70,9 +70,9 @@ def scaled_grouped_mm(
     x_scale: Tensor,
     w_scale: Tensor,
     offsets: Tensor,
-    bias: Tensor | None = None,
-    out_dtype: torch.dtype | None = None,
-    use_fast_accum: bool = False,
+    bias: Tensor | None,
+    out_dtype: torch.dtype | None,
+    use_fast_accum: bool,
 ) -> Tensor:
     check = Checks("scaled_grouped_mm")
     check.tensor("xq", xq, FP8_DTYPES, "R, K")

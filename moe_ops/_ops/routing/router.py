@@ -98,23 +98,10 @@ def _gradient(
 
 @composite(
     "_router(Tensor tokens, Tensor weight, Tensor? selection_bias, Tensor? mask, int k, str score, bool renormalize,"
-    f" float scale, {GROUPS}, {LOSSES}) -> (Tensor, Tensor, Tensor, Tensor)"
+    f" float scale, {GROUPS}, {LOSSES}) -> (Tensor, Tensor, Tensor, Tensor)",
+    bundles=BUNDLES,
 )
-def _router(
-    tokens: Tensor,
-    weight: Tensor,
-    selection_bias: Tensor | None,
-    mask: Tensor | None,
-    k: int,
-    score: str,
-    renormalize: bool,
-    scale: float,
-    num_groups: int,
-    top_groups: int,
-    balance_loss: float,
-    z_loss: float,
-) -> Routed:
-    rule = Rule(k, score, renormalize, scale, num_groups, top_groups, balance_loss, z_loss)
+def _router(tokens: Tensor, weight: Tensor, selection_bias: Tensor | None, mask: Tensor | None, rule: Rule) -> Routed:
     _check(tokens, weight, selection_bias, mask, rule)
     if mask is not None:  # whatever a masked token holds must not reach the weight's gradient
         tokens = torch.where(mask.unsqueeze(1), tokens, 0)

@@ -118,26 +118,16 @@ def _gradient(
 
 @composite(
     'top_k(Tensor logits, int k, str score="softmax", bool renormalize=False, float scale=1.0,'
-    " Tensor? selection_bias=None, int num_groups=1, int top_groups=1) -> (Tensor, Tensor)"
+    " Tensor? selection_bias=None, int num_groups=1, int top_groups=1) -> (Tensor, Tensor)",
+    bundles=BUNDLES,
 )
-def top_k(
-    logits: Tensor,
-    k: int,
-    score: str = "softmax",
-    renormalize: bool = False,
-    scale: float = 1.0,
-    selection_bias: Tensor | None = None,
-    num_groups: int = 1,
-    top_groups: int = 1,
-) -> tuple[Tensor, Tensor]:
-    _check(logits, selection_bias, Rule(k, score, renormalize, scale, num_groups, top_groups))
+def top_k(logits: Tensor, selection_bias: Tensor | None, rule: Rule) -> tuple[Tensor, Tensor]:
+    _check(logits, selection_bias, rule)
     leading, experts = logits.shape[:-1], int(logits.shape[-1])
     rows = logits if logits.ndim == 2 else logits.reshape(math.prod(leading), experts)
     bias = None if selection_bias is None else selection_bias.detach()
-    ids, probs = call(
-        "_top_k", rows, bias, k, score, renormalize, scale, num_groups, top_groups, sum_dtype(logits.dtype)
-    )
-    return (ids, probs) if logits.ndim == 2 else (ids.view(*leading, k), probs.view(*leading, k))
+    ids, probs = call("_top_k", rows, bias, *rule[:6], sum_dtype(logits.dtype))
+    return (ids, probs) if logits.ndim == 2 else (ids.view(*leading, rule.k), probs.view(*leading, rule.k))
 
 
 def unusual_choice(rule: Rule, tokens: Tensor, bias: Tensor | None) -> str:
