@@ -160,8 +160,3 @@ def add_counted_product(total: Tensor, a: Tensor, b: Tensor, count: Tensor, firs
     if first:
         total.zero_()
     total[:rows] += wide_product(a[:rows], b)
-
-
-def add_counted_wgrad(total: Tensor, left: Tensor, right: Tensor, count: Tensor) -> None:
-    rows = live_rows(count, left.shape[0])
-    total += wide_product(left[:rows].T, right[:rows])

@@ -269,4 +269,4 @@ def test_a_loss_that_skips_ignored_tokens(hopper, counted):
         tolerance=BF16,
     )
     hopper.assert_ran("hopper_logit_stats", "hopper_split_product", "hopper_wgrad")
-    assert "counted_wgrad" not in hopper.launched
+    assert "wgrad" not in hopper.launched

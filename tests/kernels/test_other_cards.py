@@ -33,8 +33,6 @@ def check_card(capability, lines):
     missing = set() if capability == 90 else {"down_backward"}
     if capability != 90 or not triton.__version__.startswith(GLUON_RELEASES):
         missing |= WARP_SPECIALIZED
-    else:
-        missing |= {"counted_wgrad"}
     assert {kernel for _, kernel, _ in lines} == KERNELS - missing
     products = {title: features for title, kernel, features in lines if kernel == "grouped_mm"}
     # Only Hopper has short sums. Elsewhere that case repeats the row recipe's kernel, and is not listed again.

@@ -8,7 +8,6 @@ JOBS = {
     "scaled_wgrad": {"scaled_wgrad", "hopper_fp8_wgrad"},
     "up_projection": {"up_projection", "hopper_up_projection"},
     "wgrad": {"wgrad", "hopper_wgrad"},
-    "counted_wgrad": {"counted_wgrad", "hopper_wgrad"},
     "logit_stats": {"logit_stats", "hopper_logit_stats"},
     "split_product": {"split_product", "hopper_split_product"},
 }

@@ -152,7 +152,8 @@ def wgrad_kernel(
     tile = dealt + tl.program_id(0)
     while tile < G.E * TILES_EACH:
         drawn = queued_tile(queue, tile, G)
-        store_gradient(result, _sum_tile(lefts, rights, drawn, False, G), drawn, G)
+        if G.STORE != "add" or drawn.end > drawn.start:  # an empty group leaves its sum unread
+            store_gradient(result, _sum_tile(lefts, rights, drawn, False, G), drawn, G)
         tile = draw_tile(queue, dealt, G.E * TILES_EACH)
 
 
@@ -172,8 +173,8 @@ def wgrad_problem(groups: Groups, sides: tuple[Rows, Rows], out_dtype: torch.dty
     )
 
 
-def takes_tma_sums(run: Runner, out: Tensor) -> bool:
-    """Whether a warp-specialised kernel can add to a stack, or to a lone matrix. In 16 bits it would round twice."""
+def _takes_tma_sums(run: Runner, out: Tensor) -> bool:
+    """Whether a warp-specialised kernel can add to this stack. In 16 bits it would round twice."""
     rows, cols = out.shape[-2:]
     dense = all(run.known(a == b) for a, b in zip(out.stride()[::-1], (1, cols, rows * cols), strict=False))
     return out.dtype == torch.float32 and dense and run.tma_reads(out, widest=4)
@@ -181,7 +182,7 @@ def takes_tma_sums(run: Runner, out: Tensor) -> bool:
 
 def _launch(groups: Groups, sides: tuple[Rows, Rows], out: Tensor, store: str) -> None:
     run, (left, right) = groups.run, sides
-    fused = store == "add" and not takes_tma_sums(run, out)
+    fused = store == "add" and not _takes_tma_sums(run, out)
     choice = choose(run, wgrad_problem(groups, sides, out.dtype)._replace(fused=fused))
     arguments = dict(
         left=left_of(run, left),

@@ -57,17 +57,7 @@ def add_weight_gradient(total: Tensor, grad: Tensor, x: Tensor, count: Tensor | 
     if count is None:
         add_product(total, grad.T, x)
     else:
-        call("_add_counted_wgrad_", total, grad, x, count)
-
-
-@inner(
-    "_add_counted_wgrad_(Tensor(a!) total, Tensor left, Tensor right, Tensor count) -> ()",
-    plain=plain.add_counted_wgrad,
-    program=lambda: _kernels.head.counted_wgrad.add_counted_wgrad,
-    varying=("left", "right"),
-)
-def _add_counted_wgrad(total: Tensor) -> None:
-    pin(*total.shape)
+        call("_wgrad_add_", total.unsqueeze(0), grad, x, count)
 
 
 @inner(

@@ -71,7 +71,7 @@ def test_a_loss_that_skips_ignored_tokens(eager, small_chunks, shape, dtype, ign
     assert_matches(*functions, arguments, options, tolerance=TOLERANCE[dtype])
     if shape == (0,):
         return eager.allow_no_kernel()
-    eager.assert_ran("split_product", "counted_wgrad" if shape[0] > 48 else "wgrad")
+    eager.assert_ran("split_product", "wgrad")
 
 
 def test_a_deep_product_is_split_among_programs(kernels):
