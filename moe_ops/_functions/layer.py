@@ -74,7 +74,7 @@ def _last_arguments(adapters: Adapters | None, clamp: Tensor | None, w_gate: Any
     return () if adapters is None and not last else (*(Adapters() if adapters is None else adapters), *last)
 
 
-def _stand_ins(op: str, x: Tensor, w_gate: Any, w_up: Any, w_down: Any, name: str | None) -> tuple[Tensor, Tensor]:
+def stand_ins(op: str, x: Tensor, w_gate: Any, w_up: Any, w_down: Any, name: str | None) -> tuple[Tensor, Tensor]:
     """What the checks take for the two projections' weights."""
     up, down = stand_in(w_up), stand_in(w_down)
     return up if w_gate is None else torch.ops.moe._stacked(x, stand_in(w_gate), up, down, name, op), down
@@ -119,7 +119,7 @@ def experts(
         if w_gate is None and _as_stored(w_up) and _as_stored(w_down):
             (up, of_up), (down, of_down) = stored_parts(w_up), stored_parts(w_down)
             return torch.ops.moe.quantized_experts(x, expert_ids, probs, up, down, *of_up, *of_down, *settings)
-    like = _stand_ins("experts", x, w_gate, w_up, w_down, name)
+    like = stand_ins("experts", x, w_gate, w_up, w_down, name)
     if name is not None:
         torch.ops.moe._check_layer(x, expert_ids, probs, *like, name, alpha, limit)
     *maps, _ = torch.ops.moe._route_layer(x, expert_ids, probs, *like, up_bias, down_bias, fp8, capacity)
@@ -155,7 +155,7 @@ def grouped_mlp(
     if name is not None and _are_dense(w_gate, w_up, w_down):
         settings = name, up_bias, down_bias, fp8, alpha, limit, *_last_arguments(adapters, clamp, w_gate)
         return torch.ops.moe.grouped_mlp(x, w_up, w_down, offsets, *settings)
-    like = _stand_ins(op, x, w_gate, w_up, w_down, name)
+    like = stand_ins(op, x, w_gate, w_up, w_down, name)
     torch.ops.moe._check_sorted(x, offsets, *like, up_bias, down_bias, fp8, name, alpha, limit)
     if adapters is not None:
         torch.ops.moe._check_adapters(*like, *adapters, op)

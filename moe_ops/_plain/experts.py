@@ -53,7 +53,14 @@ def _combined(rows: Tensor, maps: Maps, groups: Groups, probs: Tensor | None = N
 
 
 def experts(
-    x: Tensor, maps: Maps, probs: Tensor | None, mlps: Mlps, probs_first: bool, save: bool, transposed: bool = False
+    x: Tensor,
+    maps: Maps,
+    probs: Tensor | None,
+    mlps: Mlps,
+    probs_first: bool,
+    save: bool,
+    transposed: bool = False,
+    out_dtype: torch.dtype | None = None,
 ) -> tuple[Tensor, ...]:
     (up_packed, up), (down_packed, down) = pack(mlps.up, x.dtype, transposed), pack(mlps.down, x.dtype, transposed)
     groups = Groups(maps.offsets, maps.num_rows(x))
@@ -72,7 +79,8 @@ def experts(
         weighted = inputs.projected
         if weighted is not None and probs is not None and not weighs_first:
             weighted = weighted * row_probs(probs, maps.slot_of_row)
-        results = out.to(x.dtype), groups.with_zero_tail(hidden).to(x.dtype) if save else x.new_empty(0, up.cols)
+        hidden = groups.with_zero_tail(hidden).to(x.dtype) if save else x.new_empty(0, up.cols)
+        results = out.to(out_dtype or x.dtype), hidden
         if up_packed is None and down_packed is None:
             return results
         return *results, *kept(x, up_packed, projected, save), *kept(x, down_packed, weighted, save)

@@ -74,7 +74,7 @@ def experts_backward(
         zeros = [each and run.zeros(each.stored_shape, each.dtype) for each in (of_up.a, of_up.b, of_down.a, of_down.b)]
         return in_order(_of_no_rows(run, x, maps, mlps, targets), zeros)
     up, down, gate, found = targets.up, targets.down, targets.gate, dict[str, Tensor | None]()
-    groups = Groups(run, maps.offsets, hidden.shape[0], with_queue=bool(up or down or gate))
+    groups = Groups(run, maps.offsets, hidden.shape[0], with_queue=bool(up or down or gate), zero_tail=maps.are_sorted)
 
     def through_down(d_rows: Rows) -> Multiplication:
         return Multiplication(run, d_rows, mlps.down.transposed(), layout=mlps.activation.layout)

@@ -1,5 +1,6 @@
 """The expert layer's forward pass."""
 
+import torch
 from torch import Tensor
 
 from ..._runtime.runner import Runner
@@ -35,9 +36,10 @@ def experts(
     probs_first: bool,
     save: bool,
     transposed: bool = False,
+    out_dtype: torch.dtype | None = None,
 ) -> tuple[Tensor | None, ...]:
     """The layer's output, the pre-activation if `save` asks for it, and what is kept of adapters if there are any."""
-    num_rows, width = maps.num_rows(x), mlps.down.data.shape[2]
+    num_rows, width, out_dtype = maps.num_rows(x), mlps.down.data.shape[2], out_dtype or x.dtype
     hidden_shape = (num_rows if save else 0, mlps.up.cols)
     packed, (up_weight, down_weight) = pack(run, (mlps.up, mlps.down), x.dtype, transposed)
     mlps = Mlps(up_weight, mlps.activation, down_weight)
@@ -46,12 +48,13 @@ def experts(
         return kept(run, packed, projected, like=run.like(hidden_shape, x.dtype), transposed=transposed)
 
     if run.known(num_rows == 0) or run.known(maps.num_slots(x) == 0):
-        return run.zeros((x.shape[0], width), x.dtype), run.zeros(hidden_shape, x.dtype), *of_adapters(None, None)
+        return run.zeros((x.shape[0], width), out_dtype), run.zeros(hidden_shape, x.dtype), *of_adapters(None, None)
 
     tokens = maps.tokens(x)
     if not maps.are_sorted and permutes_first([up_product(run, tokens, mlps).problem("up_projection")], run.card):
         tokens = permuted(run, x, maps)
-    groups, num_slots = Groups(run, maps.offsets, num_rows), maps.num_slots(x)
+    # Nothing reads a row that no slot has, and after an exchange of a fixed size most rows may be such.
+    groups, num_slots = Groups(run, maps.offsets, num_rows, zero_tail=maps.are_sorted), maps.num_slots(x)
     up = up_product(run, project(groups, tokens, mlps.up)[0], mlps)
     weights, epilogue = weights_of(run, probs if probs_first else None, maps), activating(run, mlps.activation, x.dtype)
     activated, hidden = up_projection(up, groups, weights=weights, num_slots=num_slots, epilogue=epilogue, save=save)
@@ -61,5 +64,5 @@ def experts(
     weights = weights_of(run, late_probs if save and mlps.down.adapter else None, maps)
     inputs, weighted = project(groups, Rows(activated), mlps.down, weights=weights, num_slots=num_slots)
     rows = multiply_groups(Multiplication(run, inputs, mlps.down), groups, maps.rows_dtype(x.dtype))
-    out = rows if maps.are_sorted else unpermute(run, rows, maps.row_of_slot, late_probs, x.dtype)
+    out = rows if maps.are_sorted else unpermute(run, rows, maps.row_of_slot, late_probs, out_dtype)
     return out, hidden, *(of_adapters(up.rows.projected, weighted) if save else of_adapters(None, None))

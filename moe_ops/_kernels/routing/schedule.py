@@ -29,13 +29,14 @@ class Listing(NamedTuple):
     BM: int
     BAND: int
     BLOCK: int
+    ZERO_TAIL: bool
 
 
 @triton.jit
 def _list_row_tiles(offsets: tl.tensor, lists: Lists, num_rows: tl.tensor, L: tl.constexpr) -> None:
     """Lists one expert's row tiles.
 
-    Row 0 of `table` holds the number of tiles and the end of the last group. Each later row describes a tile:
+    Row 0 of `table` holds the number of tiles and the first row to fill with zeros. Each later row describes a tile:
     its expert, the first row of its band, the end of its group, and 256 * (tiles in the band) + (its place there).
     """
     table, capacity = lists.table, num_rows // L.BM + L.E
@@ -63,7 +64,7 @@ def _list_row_tiles(offsets: tl.tensor, lists: Lists, num_rows: tl.tensor, L: tl
         tl.store(lists.tile_ends + expert, first_tile + count)
     if expert == L.E - 1:
         tl.store(table, first_tile + count)
-        tl.store(table + 1, end)
+        tl.store(table + 1, end if L.ZERO_TAIL else num_rows)
 
 
 @triton.jit
@@ -155,16 +156,21 @@ def schedule_kernel(offsets: tl.tensor, lists: Lists, num_rows: tl.tensor, L: tl
 class Groups:
     """The work lists of some groups of rows. Each is made when a product first needs it, and later ones share it."""
 
-    def __init__(self, run: Runner, offsets: Tensor, num_rows: int, *, with_queue: bool = False) -> None:
-        """`with_queue` has the launch that makes the first table make the queue too."""
+    def __init__(
+        self, run: Runner, offsets: Tensor, num_rows: int, *, with_queue: bool = False, zero_tail: bool = True
+    ) -> None:
+        """`with_queue` has the launch that makes the first table make the queue too.
+
+        Without `zero_tail`, products leave the rows past the last group unwritten.
+        """
         self.run, self.offsets, self.num_rows = run, run.contiguous(offsets), num_rows
         self.experts = offsets.shape[0]
-        self._with_queue = with_queue
+        self._with_queue, self._zero_tail = with_queue, zero_tail
         self._tables: dict[int, Tensor] = {}
         self._queue: Tensor | None = None
 
     def _launch(self, lists: Lists, height: int) -> None:
-        listing = Listing(E=self.experts, BM=height, BAND=_BAND, BLOCK=block_for(self.experts, 512, 32))
+        listing = Listing(self.experts, height, _BAND, block_for(self.experts, 512, 32), self._zero_tail)
         arguments = dict(offsets=self.offsets, lists=lists, num_rows=self.num_rows)
         self.run.launch(schedule_kernel, arguments, [Config(self.experts, dict(L=listing), warps=1)])
 

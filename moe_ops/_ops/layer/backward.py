@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ... import _kernels
 from ..._plain import experts as plain
-from ..._runtime.dtypes import sum_dtype
+from ..._runtime.dtypes import sum_dtype, term_dtype
 from ..._runtime.eager import Executor
 from ..._runtime.runner import Runner
 from ..._values.operands import Adapted, LayerTargets, Maps, Mlps, Packed, Rows, Target
@@ -146,7 +146,7 @@ def _through_products(backward: Callable[[list[Any]], Any], arguments: Sequence[
     adds_to_probs = _weights_bias(settings, probs, named["down_bias"])
     named.update(
         orders=[dim for order in orders.values() for dim in order or (-1, -1, -1)],
-        x_dtype=x.dtype if "x" in wanted else None,
+        x_dtype=term_dtype(x.dtype) if "x_master" in wanted else x.dtype if "x" in wanted else None,
         probs_dtype=None if "probs" not in wanted else sum_dtype(x.dtype) if adds_to_probs else probs.dtype,
         up_dtype=up.dtype if wanted & {"w_up", "up_master"} else None,
         up_transposed=up.transposed,
@@ -158,7 +158,7 @@ def _through_products(backward: Callable[[list[Any]], Any], arguments: Sequence[
         down_bias=None,
     )
     dx, d_probs, d_up, d_down, d_up_bias, d_gate, *d_factors = backward([named[each] for each in _BACKWARD.names])
-    found = dict(x=dx, probs=d_probs, up_bias=d_up_bias)
+    found = {"x_master" if "x_master" in wanted else "x": dx, "probs": d_probs, "up_bias": d_up_bias}
     for (name, order), stored in zip(orders.items(), d_factors, strict=True):
         if order:
             found[name] = folded(as_factor(stored, name, order), name, settings.foldings)
@@ -219,8 +219,9 @@ def _completed(arguments: tuple[Any, ...]) -> tuple[Any, ...]:
 @backward_of("_few_tokens", setup=_keep)
 @backward_of("_experts", setup=_keep)
 def gradient(ctx: Any, wanted: set[str], grad: Tensor, *of_kept: None) -> dict[str, Tensor]:
-    settings, grad = ctx.settings, grad.contiguous()
-    arguments: tuple[Any, ...] = grad, settings, frozenset(wanted), *ctx.numbers, *ctx.saved_tensors
+    settings, saved = ctx.settings, ctx.saved_tensors
+    grad = (grad if grad.dtype == saved[0].dtype else grad.to(saved[0].dtype)).contiguous()
+    arguments: tuple[Any, ...] = grad, settings, frozenset(wanted), *ctx.numbers, *saved
     if len(arguments) <= _HIDDEN:
         arguments = _completed(arguments)
     if wanted == {"down_bias"}:

@@ -47,7 +47,7 @@ def stacked(x: Tensor, w_gate: Tensor | None, w_up: Tensor, w_down: Tensor, acti
     if w_gate is None:
         return w_up
     check = Checks(op)
-    check.tensor("x", x, FLOATS, "T, H" if op == "experts" else "R, H")
+    check.tensor("x", x, FLOATS, "R, H" if op == "grouped_mlp" else "T, H")
     check.tensor("w_down", w_down, FLOATS, "E, H, I")
     experts, _, inner_width = w_down.shape
     for name, w in (("w_gate", w_gate), ("w_up", w_up)):

@@ -1,5 +1,6 @@
 """The layer's two forward ops: `_experts` on a given routing, and `_few_tokens`, which needs none."""
 
+import torch
 from torch import Tensor
 
 from ... import _kernels
@@ -22,9 +23,16 @@ def _check_values(x: Tensor, maps: Maps) -> None:
 
 
 def _plain(
-    x: Tensor, maps: Maps, probs: Tensor | None, experts: Experts, probs_first: bool, save: bool, transposed: bool
+    x: Tensor,
+    maps: Maps,
+    probs: Tensor | None,
+    experts: Experts,
+    probs_first: bool,
+    save: bool,
+    transposed: bool,
+    out_dtype: torch.dtype,
 ) -> tuple[Tensor, ...]:
-    results = plain.experts(x, maps, probs, experts.mlps(), probs_first, save, transposed)
+    results = plain.experts(x, maps, probs, experts.mlps(), probs_first, save, transposed, out_dtype)
     return results if experts.is_adapted else (*results, *[x.new_empty(0) for _ in KEPT])
 
 
@@ -37,40 +45,53 @@ def _program(
     probs_first: bool,
     save: bool,
     transposed: bool,
+    out_dtype: torch.dtype,
 ) -> tuple[Tensor | None, ...]:
-    results = _kernels.layer.forward.experts(run, x, maps, probs, experts.mlps(), probs_first, save, transposed)
+    program = _kernels.layer.forward.experts
+    results = program(run, x, maps, probs, experts.mlps(), probs_first, save, transposed, out_dtype)
     return results if experts.is_adapted else (*results, *[run.empty((0,), x.dtype) for _ in KEPT])
 
 
 @inner(
     f"_experts(Tensor x, Tensor? row_of_slot, Tensor? slot_of_row, Tensor offsets, Tensor? probs, {WEIGHTS},"
     f" Tensor? up_master, Tensor? down_master, {ACTIVATION}, bool probs_first, bool save, Tensor? gate_master=None,"
-    f" bool transposed=False, Tensor? clamp=None, Tensor? w_gate=None, {EXTRAS})"
+    f" bool transposed=False, Tensor? x_master=None, Tensor? clamp=None, Tensor? w_gate=None, {EXTRAS})"
     " -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
     plain=_plain,
     program=lambda: _program,
-    varying=("x", "row_of_slot", "slot_of_row", "probs", "alpha", "limit"),
-    bundles=BUNDLES,
+    varying=("x", "x_master", "row_of_slot", "slot_of_row", "probs", "alpha", "limit"),
+    bundles=dict(BUNDLES, out_dtype=lambda x, x_master: (x if x_master is None else x_master).dtype),
     check_values=_check_values,
 )
-def _experts(x: Tensor, maps: Maps, experts: Experts, save: bool, transposed: bool) -> tuple[Tensor, ...]:
+def _experts(
+    x: Tensor, maps: Maps, experts: Experts, save: bool, transposed: bool, out_dtype: torch.dtype
+) -> tuple[Tensor, ...]:
     """The output, the pre-activation if `save` asks for it, and then `KEPT`, which is empty without an adapter.
 
     Tokens without maps are in expert order already, and have no probabilities. `transposed` is that of `Packed`.
+    `x_master` is a wider copy of `x`, which receives its gradient and gives the output its dtype.
     """
     pin(x.shape[1], maps.tokens(x).top_k)
     experts.pin()
     mlps, kept_rows = experts.mlps(), maps.num_rows(x) if save else 0
     kept = [each for adapter in experts.adapters() for each in kept_like(x, adapter, kept_rows, transposed)]
-    return x.new_empty(x.shape[0], mlps.down.cols), x.new_empty(kept_rows, mlps.up.cols), *kept
+    return x.new_empty(x.shape[0], mlps.down.cols, dtype=out_dtype), x.new_empty(kept_rows, mlps.up.cols), *kept
 
 
 def call_experts(
-    x: Tensor, maps: Maps, probs: Tensor | None, experts: Experts, masters: Masters, *, probs_first: bool, save: bool
+    x: Tensor,
+    maps: Maps,
+    probs: Tensor | None,
+    experts: Experts,
+    masters: Masters,
+    *,
+    probs_first: bool,
+    save: bool,
+    x_master: Tensor | None = None,
 ) -> tuple[Tensor, ...]:
     """The schema's order is that of its first release, with what came later at the end."""
     first = x, *maps, probs, *experts[:4], *masters[:2], *experts[4:7], probs_first, save
-    return call("_experts", *first, masters.gate_master, experts.packs_transposed(), *experts[7:])
+    return call("_experts", *first, masters.gate_master, experts.packs_transposed(), x_master, *experts[7:])
 
 
 @inner(

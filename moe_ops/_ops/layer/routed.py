@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ..._formats.encoded import Encoded
@@ -17,43 +18,60 @@ from .steps import Options, Parameters, stepwise
 
 
 def routed(
-    x: Tensor, maps: Maps, probs: Tensor | None, experts: Experts, *, probs_first: bool, fp8: str | None
+    x: Tensor,
+    maps: Maps,
+    probs: Tensor | None,
+    experts: Experts,
+    *,
+    probs_first: bool,
+    fp8: str | None,
+    narrow: torch.dtype | None = None,
 ) -> Tensor:
-    """With a named activation, on checked arguments."""
-    dtype, shapes = operand_dtype(x), (*experts.w_up.shape, *experts.w_down.shape)
-    x = x if x.dtype == dtype else x.to(dtype)
+    """With a named activation, on checked arguments. `narrow` is that of `Options`."""
+    dtype, shapes = narrow or operand_dtype(x), (*experts.w_up.shape, *experts.w_down.shape)
+    x = x if narrow or x.dtype == dtype else x.to(dtype)
     if fp8 is None and experts.can_fuse() and not (maps.are_sorted and any(surely(size == 0) for size in shapes)):
         save = needs_grad(x, probs, *experts.tensors())
-        return call_experts(x, maps, probs, *experts.cast(dtype), probs_first=probs_first, save=save)[0]
+        x, master = (x.detach().to(dtype), x) if narrow else (x, None)
+        cast = experts.cast(dtype)
+        return call_experts(x, maps, probs, *cast, probs_first=probs_first, save=save, x_master=master)[0]
     adapters = Adapters(*experts[9:15]) if experts.is_adapted else None
-    options = Options(*experts[4:7], fp8, probs_first, adapters=adapters, clamp=experts.clamp)
+    options = Options(*experts[4:7], fp8, probs_first, adapters=adapters, clamp=experts.clamp, narrow=narrow)
     parameters = Parameters(*experts.weights(), experts.up_bias, experts.down_bias)
     return stepwise("experts", x, maps, probs, parameters, options, experts.w_gate)
 
 
 @composite(
     f"_routed_experts(Tensor x, Tensor? row_of_slot, Tensor? slot_of_row, Tensor offsets, Tensor? probs, {WEIGHTS},"
-    f" {ACTIVATION}, bool probs_first, str? fp8, Tensor? clamp=None, Tensor? w_gate=None, {EXTRAS}) -> Tensor",
+    f" {ACTIVATION}, bool probs_first, str? fp8, Tensor? clamp=None, Tensor? w_gate=None, {EXTRAS},"
+    " ScalarType? narrow=None) -> Tensor",
     bundles=BUNDLES,
 )
 def _routed_experts(
-    x: Tensor, maps: Maps, probs: Tensor | None, experts: Experts, probs_first: bool, fp8: str | None
+    x: Tensor,
+    maps: Maps,
+    probs: Tensor | None,
+    experts: Experts,
+    probs_first: bool,
+    fp8: str | None,
+    narrow: torch.dtype | None,
 ) -> Tensor:
     check = Checks("experts")
     check.tensor("x", x, None)
     check_frozen_weights(check, experts)
-    return routed(x, maps, probs, experts, probs_first=probs_first, fp8=fp8)
+    return routed(x, maps, probs, experts, probs_first=probs_first, fp8=fp8, narrow=narrow)
 
 
 def run_layer(
     op: str, x: Tensor, maps: Maps, probs: Tensor | None, parameters: Parameters, options: Options, w_gate: Any = None
 ) -> Tensor:
     """For Python code, which Dynamo may trace. `op` is the name under which errors are raised."""
-    activation, alpha, limit, fp8, probs_first, _, adapters, clamp = options
+    activation, alpha, limit, fp8, probs_first, _, adapters, clamp, narrow = options
     w_up, w_down, up_bias, down_bias = parameters
     is_transposed = any(isinstance(w, Encoded) and w.transposed for w in (w_up, w_down))
     if callable(activation) or is_transposed or isinstance(w_gate, Encoded):
         return stepwise(op, x, maps, probs, parameters, options, w_gate)
     (w_up, of_up), (w_down, of_down) = stored_parts(w_up), stored_parts(w_down)
     first = x, *maps, probs, w_up, w_down, up_bias, down_bias, activation, alpha, limit, probs_first, fp8
-    return ops._routed_experts(*first, clamp, w_gate, *(Adapters() if adapters is None else adapters), *of_up, *of_down)
+    extras = *(Adapters() if adapters is None else adapters), *of_up, *of_down
+    return ops._routed_experts(*first, clamp, w_gate, *extras, **({} if narrow is None else {"narrow": narrow}))

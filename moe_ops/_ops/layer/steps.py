@@ -40,6 +40,8 @@ class Options(NamedTuple):
     finish: Callable[[Tensor, Tensor], Tensor] | None = None
     adapters: Adapters | None = None
     clamp: Tensor | None = None
+    # The products' dtype, where `x` is in its `term_dtype`: the result and `x`'s gradient are then terms of a sum.
+    narrow: torch.dtype | None = None
 
 
 def _activate_plainly(hidden: Tensor, *, activation: Activation) -> Tensor:
@@ -75,7 +77,7 @@ def stepwise(
 
     def project(source: Source, w: Any, bias: Tensor | None, lora: LoRA | None, dtype: Any = None) -> Tensor:
         if fp8 is not None and not callable(activation):
-            return fp8_linear(source, w.mT, offsets, bias, dtype or source.data.dtype, RECIPES[fp8])
+            return fp8_linear(source, w.mT, offsets, bias, dtype or options.narrow or source.data.dtype, RECIPES[fp8])
         # Public ops, in which the graph passes can still find a named activation.
         rows = source.data
         if isinstance(w, Encoded):
@@ -86,7 +88,7 @@ def stepwise(
 
     tokens = Source(x, row_of_slot, slot_of_row)
     if callable(activation) and not maps.are_sorted:
-        tokens = Source(ops.permute(x, row_of_slot, slot_of_row))
+        tokens = Source(ops.permute(x, row_of_slot, slot_of_row).to(options.narrow or x.dtype))
     if w_gate is None:
         hidden = project(tokens, w_up, up_bias, up_lora)
     else:
@@ -108,4 +110,4 @@ def stepwise(
         no_rows, no_weight = rows.new_empty(rows.shape[0], 0), rows.new_empty(w_down.shape[0], 0, w_down.shape[1])
         bias_rows = ops._grouped_mm(no_rows, no_weight, offsets, down_bias, rows.dtype, None)
         out = out + ops._unpermute(bias_rows, row_of_slot, slot_of_row, None)
-    return out.to(hidden.dtype) if widens else out
+    return out.to(hidden.dtype) if widens and options.narrow is None else out
