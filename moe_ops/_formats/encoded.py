@@ -11,16 +11,26 @@ from .quantized import FORMATS, Quantized
 from .quantized.quantized import Block
 
 _FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+_SHIFTED = tuple(name for name, coding in FORMATS.items() if coding.takes_zero_points)
 
 
 class Encoded:
     """Stands where a dense stack of matrices would. Its tensors lie as `[E, out, in]`, even if it is `transposed`."""
 
+    # A weight that was pickled without this attribute has none.
+    zero_point: Tensor | None = None
+
     def __init__(
-        self, format: str, data: Tensor, scale: Tensor, global_scale: Tensor | None = None, *, transposed: bool = False
+        self, format: str, data: Tensor, scale: Tensor, extra: Tensor | None = None, *, transposed: bool = False
     ) -> None:
-        self.format, self.data, self.scale, self.global_scale = format, data, scale, global_scale
-        self.transposed = transposed
+        """No format has both zero points and a global scale, so ops take either as one `extra` tensor."""
+        self.format, self.data, self.scale, self.transposed = format, data, scale, transposed
+        is_shifted = format in _SHIFTED
+        self.global_scale, self.zero_point = None if is_shifted else extra, extra if is_shifted else None
+
+    @property
+    def _extra(self) -> Tensor | None:
+        return self.global_scale if self.zero_point is None else self.zero_point
 
     @property
     def _coding(self) -> Quantized:
@@ -44,11 +54,11 @@ class Encoded:
 
     @property
     def mT(self) -> Any:
-        return type(self)(self.format, self.data, self.scale, self.global_scale, transposed=not self.transposed)
+        return Encoded(self.format, self.data, self.scale, self._extra, transposed=not self.transposed)
 
     def _matrix(self, expert: int, dtype: torch.dtype) -> Tensor:
-        global_scale = None if self.global_scale is None else self.global_scale[expert]
-        matrix = self._coding.decode(self.data[expert], self.scale[expert], global_scale, self._block).to(dtype)
+        parts = self.data, self.scale, self.global_scale, self.zero_point
+        matrix = self._coding.decode(self._block, *[each if each is None else each[expert] for each in parts]).to(dtype)
         return matrix.mT if self.transposed else matrix
 
 
@@ -83,6 +93,15 @@ def check_encoded(who: str, w: Encoded) -> None:
             f"moe_ops.{who}: the scale {of} must have shape {' or '.join(fitting)} to fit data that holds "
             f"[E, out, in] = {[*shape]}, got {[*w.scale.shape]}"
         )
+    if w.zero_point is not None:
+        if not coding.takes_zero_points:
+            raise ValueError(f"moe_ops.{who}: the format {w.format!r} has no zero_point, got one")
+        _check_part(who, f"the zero_point {of}", w.zero_point, (torch.int8,), w.data)
+        if w.zero_point.shape != w.scale.shape:
+            raise ValueError(
+                f"moe_ops.{who}: the zero_point {of} must have the shape of the scale, {[*w.scale.shape]}, "
+                f"got {[*w.zero_point.shape]}"
+            )
     if w.global_scale is None:
         if coding.has_global_scale:
             raise ValueError(f"moe_ops.{who}: the format {w.format!r} needs a global_scale, of shape [E] or [E, out]")
@@ -101,17 +120,31 @@ class QuantizedWeight(Encoded):
     """Frozen weights `[E, out, in]`, in a checkpoint's own tensors, which are not copied.
 
     `format` is `"fp8"`, `"int8"`, `"mxfp4"`, `"nvfp4"`, `"int4"`, `"nf4"` or `"mxfp8"`. Every scale multiplies.
+    The integer formats may have an int8 `zero_point` for each scale, which is subtracted first.
     `experts` takes the weight as it is, and `grouped_mm` takes its `mT`.
     """
 
     def __init__(
-        self, format: str, data: Tensor, scale: Tensor, global_scale: Tensor | None = None, *, transposed: bool = False
+        self,
+        format: str,
+        data: Tensor,
+        scale: Tensor,
+        global_scale: Tensor | None = None,
+        *,
+        zero_point: Tensor | None = None,
+        transposed: bool = False,
     ) -> None:
-        super().__init__(format, data, scale, global_scale, transposed=transposed)
+        super().__init__(format, data, scale, transposed=transposed)
+        self.global_scale, self.zero_point = global_scale, zero_point
         check_encoded("QuantizedWeight", self)
 
     def __repr__(self) -> str:
         return f"QuantizedWeight({self.format!r}, shape={[*self.shape]}, device={str(self.device)!r})"
+
+    @property
+    def mT(self) -> "QuantizedWeight":
+        parts = self.data, self.scale, self.global_scale
+        return QuantizedWeight(self.format, *parts, zero_point=self.zero_point, transposed=not self.transposed)
 
     @property
     def device(self) -> torch.device:
@@ -119,15 +152,16 @@ class QuantizedWeight(Encoded):
 
     @property
     def nbytes(self) -> int:
-        """Those of the data and of all scales."""
-        return self.data.nbytes + self.scale.nbytes + (0 if self.global_scale is None else self.global_scale.nbytes)
+        """Those of the data and of all scales and zero points."""
+        return sum(part.nbytes for part in _parts(self)[0])
 
     def to(self, device: torch.device | str | int) -> "QuantizedWeight":
         if not isinstance(device, (torch.device, str, int)):
             raise TypeError(f"moe_ops.QuantizedWeight: to() takes a device, got {device}; see dequantize(dtype)")
         global_scale = None if self.global_scale is None else self.global_scale.to(device)
-        data, scale = self.data.to(device), self.scale.to(device)
-        return QuantizedWeight(self.format, data, scale, global_scale, transposed=self.transposed)
+        zero_point = None if self.zero_point is None else self.zero_point.to(device)
+        parts = self.data.to(device), self.scale.to(device), global_scale
+        return QuantizedWeight(self.format, *parts, zero_point=zero_point, transposed=self.transposed)
 
     def dequantize(self, dtype: torch.dtype = torch.bfloat16) -> Tensor:
         """The dense weights, computed in fp32 an expert at a time, and rounded to `dtype`."""
@@ -157,12 +191,13 @@ def quantize_weight(dense: Tensor, format: str) -> QuantizedWeight:
 
 
 def _parts(w: QuantizedWeight) -> tuple[list[Any], Any]:
-    return [w.data, w.scale] + ([] if w.global_scale is None else [w.global_scale]), [w.format, w.transposed]
+    return [w.data, w.scale] + ([] if w._extra is None else [w._extra]), [w.format, w.transposed]
 
 
 def _named_parts(w: QuantizedWeight) -> tuple[list[Any], Any]:
     parts, context = _parts(w)
-    return list(zip(map(_pytree.GetAttrKey, ("data", "scale", "global_scale")), parts, strict=False)), context
+    names = "data", "scale", "global_scale" if w.zero_point is None else "zero_point"
+    return list(zip(map(_pytree.GetAttrKey, names), parts, strict=False)), context
 
 
 def _from_parts(parts: Any, context: Any) -> QuantizedWeight:

@@ -103,9 +103,10 @@ def experts(
     `w_up` is `[E, 2I, H]` with the gate half first, or `[E, I, H]` for an ungated activation; `w_down` is `[E, H, I]`.
     With `w_gate` `[E, I, H]`, `w_up` is only the second half, while `up_bias` and `up_lora` stay those of the whole.
     `activation` is `"swiglu"`, `"geglu"`, `"geglu_tanh"`, `"reglu"`; `"swiglu_clamp_before"` or `"swiglu_clamp_after"`
-    with `limit`; `"swiglu_oss"` (interleaved) or `"swiglu_oss_halves"` with `alpha` and `limit`; the ungated `"relu2"`,
-    `"gelu"`, `"silu"`, `"relu"`; or a function from the up projection to `[R, I]`. `up_lora` and `down_lora` adapt the
-    two projections, whose weights are never merged with them. Each weight may be a `QuantizedWeight`.
+    with `limit`; `"swiglu_oss"` (interleaved), `"swiglu_oss_halves"` or `"swiglu_softcap"` with `alpha` and `limit`;
+    the ungated `"relu2"`, `"gelu"`, `"silu"`, `"relu"`; or a function from the up projection to `[R, I]`. `up_lora` and
+    `down_lora` adapt the two projections, whose weights are never merged with them. Each weight may be a
+    `QuantizedWeight`.
     """
     weights, curve, loras = (w_up, w_down, up_bias, down_bias), (activation, alpha, limit), (up_lora, down_lora)
     if (out := experts_at_once(x, expert_ids, probs, weights, curve, loras, w_gate, fp8, capacity)) is not None:

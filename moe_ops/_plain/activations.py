@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .._values.activations import Activation
+from . import widened
 
 
 class Activated(NamedTuple):
@@ -33,6 +34,8 @@ def _curve(gate: Tensor, curve: str, alpha: Any, limit: Any) -> Tensor:
         return gate.relu() if curve == "relu" else gate.relu().square()
     if curve in ("gelu", "gelu_tanh"):
         return F.gelu(gate, approximate="none" if curve == "gelu" else "tanh")
+    if curve == "softcap":
+        return torch.tanh(gate / alpha) * alpha * torch.sigmoid(gate)
     gate = gate.clamp(max=limit) if curve in ("clamp_then_silu", "oss") else gate
     if curve == "oss":
         return gate * torch.sigmoid(gate * alpha)
@@ -45,7 +48,10 @@ def activate(hidden: Tensor, activation: Activation) -> Activated:
     curve = _curve(gate, activation.curve, alpha, limit)
     if not ups:
         return Activated(curve, curve, None)
-    factor = ups[0].clamp(-limit, limit) if activation.is_clamped else ups[0]
+    if activation.curve == "softcap":
+        factor = torch.tanh(ups[0] / limit) * limit
+    else:
+        factor = ups[0].clamp(-limit, limit) if activation.is_clamped else ups[0]
     factor = factor + 1 if activation.curve == "oss" else factor
     return Activated(curve * factor, curve, factor)
 
@@ -58,6 +64,13 @@ def through_activation(grad: Tensor, hidden: Tensor, activated: Activated, activ
     if activated.factor is not None:
         torch.mul(grad, activated.curve, out=d_ups[0])
         grad = grad * activated.factor
+    if curve == "softcap":
+        # As tanh's slope, `1 - tanh**2` would cancel where a cap bites.
+        wide = widened(gate)
+        share, capped = torch.sigmoid(wide), torch.tanh(wide / alpha) * alpha
+        d_gate.copy_(grad * share * (torch.cosh(wide / alpha) ** -2 + capped * (1 - share)))
+        d_ups[0].mul_(torch.cosh(widened(ups[0]) / limit) ** -2)
+        return d_hidden
     if curve == "relu":
         aten.threshold_backward.grad_input(grad, gate, 0, grad_input=d_gate)
     elif curve == "relu2":

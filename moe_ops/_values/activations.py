@@ -16,7 +16,7 @@ class Activation(NamedTuple):
     @property
     def is_clamped(self) -> bool:
         """Whether it reads `alpha` or `limit`."""
-        return self.curve in ("clamp_then_silu", "silu_then_clamp", "oss")
+        return self.curve in ("clamp_then_silu", "silu_then_clamp", "oss", "softcap")
 
     @property
     def inputs(self) -> int:
@@ -33,12 +33,18 @@ ACTIVATIONS = {
     "swiglu_clamp_after": Activation("silu_then_clamp", "halves"),
     "swiglu_oss": Activation("oss", "interleaved"),
     "swiglu_oss_halves": Activation("oss", "halves"),
+    "swiglu_softcap": Activation("softcap", "halves"),
     "relu2": Activation("relu2", "ungated"),
     "gelu": Activation("gelu", "ungated"),
     "silu": Activation("silu", "ungated"),
     "relu": Activation("relu", "ungated"),
 }
 CLAMPED = tuple(name for name, activation in ACTIVATIONS.items() if activation.is_clamped)
+
+
+def are_caps(alpha: float, limit: float) -> bool:
+    """Whether `"swiglu_softcap"` can divide by these in fp32. Comparisons leave a graph's variables free."""
+    return bool(1e-30 < alpha < 1e30 and 1e-30 < limit < 1e30)
 
 
 def activation_of(activation: str, alpha: float, limit: float, clamp: Tensor | None = None) -> Activation:

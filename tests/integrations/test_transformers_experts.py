@@ -1,6 +1,7 @@
 """`experts_implementation="moe_ops"` against transformers' own eager experts."""
 
 import os
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -118,7 +119,7 @@ FP8_GATE = dict(swiglu_alpha=None, gate_softcap=None, limit_after_act=False, lim
         ("openai_privacy_filter.OpenAIPrivacyFilterExperts", dict(limit=0.6, alpha=1.2), "swiglu_oss_halves"),
         ("finegrained_fp8.FP8Experts", FP8_GATE, "swiglu_clamp_before"),
         ("finegrained_fp8.FP8Experts", FP8_GATE | dict(swiglu_alpha=1.2), "swiglu_oss_halves"),
-        ("finegrained_fp8.FP8Experts", FP8_GATE | dict(gate_softcap=2.0, up_softcap=3.0), "general"),
+        ("finegrained_fp8.FP8Experts", FP8_GATE | dict(gate_softcap=2.0, up_softcap=3.0), "swiglu_softcap"),
     ],
 )
 @pytest.mark.every_version
@@ -130,6 +131,21 @@ def test_the_clamped_gates(plain, owner, settings, path):
     assert calls == [path]
     assert_near(y, expected, 1e-5)
     assert_near(*(torch.autograd.grad(out.square().sum(), x)[0] for out in (y, expected)), 1e-4)
+
+
+@pytest.mark.every_version
+def test_a_gate_whose_caps_are_modules(plain):
+    ours, stock = experts_with_the_gate_of("inkling2.Inkling2Experts")
+    capped = pytest.importorskip("transformers.models.inkling2.modeling_inkling2").Inkling2SoftcappedSwiGLU
+    ours.act_fn = stock.act_fn = capped(SimpleNamespace(mlp_gate_softcap=0.4, mlp_up_softcap=0.9))
+    arguments, (compiled, ops) = (torch.randn(9, 32), torch.randint(4, (9, 2)), torch.rand(9, 2)), compiled_whole(ours)
+    assert_near(compiled(*arguments), stock(*arguments), 1e-5)
+    assert ops == ["moe.experts"]
+    with recorded_calls() as calls:
+        assert_near(ours(*arguments), stock(*arguments), 1e-5)
+        ours.act_fn.up_softcap.register_forward_hook(lambda module, args, out: 2 * out)
+        assert_near(ours(*arguments), stock(*arguments), 1e-5)
+    assert calls == ["swiglu_softcap", "general"]
 
 
 def test_a_clamped_gate_is_found_while_compiling(plain):

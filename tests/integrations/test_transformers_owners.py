@@ -65,7 +65,13 @@ def owned(quantize, family="qwen3_moe", device="cpu"):
     return model, stock
 
 
+def asymmetric(experts, name):
+    mapping = pytest.importorskip("torchao.quantization").MappingType.ASYMMETRIC
+    return by_torchao("Int8Tensor", "PerRow", mapping_type=mapping)(experts, name)
+
+
 OWNERS = {
+    "torchao zero points": ("int8", asymmetric),
     "transformers": ("fp8", by_transformers),
     "torchao fp8": ("fp8", by_torchao("Float8Tensor", "PerRow")),
     "torchao int8": ("int8", by_torchao("Int8Tensor", "PerRow")),
@@ -97,13 +103,7 @@ def test_it_compiles_whole(plain, owner):
     assert_compiles_whole(*owned(OWNERS[owner][1]))
 
 
-def asymmetric(experts, name):
-    mapping = pytest.importorskip("torchao.quantization").MappingType.ASYMMETRIC
-    return by_torchao("Int8Tensor", "PerRow", mapping_type=mapping)(experts, name)
-
-
 VARIANTS = {
-    "zero points": asymmetric,
     "block_size=[1, 1, 32]": by_torchao("Int8Tensor", "PerGroup", 32),
     "data in torch.float8_e5m2": by_torchao("Float8Tensor", "PerRow", float8_dtype=torch.float8_e5m2),
     "quant_type='fp4'": by_bitsandbytes(quant_type="fp4"),

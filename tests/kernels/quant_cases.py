@@ -12,10 +12,20 @@ FORMATS = ("fp8", "int8", "mxfp4", "nvfp4", "int4", "nf4", "mxfp8")
 
 
 # Beside each format's usual block.
-GROUPS = (("fp8", 128), ("fp8", 32), ("int8", 64), ("int4", 16))
+GROUPS = (
+    ("fp8", 128),
+    ("fp8", 32),
+    ("int8", 64),
+    ("int4", 16),
+    ("int4 with zero points", 32),
+    ("int8 with zero points", None),
+)
 
 
 def weight(format, cols, depth, group=None):
+    if format.endswith(" with zero points"):
+        w = weight(format.split()[0], cols, depth, group)
+        return moe_ops.QuantizedWeight(w.format, w.data, w.scale, zero_point=w.scale.to(torch.int8))
     w = moe_ops.quantize_weight(meta(E, cols, depth, trained=False), format)
     return moe_ops.QuantizedWeight(format, w.data, meta(E, cols, depth // group, trained=False)) if group else w
 

@@ -100,6 +100,7 @@ OTHERS = {
     "interleaved layer": lambda: layer(activation="swiglu_oss", inner=2048, up_bias=meta(E, 4096)),
     "separate gate, a small step": lambda: split_layer(tokens=100),
     "separate gate, one token": lambda: split_layer(tokens=1, trained=False, activation="swiglu_oss_halves"),
+    "capped gate": lambda: layer(activation="swiglu_softcap", inner=2048),
     "sorted rows": lambda: split_layer(are_sorted=True),
     "ungated layer": lambda: layer(inner=1000, gated=False, activation="gelu"),
     "odd layer": lambda: layer(inner=1100),

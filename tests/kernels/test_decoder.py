@@ -6,7 +6,7 @@ import torch
 import moe_ops
 from moe_ops import QuantizedWeight
 
-from ..ops.gemm.test_quantized import BF16, FORMATS, FP32, check_layer, layer, merged, quantized
+from ..ops.gemm.test_quantized import BF16, FORMATS, FP32, SHIFTED, check_layer, layer, merged, quantized
 from ..ops.gemm.test_quantized_owners import assert_same, every_code
 from ..support import reference
 from ..support.compare import TOLERANCE, assert_matches
@@ -37,7 +37,7 @@ def check_product(path, w):
     )
 
 
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("format", [*FORMATS, *SHIFTED])
 def test_the_layer(kernels, format):
     check_layer(kernels, *layer(kernels.maker(BF16), (format, format), 700, sizes=SIZES))
     kernels.assert_ran(*LAYER)
@@ -86,7 +86,7 @@ def test_a_reduction_of_one_step(kernels):
     kernels.assert_ran("hopper_product")
 
 
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("format", [*FORMATS, *SHIFTED])
 def test_every_weight_is_the_dequantised_one(kernels, format):
     """An identity matrix reads the weights out, forward and backward. The bytes are random, but for fp8's NaN."""
     w = quantized(kernels.maker(BF16), format, 512, 512, 1)

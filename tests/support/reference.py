@@ -66,6 +66,8 @@ def activate(hidden, activation, alpha=1.702, limit=7.0):
         return F.silu(gate.clamp(max=limit)) * up.clamp(-limit, limit)
     if activation == "swiglu_clamp_after":
         return F.silu(gate).clamp(max=limit) * up.clamp(-limit, limit)
+    if activation == "swiglu_softcap":
+        return alpha * torch.tanh(gate / alpha) * torch.sigmoid(gate) * limit * torch.tanh(up / limit)
     if activation == "geglu_tanh":
         return F.gelu(gate, approximate="tanh") * up
     return {"swiglu": F.silu, "geglu": F.gelu, "reglu": F.relu}[activation](gate) * up

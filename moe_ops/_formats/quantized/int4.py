@@ -1,4 +1,4 @@
-"""Symmetric int4 weights as compressed-tensors packs them: eight in an int32, lowest first, each plus 8."""
+"""int4 weights as compressed-tensors packs them: eight in an int32, lowest first, each plus 8."""
 
 from __future__ import annotations
 
@@ -21,6 +21,8 @@ class Int4(Quantized):
     data_dtype = torch.int32
     packing = 8
     peak = 7.5
+    takes_zero_points = True
+    tile_origin = 136
     blocks = ((1, 32), (1, 64), (1, 128), (1, WHOLE), (1, 16))
 
     def values(self, data: Tensor) -> Tensor:
@@ -37,4 +39,4 @@ class Int4(Quantized):
 
     @staticmethod
     def tile_values(stored: tl.tensor) -> tl.tensor:
-        return whole_tile(stored) - tl.cast(136.0, tl.bfloat16)
+        return whole_tile(stored)

@@ -1,4 +1,4 @@
-"""Symmetric int8 weights, with a scale for each row, or each group within a row."""
+"""int8 weights, with a scale for each row, or each group within a row."""
 
 from __future__ import annotations
 
@@ -18,6 +18,7 @@ class Int8(Quantized):
     name = "int8"
     data_dtype = torch.int8
     peak = 127
+    takes_zero_points = True
     blocks = ((1, WHOLE), (1, 128), (1, 64), (1, 32))
 
     def rounded(self, values: Tensor) -> Tensor:

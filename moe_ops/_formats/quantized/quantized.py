@@ -18,7 +18,7 @@ Block = tuple[int, int]
 
 
 class Quantized:
-    """A weight is `values(data) * (factors(scale) * global_scale)` in fp32, with one scale for each block.
+    """A weight is `(values(data) - zero_point) * (factors(scale) * global_scale)` in fp32, block by block.
 
     `tile_values` and `tile_factors` are the same steps in Triton's language, and may return any float type that is
     exact. They are compiled when a kernel first needs them, with the names in `_kernels/common/codes.py` in scope.
@@ -32,6 +32,7 @@ class Quantized:
     # The rows and columns that a scale may cover. The first is the usual block.
     blocks: tuple[Block, ...]
     has_global_scale = False
+    takes_zero_points = False
     # The value that a block's largest magnitude is scaled to.
     peak: float
 
@@ -64,6 +65,8 @@ class Quantized:
     tile_values: Any
     # The power of two that `tile_values` leaves out. With a global scale, the blocks' scales must be below 2 ** 9.
     tile_exponent = 0
+    # What `tile_values` makes of a weight of 0. It is subtracted together with any zero point.
+    tile_origin = 0
 
     @staticmethod
     def tile_factors(scales: tl.tensor) -> tl.tensor:
@@ -76,11 +79,15 @@ class Quantized:
                 return block
         return None
 
-    def decode(self, data: Tensor, scale: Tensor, global_scale: Tensor | None, block: Block) -> Tensor:
+    def decode(
+        self, block: Block, data: Any, scale: Any, global_scale: Tensor | None, zero_point: Tensor | None
+    ) -> Tensor:
         """One expert's `[out, in]` in fp32."""
         values, factors = self.values(data), self.factors(scale)
         if global_scale is not None:
             factors = factors * global_scale.reshape(-1, 1)
+        if zero_point is not None:
+            values = values - spread(zero_point, block, *values.shape)
         return values * spread(factors, block, *values.shape)
 
     def data_for(self, dense: Tensor, factors: Tensor) -> Tensor:

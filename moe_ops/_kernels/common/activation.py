@@ -9,7 +9,7 @@ import triton.language as tl
 from ..._runtime.runner import Runner
 from ..._runtime.scoping import constants_key
 from ..._values.activations import Activation
-from .tiles import Patch, alternate_columns, load_patch, patch_at, read_number
+from .tiles import HAS_PTX, Patch, alternate_columns, load_patch, patch_at, read_number
 
 
 class Formula(NamedTuple):
@@ -19,6 +19,8 @@ class Formula(NamedTuple):
     layout: str
     # The device function of an `Epilogue`.
     APPLY: Any = None
+    # Whether the results are rounded to bf16, which hides the error of the card's own tanh.
+    ROUGH: bool = False
 
     @property
     def cache_key(self) -> str:
@@ -41,7 +43,7 @@ def activation_arguments(run: Runner, activation: Activation, dtype: torch.dtype
         clamp = Clamp._make([run.contiguous(activation.clamp)] * 2)
     else:
         clamp = Clamp._make(run.full((2,), each, dtype) if dtype == torch.float64 else each for each in numbers)
-    return Formula(activation.curve, activation.layout), clamp
+    return Formula(activation.curve, activation.layout, ROUGH=dtype == torch.bfloat16), clamp
 
 
 @triton.jit
@@ -96,9 +98,38 @@ def _clamped(gate: tl.tensor, up: tl.tensor, clamp: Clamp, A: tl.constexpr) -> t
 
 
 @triton.jit
+def _soft_cap(value: tl.tensor, cap: tl.tensor, A: tl.constexpr) -> tl.tuple:
+    """`cap * tanh(value / cap)` and its slope."""
+    if HAS_PTX and A.ROUGH:
+        unit = tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [value * (1 / cap)], tl.float32, True, 1)
+        return cap * unit, 1 - unit * unit
+    else:
+        ratio = value * (1 / cap)
+        fading, square = tl.exp2(tl.abs(ratio) * -2.8853900817779268), ratio * ratio
+        root = tl.rsqrt(1 + fading)
+        share = root * root
+        # `1 - fading` cancels near 0, where a series takes its place.
+        series = value * (1 + square * (square * (2 / 15) - 1 / 3))
+        is_small = square < (1e-5 if value.dtype == tl.float64 else 0.01)
+        capped = tl.where(value < 0, -cap, cap) * (1 - fading) * share
+        return tl.where(is_small, series, capped), 4 * fading * share * share
+
+
+@triton.jit
+def _soft_capped(gate: tl.tensor, up: tl.tensor, clamp: Clamp, A: tl.constexpr) -> tl.tuple:
+    capped, cap_slope = _soft_cap(gate, read_number(clamp.alpha, 0, gate.dtype), A)
+    factor, factor_slope = _soft_cap(up, read_number(clamp.limit, 1, gate.dtype), A)
+    share = sigmoid(gate)
+    curve = capped * share
+    return curve * factor, (cap_slope * share + curve * (1 - share)) * factor, curve * factor_slope
+
+
+@triton.jit
 def activate(gate: tl.tensor, up: tl.tensor, clamp: Clamp, A: tl.constexpr) -> tl.tuple:
     """The activation and its derivatives by `gate` and by `up`. Ungated layouts ignore `up`."""
-    if clamp is not None:
+    if A.curve == "softcap":
+        return _soft_capped(gate, up, clamp, A)
+    elif clamp is not None:
         return _clamped(gate, up, clamp, A)
     else:
         curve, slope = _curve(gate, A)

@@ -26,6 +26,7 @@ class Coding(NamedTuple):
     VALUES: Any
     FACTORS: Any
     EXPONENT: int
+    ORIGIN: int
     IN: int
     PER_BYTE: int
     BLOCK_ROWS: int
@@ -38,6 +39,9 @@ class Coding(NamedTuple):
     SCALE_COL: int
     FACTOR_EXPERT: int
     FACTOR_ROW: int
+    ZERO_EXPERT: int
+    ZERO_ROW: int
+    ZERO_COL: int
 
     @property
     def cache_key(self) -> str:
@@ -55,6 +59,18 @@ def raised(values: tl.tensor, EXPONENT: tl.constexpr) -> tl.tensor:
     if EXPONENT:
         values *= tl.cast(2.0**EXPONENT, values.dtype)
     return values
+
+
+@triton.jit
+def origins_of(zero_points: tl.tensor, Q: tl.constexpr) -> tl.tensor:
+    """What `Q.VALUES` makes of weights of 0. bf16 holds the integers up to 256, and so the differences too."""
+    return (zero_points.to(tl.float32) + Q.ORIGIN).to(tl.bfloat16)
+
+
+@triton.jit
+def _spread(of_runs: tl.tensor, COLS: tl.constexpr) -> tl.tensor:
+    runs = tl.broadcast_to(of_runs[:, :, None], (of_runs.shape[0], of_runs.shape[1], COLS // of_runs.shape[1]))
+    return tl.reshape(runs, (of_runs.shape[0], COLS))
 
 
 @triton.jit
@@ -91,20 +107,24 @@ def decode_block(
     values = Q.VALUES(tl.load(pointers, live & below(places, Q.IN // Q.PER_BYTE, BYTES), other=0.0))
     if BY_ROWS or w.row_scales is None:
         values = raised(values, Q.EXPONENT)
+    RUN: tl.constexpr = Q.BLOCK_COLS if Q.BLOCK_COLS < COLS else COLS
+    COUNT: tl.constexpr = COLS // RUN
+    blocks = (start * COUNT // (Q.BLOCK_COLS // RUN) + tl.arange(0, COUNT))[None, :]
+    inside = live & below(blocks, (Q.IN + Q.BLOCK_COLS - 1) // Q.BLOCK_COLS, COUNT)
+    if w.zero_points is not None:
+        zeros = w.zero_points + expert * Q.ZERO_EXPERT + rows.to(tl.int64) * Q.ZERO_ROW
+        values -= _spread(origins_of(tl.load(zeros + blocks.to(tl.int64) * Q.ZERO_COL, inside, other=0), Q), COLS)
+    elif Q.ORIGIN:
+        values -= tl.cast(Q.ORIGIN, values.dtype)
     if w.scales is not None:
-        RUN: tl.constexpr = Q.BLOCK_COLS if Q.BLOCK_COLS < COLS else COLS
-        COUNT: tl.constexpr = COLS // RUN
-        blocks = (start * COUNT // (Q.BLOCK_COLS // RUN) + tl.arange(0, COUNT))[None, :]
         scales = w.scales + expert * Q.SCALE_EXPERT + (rows // Q.BLOCK_ROWS).to(tl.int64) * Q.SCALE_ROW
-        inside = live & below(blocks, (Q.IN + Q.BLOCK_COLS - 1) // Q.BLOCK_COLS, COUNT)
         factors = Q.FACTORS(tl.load(scales + blocks.to(tl.int64) * Q.SCALE_COL, inside, other=0.0))
         if BY_ROWS and w.row_scales is not None:
             factors = factors.to(tl.float32) * _row_factors(w, expert, rows, live, Q)
         elif w.row_scales is not None and Q.EXPONENT:
             factors = raised(factors, Q.EXPONENT - _LATE)
         values, factors = for_product(values, factors, DTYPE)
-        spread = tl.broadcast_to(factors[:, :, None], (rows.shape[0], COUNT, RUN))
-        values = values * tl.reshape(spread, (rows.shape[0], COLS))
+        values = values * _spread(factors, COLS)
     elif BY_ROWS:
         values = as_fp32(values) * _row_factors(w, expert, rows, live, Q)
     if values.dtype != DTYPE:
@@ -186,11 +206,12 @@ def _strides(tensor: Tensor | None) -> list[int]:
 def coding_of(run: Runner, w: Encoded) -> Coding:
     coding, (rows, cols) = w._coding, (_ENDLESS if side == WHOLE else side for side in w._block)
     data = _strides(run.like(w.data.shape, w.data.dtype) if _needs_copy(run, w.data) else w.data)
-    scales, factors = map(_strides, _scales_of(w))
+    scales, factors, zeros = map(_strides, (*_scales_of(w), w.zero_point))
     return Coding(
         VALUES=device_function(coding.tile_values, codes),
         FACTORS=device_function(coding.tile_factors, codes),
         EXPONENT=coding.tile_exponent,
+        ORIGIN=coding.tile_origin,
         IN=w._stored_shape[2],
         PER_BYTE=coding.packing // coding.data_dtype.itemsize,
         BLOCK_ROWS=rows,
@@ -203,10 +224,13 @@ def coding_of(run: Runner, w: Encoded) -> Coding:
         SCALE_COL=scales[2],
         FACTOR_EXPERT=factors[0],
         FACTOR_ROW=factors[1],
+        ZERO_EXPERT=zeros[0],
+        ZERO_ROW=zeros[1],
+        ZERO_COL=zeros[2],
     )
 
 
 def encoded_operand(run: Runner, w: Encoded) -> Right:
     scales, row_scales = _scales_of(w)
     data = run.contiguous(w.data) if _needs_copy(run, w.data) else w.data
-    return Right(data, None, None, scales, None, row_scales=row_scales)
+    return Right(data, None, None, scales, None, row_scales=row_scales, zero_points=w.zero_point)

@@ -34,6 +34,7 @@ class Right(NamedTuple):
     # Of a quantised weight, whose tensors all lie as `[E, out, in]`: a factor for each `[E, out]`.
     row_scales: Any = None
     gate: Any = None  # the first half of the columns, with the strides of `data`, which then holds the second
+    zero_points: Any = None
 
 
 class Product(NamedTuple):

@@ -64,6 +64,7 @@ def _sources(arguments: dict[str, Any], work: Any, schedule: Schedule) -> Source
         gate=w.gate,
         scales=w.scales,
         row_scales=w.row_scales,
+        zero_points=w.zero_points,
     )
 
 

@@ -29,6 +29,7 @@ class Sources(NamedTuple):
     # A quantised weight's scales, of its blocks and of its rows.
     scales: Any = None
     row_scales: Any = None
+    zero_points: Any = None
 
 
 class Opened(NamedTuple):

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..._runtime.dtypes import sum_dtype
-from ..._values.activations import CLAMPED
+from ..._values.activations import CLAMPED, are_caps
 
 NUMBERS = (float, int)
 
@@ -44,6 +44,8 @@ def clamp_of(op: str, x: Tensor, activation: Any, alpha: float, limit: float) ->
         return alpha, limit, None
     # The op refuses what fails the comparisons.
     if not (any_symbolic(alpha, limit) and is_finite(alpha) and limit >= 0):
+        return alpha, limit, None
+    if activation == "swiglu_softcap" and not are_caps(alpha, limit):
         return alpha, limit, None
     one = x.new_ones(1, dtype=sum_dtype(x.dtype))
     return 0.0, 0.0, torch.cat([one * alpha, one * limit])

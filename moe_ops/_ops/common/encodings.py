@@ -12,7 +12,7 @@ def pin_weights(*weights: Tensor | Encoded) -> None:
     """The strides of a quantised weight's tensors are constants of its kernels too."""
     for w in weights:
         pin(*w.shape)
-        for part in (w.data, w.scale, w.global_scale) if isinstance(w, Encoded) else ():
+        for part in (w.data, w.scale, w._extra) if isinstance(w, Encoded) else ():
             pin(*(() if part is None else (*part.shape, *part.stride())))
 
 
@@ -24,7 +24,12 @@ def stand_in(w: Tensor | Encoded) -> Tensor:
 
 
 def check_frozen(check: Checks, name: str, w: Encoded) -> None:
-    for part, tensor in (("data", w.data), ("scale", w.scale), ("global_scale", w.global_scale)):
+    for part, tensor in (
+        ("data", w.data),
+        ("scale", w.scale),
+        ("global_scale", w.global_scale),
+        ("zero_point", w.zero_point),
+    ):
         check.tensor(f"{name}.{part}", tensor, None)
         if needs_grad(tensor):
             raise ValueError(

@@ -19,7 +19,8 @@ from ..common.library import backward_of, call, composite, inner, ops, pin
 from .adapted import separate_update
 from .grouped_mm import check_product, check_product_values
 
-# `transposed` says that the product is by the `mT` of the stored `[E, out, in]`.
+# `transposed` says that the product is by the `mT` of the stored `[E, out, in]`. An integer format's
+# `global_scale` is its zero points.
 _WEIGHT = "str format, Tensor data, Tensor scale, Tensor? global_scale, bool transposed"
 _PRODUCT = f"Tensor x, {_WEIGHT}, Tensor offsets, Tensor? bias, ScalarType out_dtype"
 
@@ -29,7 +30,7 @@ def _encoded(format: str, data: Tensor, scale: Tensor, global_scale: Tensor | No
 
 
 def _spelled(w: Encoded) -> tuple[Any, ...]:
-    return w.format, w.data, w.scale, w.global_scale, w.transposed
+    return w.format, w.data, w.scale, w._extra, w.transposed
 
 
 def _scaled_weight(data: Tensor, scale: Tensor, bias: Tensor | None, summing: str) -> Weight:
@@ -60,7 +61,7 @@ def _quantized_mm(x: Tensor, w: Encoded, out_dtype: torch.dtype) -> Tensor:
 
 
 def _save(ctx: Any, output: Tensor, x: Tensor, w: Encoded, offsets: Tensor, bias: Tensor | None) -> None:
-    ctx.save_for_backward(w.data, w.scale, w.global_scale, offsets)
+    ctx.save_for_backward(w.data, w.scale, w._extra, offsets)
     ctx.format, ctx.transposed, ctx.dtype = w.format, w.transposed, x.dtype
     ctx.bias_dtype = None if bias is None else bias.dtype
 

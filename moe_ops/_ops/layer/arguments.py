@@ -128,5 +128,5 @@ TENSORS: tuple[Any, ...] = Experts._make(Experts._fields).tensors()
 
 
 def stored_parts(w: Any) -> tuple[Any, tuple[Any, ...]]:
-    """A dense or quantised weight as `Experts` holds it: the data, and then its format and its two scales."""
-    return (w.data, (w.format, w.scale, w.global_scale)) if isinstance(w, Encoded) else (w, (None, None, None))
+    """A dense or quantised weight as `Experts` holds it: the data, then its format, scale and extra tensor."""
+    return (w.data, (w.format, w.scale, w._extra)) if isinstance(w, Encoded) else (w, (None, None, None))

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..._formats import FP8_OPTIONS
 from ..._formats.encoded import Encoded
-from ..._values.activations import ACTIVATIONS
+from ..._values.activations import ACTIVATIONS, are_caps
 from ..common.adapters import Adapters, check_adapters
 from ..common.checks import FLOATS, INTEGERS, Checks, check_groups
 from ..common.encodings import check_frozen, stand_in
@@ -62,11 +62,15 @@ def stacked(x: Tensor, w_gate: Tensor | None, w_up: Tensor, w_down: Tensor, acti
     return w_up.new_empty(()).expand(experts, 2 * inner_width, x.shape[1])
 
 
-def check_gate(check: Checks, alpha: float, limit: float, clamp: Tensor | None = None) -> None:
+def check_gate(check: Checks, activation: str | None, alpha: float, limit: float, clamp: Tensor | None = None) -> None:
     check.tensor("clamp", clamp, (torch.float32, torch.float64), "2", 2)
     check.that(not needs_grad(clamp), lambda: "clamp has no gradient, but requires one; detach it")
     check.that(math.isfinite(alpha), lambda: f"alpha must be finite, got {alpha}")
     check.at_least("limit", limit, 0)
+    check.that(
+        activation != "swiglu_softcap" or clamp is not None or are_caps(alpha, limit),
+        lambda: f"alpha and limit must be caps between 1e-30 and 1e30 for 'swiglu_softcap', got {alpha} and {limit}",
+    )
 
 
 def check_frozen_weights(check: Checks, experts: Experts) -> None:
@@ -81,7 +85,7 @@ def check_experts(check: Checks, x: Tensor, experts: Experts, *, fp8: str | None
     w_up = stacked(x, experts.w_gate, w_up, w_down, experts.activation, check.op)
     parameters = Parameters(w_up, w_down, experts.up_bias, experts.down_bias)
     check_mlps(check, x, parameters, fp8=fp8, activation=experts.activation)
-    check_gate(check, experts.alpha, experts.limit, experts.clamp)
+    check_gate(check, experts.activation, experts.alpha, experts.limit, experts.clamp)
     if any(factor is not None for factor in (experts.up_a, experts.up_b, experts.down_a, experts.down_b)):
         check_adapters(w_up, w_down, Adapters(*experts[9:15]), check.op)
 
@@ -120,7 +124,7 @@ def _check_layer(
     check = Checks("experts")
     check_choices(check, x, expert_ids, probs)
     check_mlps(check, x, parameters, fp8=None, activation=activation)
-    check_gate(check, alpha, limit)
+    check_gate(check, activation, alpha, limit)
 
 
 @composite(
@@ -141,4 +145,4 @@ def _check_sorted(
     check.tensor("x", x, FLOATS, "R, H")
     check_mlps(check, x, parameters, fp8=fp8, activation=activation)
     check_groups(check, x, offsets, parameters.w_down.shape[0])
-    check_gate(check, alpha, limit)
+    check_gate(check, activation, alpha, limit)

@@ -13,6 +13,7 @@ from ... import _kernels
 from ..._formats.encoded import QuantizedWeight
 from ..._runtime.eager import Executor
 from ..._runtime.runner import Runner
+from ..._values.activations import are_caps
 from ..._values.operands import LoRA, Maps
 from ..common.adapters import FlatLoRA, unfolded
 from ..common.arguments import NUMBERS
@@ -99,7 +100,7 @@ def experts_at_once(
         return "it has fp8 or a capacity"
     if not (type(activation) is str and type(alpha) in NUMBERS and type(limit) in NUMBERS):
         return "its activation is not a name with two Python numbers"
-    if not (math.isfinite(alpha) and limit >= 0):
+    if not (math.isfinite(alpha) and limit >= 0 and (activation != "swiglu_softcap" or are_caps(alpha, limit))):
         return "alpha or limit is out of range"
 
     extras: tuple[Any, ...] = ()

@@ -74,7 +74,7 @@ def _plan_dispatch(
     check_division(check, num_experts, ranks)
     check_choices(check, x, expert_ids, probs)
     check_mlps(check, x, parameters, fp8=fp8, activation=activation)
-    check_gate(check, alpha, limit)
+    check_gate(check, activation, alpha, limit)
     share, held = num_experts // ranks, parameters.w_down.shape[0]
     check.that(
         held == share,

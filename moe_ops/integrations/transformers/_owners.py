@@ -53,18 +53,21 @@ def from_torchao(module: Any, name: str) -> QuantizedWeight:
     for option in ("act_pre_scale", "act_quant_scale"):
         if getattr(w, option, None) is not None:
             refuse(what, f"an {option}")
-    if getattr(w, "zero_point", None) is not None and not _is_zero(w.zero_point):
-        refuse(what, "zero points")
+    is_shifted = getattr(w, "zero_point", None) is not None and not _is_zero(w.zero_point)
     format = "int8" if w.qdata.dtype == torch.int8 else "fp8"
     data, scale, (experts, rows, cols) = w.qdata, w.scale, w.qdata.shape
+    zero_point = w.zero_point.to(torch.int8) if is_shifted else None
     if scale.numel() == 1:
         scale = scale.reshape(1, 1, 1).expand(experts, rows, 1)
+        zero_point = None if zero_point is None else zero_point.reshape(1, 1, 1).expand(experts, rows, 1)
     elif tuple(w.block_size) == (1, rows, 1):
-        by_columns = QuantizedWeight(format, data.mT, scale.mT)
+        by_columns = QuantizedWeight(
+            format, data.mT, scale.mT, zero_point=None if zero_point is None else zero_point.mT
+        )
         return by_columns if module.is_transposed else by_columns.mT
     elif tuple(w.block_size) != (1, 1, cols) and (format, *w.block_size) != ("fp8", 1, 128, 128):
         refuse(what, f"block_size={list(w.block_size)}")
-    stored = QuantizedWeight(format, data, scale)
+    stored = QuantizedWeight(format, data, scale, zero_point=zero_point)
     return stored.mT if module.is_transposed else stored
 
 

@@ -1,13 +1,14 @@
 """How `load_packed` keeps a quantised weight in a model's own experts module.
 
-The weight `w` is the parameters `w_blocks`, `w_scales` and `w_global_scale`, as gpt-oss's checkpoints name them. They
-hold their bits as integers, which casts and mixed precision leave alone, and FSDP shards like any other parameter. `w`
-itself stays as an empty parameter: PEFT finds its targets by it, and plain transformers cannot load a saved model
-without noticing.
+The weight `w` is the parameters `w_blocks`, `w_scales`, and any `w_global_scale` or `w_zero_points`, after gpt-oss's
+checkpoints. They hold their bits as integers, which casts and mixed precision leave alone, and FSDP shards like any
+other parameter. `w` itself stays as an empty parameter: PEFT finds its targets by it, and plain transformers cannot
+load a saved model without noticing.
 """
 
 import weakref
 from collections.abc import Callable
+from itertools import compress
 from typing import Any, NamedTuple
 
 import torch
@@ -19,7 +20,7 @@ from ..._formats.fp8 import count_blocks
 from ..._formats.quantized import FORMATS
 from ._fsdp import shard_integers
 
-SUFFIXES = ("_blocks", "_scales", "_global_scale")
+SUFFIXES = ("_blocks", "_scales", "_global_scale", "_zero_points")
 # The settings that make the gate of `FP8Experts` something other than `act_fn(gate) * up`.
 _CLAMPS = ("swiglu_alpha", "swiglu_limit", "limit", "limit_after_act", "gate_softcap", "up_softcap")
 _ARITHMETIC = ("chunk", "act_fn", "clamp", "torch", "sigmoid", "tanh", "float", "dtype", "to")
@@ -37,25 +38,30 @@ class Storage(NamedTuple):
     transposed: bool = False
     # Whether each row has a global scale, and not just each expert.
     global_rows: bool = False
+    zero_points: bool = False
 
     @property
     def dtypes(self) -> dict[str, torch.dtype]:
         """What each of its parts means, by their suffixes."""
         coding = FORMATS[self.format]
-        dtypes = coding.data_dtype, getattr(torch, self.scale_dtype), *[torch.float32] * coding.has_global_scale
-        return dict(zip(SUFFIXES, dtypes, strict=False))
+        dtypes = coding.data_dtype, getattr(torch, self.scale_dtype), torch.float32, torch.int8
+        return dict(
+            compress(zip(SUFFIXES, dtypes, strict=True), (True, True, coding.has_global_scale, self.zero_points))
+        )
 
     def shapes(self, experts: int, rows: int, cols: int) -> dict[str, tuple[int, ...]]:
         """Those of the parts of a weight `[E, out, in]`."""
         rows, cols = (cols, rows) if self.transposed else (rows, cols)
         data = experts, rows, cols // FORMATS[self.format].packing
-        shapes = data, (experts, *count_blocks(self.block, rows, cols)), data[: 1 + self.global_rows]
+        blocks = experts, *count_blocks(self.block, rows, cols)
+        shapes = data, blocks, blocks if self.zero_points else data[: 1 + self.global_rows]
         return dict(zip(self.dtypes, shapes, strict=False))
 
 
 def storage_of(w: QuantizedWeight) -> Storage:
     global_rows = w.global_scale is not None and w.global_scale.ndim == 2
-    return Storage(w.format, w._block, str(w.scale.dtype).removeprefix("torch."), w.transposed, global_rows)
+    scale_dtype = str(w.scale.dtype).removeprefix("torch.")
+    return Storage(w.format, w._block, scale_dtype, w.transposed, global_rows, w.zero_point is not None)
 
 
 def usual_storage(format: str, dtype: torch.dtype) -> Storage:
@@ -64,7 +70,7 @@ def usual_storage(format: str, dtype: torch.dtype) -> Storage:
 
 
 def parts_of(name: str, w: QuantizedWeight) -> dict[str, Tensor]:
-    parts = zip(SUFFIXES, (w.data, w.scale, w.global_scale), strict=True)
+    parts = zip(SUFFIXES, (w.data, w.scale, w.global_scale, w.zero_point), strict=True)
     return {name + suffix: part for suffix, part in parts if part is not None}
 
 
@@ -140,7 +146,8 @@ def packed_weight(module: Any, name: str, get: Callable[[Any, str], Tensor] = ge
     """`[E, out, in]`, if `pack` has been called for it. `get` fetches a parameter."""
     storage = module.packed_weights[name]
     parts = [_from_bits(get(module, name + suffix), dtype) for suffix, dtype in storage.dtypes.items()]
-    return QuantizedWeight(storage.format, *parts, transposed=storage.transposed)
+    zero_point = parts.pop() if storage.zero_points else None
+    return QuantizedWeight(storage.format, *parts, zero_point=zero_point, transposed=storage.transposed)
 
 
 def has_plain_fp8_gate(module: Any) -> bool:

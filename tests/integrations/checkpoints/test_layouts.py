@@ -48,15 +48,11 @@ def check_against(stock, folder, format, **options):
     return check(folder, folder, format, tokens, stock(tokens).logits, **options)
 
 
-# Until the kernels subtract zero points, int4 that has them is held as int8.
-FORMATS_OF_FIXTURES = {"awq": "int8", "gptq-int4-zero-points": "int8"}
-
-
 @pytest.mark.every_version
 @pytest.mark.parametrize("name", sorted(each.parent.name for each in PUBLISHED.glob("*/config.json")))
 def test_what_modelopt_awq_and_gptq_wrote(plain, tmp_path, name):
     expected = load_file(PUBLISHED / name / "expected.safetensors")
-    format = FORMATS_OF_FIXTURES.get(name) or name.split("-")[1]
+    format = "int4" if name == "awq" else name.split("-")[1]
     check(PUBLISHED / name, tmp_path, format, expected["tokens"], expected["logits"])
 
 
@@ -127,9 +123,11 @@ COMPRESSED = {
     "int8 rows": ("int8", "int-quantized", dict(strategy="channel")),
     "int8 tensor": ("int8", "int-quantized", dict(strategy="tensor")),
     "int8 in words": ("int8", "pack-quantized", dict(strategy="group", group_size=32)),
+    "int8 zero points": ("int8", "pack-quantized", dict(strategy="channel", symmetric=False)),
+    "int8 one zero point": ("int8", "int-quantized", dict(strategy="tensor", symmetric=False)),
     "int4 by 16": ("int4", "pack-quantized", dict(num_bits=4, strategy="group", group_size=16)),
     "int4 rows": ("int4", "pack-quantized", dict(num_bits=4, strategy="channel")),
-    "int4 zero points": ("int8", "pack-quantized", dict(num_bits=4, strategy="group", group_size=32, symmetric=False)),
+    "int4 zero points": ("int4", "pack-quantized", dict(num_bits=4, strategy="group", group_size=32, symmetric=False)),
 }
 
 
@@ -155,9 +153,6 @@ def test_compressed_tensors_with_a_group_for_each_kind_of_layer(plain, tmp_path)
     settings["config_groups"]["group_1"] = more["config_groups"]["group_0"]
     stock = publish(stock_model(**SIZES), tmp_path, experts, settings | {"format": "mixed-precision"}, others)
     check_against(stock, tmp_path, "int4")
-    publish(stock_model(**SIZES), tmp_path, others, more)
-    with pytest.raises(NotImplementedError, match="8-bit experts that have zero points"):
-        load_packed(tmp_path)
 
 
 def in_fp4(scale, dtype=E8M0):

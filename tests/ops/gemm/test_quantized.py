@@ -19,6 +19,8 @@ from ...support.compare import TOLERANCE, assert_matches, assert_near
 from ...support.paths import running_on
 
 FORMATS = ("fp8", "int8", "mxfp4", "nvfp4", "int4", "nf4", "mxfp8")
+# Integer formats with zero points, and the weights that one of those covers.
+SHIFTED = {"int4 less 32": ("int4", 32), "int8 less rows": ("int8", 2**20), "int8 less 64": ("int8", 64)}
 BF16, FP32 = torch.bfloat16, torch.float32
 # No block divides H.
 E, H, I = 3, 136, 32
@@ -26,9 +28,19 @@ E, H, I = 3, 136, 32
 
 def quantized(m, format, cols, depth, experts=E):
     """Neighbouring blocks differ in size, so that a misplaced scale shows."""
+    if format in SHIFTED:
+        return shifted(m, *SHIFTED[format], cols, depth, experts)
     sizes = 2.0 ** torch.randint(-2, 2, (experts, cols, -(-depth // 16))).repeat_interleave(16, 2)[..., :depth]
     dense = torch.randn(experts, cols, depth) * sizes * max(depth, 1) ** -0.5
     return quantize_weight(dense.to(m.dtype), format).to(m.device)
+
+
+def shifted(m, format, group, cols, depth, experts):
+    data, shape = quantized(m, format, cols, depth, experts).data, (experts, cols, -(-depth // group))
+    peak = 8 if format == "int4" else 128
+    scale = ((torch.rand(shape) + 0.5) * depth**-0.5 / peak).to(m.device, m.dtype)
+    zero_point = torch.randint(-peak, peak, shape, dtype=torch.int8).to(m.device)
+    return QuantizedWeight(format, data, scale, zero_point=zero_point.mT.contiguous().mT)
 
 
 def adapter(m, cols, depth, experts=E):
@@ -87,7 +99,7 @@ def frozen(tensors):
     return tree_map_only(torch.Tensor, torch.Tensor.detach, tensors)
 
 
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("format", [*FORMATS, *SHIFTED])
 def test_a_product(eager, format):
     m = eager.maker(BF16)
     check_product(m, quantized(m, format, 136, H))
@@ -95,7 +107,7 @@ def test_a_product(eager, format):
     assert not eager.ran("expand")
 
 
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("format", [*FORMATS, *SHIFTED])
 def test_a_product_through_the_scratch_buffer(kernels, format):
     m = kernels.maker(BF16)
     with expanding(2 * 136 * H * 2):
@@ -144,6 +156,7 @@ LAYERS = {
     "GPT-OSS": (("mxfp4", "mxfp4"), dict(extras=True, activation="swiglu_oss", tokens=50), "up_projection"),
     "two formats": (("nvfp4", "int8"), dict(capacity=9), "up_projection"),
     "a function": (("int4", "nf4"), dict(activation=swiglu, extras=True), "grouped_mm"),
+    "zero points": (("int4 less 32", "int8 less rows"), dict(), "up_projection"),
     "one dense weight": (("fp8", None), dict(), "grouped_mm"),
 }
 
@@ -155,7 +168,7 @@ def test_the_layer(eager, name):
     eager.assert_ran(kernel)
 
 
-@pytest.mark.parametrize(("formats", "extras"), [(("int4", "fp8"), False), (("mxfp4", "nf4"), True)])
+@pytest.mark.parametrize(("formats", "extras"), [(("int4 less 32", "fp8"), False), (("mxfp4", "nf4"), True)])
 def test_a_few_tokens(eager, formats, extras):
     inputs, weights, options = layer(eager.maker(BF16), formats, 3, extras=extras)
     check_layer(eager, frozen(inputs), weights, frozen(options))
@@ -170,7 +183,7 @@ def test_the_layer_through_the_scratch_buffer(fast):
 
 def test_the_compiled_layer():
     with running_on("compiled") as path:
-        check_layer(path, *layer(path.maker(BF16), ("nvfp4", "nf4")))
+        check_layer(path, *layer(path.maker(BF16), ("nvfp4", "int4 less 32")))
         path.assert_ran("up_projection", "grouped_mm")
         assert not path.ran("expand")
 
@@ -200,6 +213,17 @@ def test_empty_is_ordinary(eager, tokens, sizes):
     check_layer(eager, *layer(eager.maker(BF16), ("mxfp4", "int8"), tokens, sizes=sizes))
 
 
+@pytest.mark.parametrize("name", SHIFTED)
+def test_zero_points_are_subtracted_before_scaling(plain, name):
+    (format, group), w = SHIFTED[name], quantized(plain.maker(FP32), name, 8, H)
+    values = QuantizedWeight(format, w.data, torch.ones_like(w.scale)).dequantize(FP32)
+    blocks = torch.arange(H) // group
+    expected = (values - w.zero_point[..., blocks]) * w.scale[..., blocks]
+    for same in (w, w.mT.mT, w.to("cpu"), tree_map_only(torch.Tensor, torch.clone, w)):
+        assert torch.equal(same.dequantize(FP32), expected)
+    assert w.nbytes == w.data.nbytes + w.scale.nbytes + w.zero_point.numel() and w.global_scale is None
+
+
 def test_backward_keeps_no_dense_copy(plain):
     inputs, weights, _ = layer(plain.maker(BF16), ("mxfp4", "nf4"), 4)
     saved = []
@@ -210,13 +234,14 @@ def test_backward_keeps_no_dense_copy(plain):
     assert max(each.numel() for each in saved if each.data_ptr() not in own) < H * I
 
 
-def test_export_and_fake_tensors(plain):
+@pytest.mark.parametrize("format", ["nvfp4", "int8 less rows"])
+def test_export_and_fake_tensors(plain, format):
     class Layer(torch.nn.Module):
-        def forward(self, x, ids, probs, up, down_data, down_scale):
-            return moe_ops.experts(x, ids, probs, up, QuantizedWeight("int4", down_data, down_scale))
+        def forward(self, x, ids, probs, up, data, scale, zero_point):
+            return moe_ops.experts(x, ids, probs, up, QuantizedWeight("int4", data, scale, zero_point=zero_point))
 
-    (x, *routing), (up, down), _ = layer(plain.maker(BF16), ("nvfp4", "int4"))
-    arguments = x, *routing, up, down.data, down.scale
+    (x, *routing), (up, down), _ = layer(plain.maker(BF16), (format, "int4 less 32"))
+    arguments = x, *routing, up, down.data, down.scale, down.zero_point
     for strict in (False, True):
         program = torch.export.export(Layer(), frozen(arguments), strict=strict).run_decompositions().module()
         results = [module(*arguments) for module in (program, Layer())]
@@ -264,6 +289,10 @@ ERRORS = {
     r"data.flatten\(2\)": lambda: QuantizedWeight("mxfp4", _bytes(2, 8, 2, 16), _bytes(2, 8, 2)),
     r"must have shape \[2, 8, 2\] to fit": lambda: QuantizedWeight("mxfp4", _bytes(2, 8, 32), _bytes(2, 8, 4)),
     "has no global_scale": lambda: QuantizedWeight("mxfp4", _bytes(2, 8, 32), _bytes(2, 8, 2), torch.ones(2)),
+    "'int8' has no global_scale": lambda: QuantizedWeight("int8", _INT8, torch.ones(2, 8, 1), _INT8[..., :1]),
+    "has no zero_point": lambda: QuantizedWeight("mxfp4", _bytes(2, 8, 32), _bytes(2, 8, 2), zero_point=_INT8[..., :2]),
+    "the shape of the scale": lambda: QuantizedWeight("int8", _INT8, torch.ones(2, 8, 1), zero_point=_INT8[..., :2]),
+    "zero_point .* torch.int8": lambda: QuantizedWeight("int8", _INT8, torch.ones(2, 8, 1), zero_point=_bytes(2, 8, 1)),
     "needs a global_scale": lambda: QuantizedWeight(
         "nvfp4", _bytes(2, 8, 8), torch.ones(2, 8, 1).to(torch.float8_e4m3fn)
     ),

@@ -42,6 +42,22 @@ def test_a_plan_lets_no_bad_number_pass(kernels, bad):
         moe_ops.experts(*arguments, activation="swiglu_oss", **bad)
 
 
+@pytest.mark.parametrize("bad", [dict(alpha=0.0), dict(alpha=-1.0), dict(limit=0.0), dict(limit=math.inf)], ids=str)
+def test_soft_caps_are_positive_and_finite(kernels, bad):
+    arguments = layer_inputs(kernels.device, tokens=2)
+    moe_ops.experts(*arguments, activation="swiglu_softcap")
+    with pytest.raises(ValueError, match="must be caps between"):
+        moe_ops.experts(*arguments, activation="swiglu_softcap", **bad)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.parametrize("caps", [(1e4, 1e6), (0.05, 0.1)], ids=str)
+def test_soft_caps_far_from_the_values(eager, caps, dtype):
+    options, arguments = dict(activation="swiglu_softcap", alpha=caps[0], limit=caps[1]), on_a_grid(eager.device, 20)
+    arguments = [each.detach().to(dtype).requires_grad_() if each.requires_grad else each for each in arguments]
+    assert_matches(moe_ops.experts, reference.experts, arguments, options, tolerance=TOLERANCE[dtype])
+
+
 def on_a_grid(device, tokens):
     """fp8 holds these tokens and weights exactly, so no rounding takes a pre-activation across a limit."""
     x, ids, probs, w_up, w_down = layer_inputs(device, torch.float32, tokens=tokens)

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...._formats.fp8 import WHOLE, count_blocks, spread
+from ...._formats.fp8 import WHOLE, count_blocks
 from ...._formats.quantized import FORMATS
 from ...._formats.quantized.quantized import Block
 from .files import Stored
@@ -58,11 +58,11 @@ class Piece(NamedTuple):
         rows, cols = (WHOLE if side >= size else side for side, size in zip(self.block, self.shape[1:], strict=True))
         return rows, cols
 
-    def scales_for(self, block: Block) -> Stored:
-        """The scales, each repeated for the smaller blocks that it covers."""
+    def repeated_for(self, block: Block, part: Stored) -> Stored:
+        """The scales or the zero points, each repeated for the smaller blocks that it covers."""
         counts = count_blocks(block, *self.shape[1:])
-        if counts == self.scale.shape[1:]:
-            return self.scale
+        if counts == part.shape[1:]:
+            return part
 
         def repeated(scale: Tensor) -> Tensor:
             for dim, count, new, old in zip((1, 2), counts, block, self.plain_block, strict=True):
@@ -70,7 +70,7 @@ class Piece(NamedTuple):
                     scale = scale.index_select(dim, torch.arange(count, device="cpu") * new // old)
             return scale
 
-        return self.scale.mapped(repeated, (self.shape[0], *counts))
+        return part.mapped(repeated, (self.shape[0], *counts))
 
     def transposed(self) -> "Piece":
         """Only for formats with one weight in a byte."""
@@ -78,17 +78,6 @@ class Piece(NamedTuple):
         zero_point = self.zero_point and self.zero_point.mT
         moved = self._replace(data=self.data.mT, scale=self.scale.mT, zero_point=zero_point)
         return moved._replace(shape=(matrices, cols, rows), block=(self.block[1], self.block[0]))
-
-    def widened(self) -> "Piece":
-        """int4 less its zero points, which int8 holds exactly."""
-
-        def subtracted(data: Tensor) -> Tensor:
-            assert self.zero_point is not None
-            values = torch.stack((data & 15, data >> 4), -1).flatten(2)[..., : self.shape[2]].view(torch.int8)
-            return values - spread(self.zero_point.read() + 8, self.block, *self.shape[1:])
-
-        bytes_ = self.data.viewed((*self.data.shape[:2], 4 * self.data.shape[2]), torch.uint8)
-        return self._replace(format="int8", data=bytes_.mapped(subtracted, self.shape, torch.int8), zero_point=None)
 
     def grid(self) -> Callable[[int, slice], tuple[Tensor, Tensor | None]]:
         """Reads the scales. Returns what gives the fp32 factors and the zero points of some rows of a matrix.

@@ -159,19 +159,21 @@ def _common_block(pieces: Sequence[Piece], spots: Sequence[Spot]) -> Block | Non
     return next((block for block in choices if all(suits(block, *kind) for kind in kinds)), None)
 
 
+def _zero_points(piece: Piece) -> Stored:
+    """Zeros for a symmetric matrix among others that are not."""
+    return piece.zero_point or Stored.written_by(Tensor.zero_, piece.scale.shape, torch.int8)
+
+
 def packed_stack(
     key: str, shape: tuple[int, ...], parts: Sequence[Found], spots: Sequence[Spot], title: str
 ) -> tuple[Storage, dict[str, Stored]] | None:
     """Its parts by their suffixes. Returns `None` if the stack must be dense."""
     pieces = [each.tensor for each in parts if isinstance(each.tensor, Piece)]
-    pieces = [each.widened() if each.zero_point and each.format == "int4" else each for each in pieces]
     if len(pieces) < len(parts) or len({each.format for each in pieces}) > 1:
         if pieces:
             warnings.warn(f"{WHO}: {key} is dequantised, because its experts are not all in one format", stacklevel=2)
         return None
     coding, block, transposed = FORMATS[pieces[0].format], None, spots[0].is_flipped
-    if any(each.zero_point for each in pieces):
-        refuse(title, "8-bit experts that have zero points")
     if transposed and coding.packing == 1:  # the fused layer multiplies along the rows
         turned = [each.transposed() for each in pieces]
         if block := _common_block(turned, spots):
@@ -189,7 +191,8 @@ def packed_stack(
         each.global_scale and (each.global_scale.shape[1] > 1 or spot.rows != slice(None))
         for each, spot in zip(pieces, spots, strict=True)
     )
-    storage = Storage(coding.name, block, str(dtype).removeprefix("torch."), transposed, by_rows)
+    is_shifted = any(each.zero_point for each in pieces)
+    storage = Storage(coding.name, block, str(dtype).removeprefix("torch."), transposed, by_rows, is_shifted)
 
     def of_scales(spot: Spot) -> Spot:
         rows = spot.rows
@@ -198,7 +201,7 @@ def packed_stack(
     pairs = list(zip(spots, pieces, strict=True))
     columns: list[list[tuple[Spot, Any]]] = [
         [(spot, each.data) for spot, each in pairs],
-        [(of_scales(spot), each.scales_for(block)) for spot, each in pairs],
+        [(of_scales(spot), each.repeated_for(block, each.scale)) for spot, each in pairs],
         [
             (spot, each.global_scale)
             if by_rows
@@ -207,5 +210,7 @@ def packed_stack(
             if each.global_scale
         ],
     ]
+    if is_shifted:
+        columns[2] = [(of_scales(spot), each.repeated_for(block, _zero_points(each))) for spot, each in pairs]
     stacks = zip(storage.shapes(*shape).items(), columns, strict=False)
     return storage, {suffix: _gathered(sizes, storage.dtypes[suffix], column) for (suffix, sizes), column in stacks}
