@@ -15,7 +15,7 @@ from torch._inductor.codecache import FxGraphHashDetails
 from torch.fx import GraphModule
 
 import moe_ops
-from moe_ops._runtime import devices
+from moe_ops._runtime import devices, invariance
 from moe_ops._runtime.guard import guarded
 
 
@@ -32,7 +32,7 @@ def _salt() -> str:
     # Public ops read the autocast dtype, which AOTAutograd's key leaves out on torch 2.11.
     autocast = [str(torch.get_autocast_dtype(kind)) for kind in ("cpu", "cuda")]
     kernels = devices.has_triton() and (devices.interpreting(), devices.why_no_gluon())
-    return repr((_source_digest(), autocast, kernels))
+    return repr((_source_digest(), autocast, kernels, invariance.is_on()))
 
 
 def _holds_our_ops(details: FxGraphHashDetails) -> bool:

@@ -10,10 +10,11 @@ from typing import Any
 from . import _functions, _stored, nn  # noqa: F401  (`_stored` registers its translations)
 from ._explain import explain
 from ._functions import *  # noqa: F403
+from ._runtime.invariance import batch_invariant
 
 __version__ = "0.2.0"
 
-__all__ = ["explain", "nn"]
+__all__ = ["batch_invariant", "explain", "nn"]
 __all__ += _functions.__all__
 
 

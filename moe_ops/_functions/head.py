@@ -8,6 +8,7 @@ from torch import Tensor
 from .._ops.common.arguments import any_symbolic, refuse_tensors
 from .._ops.head.operands import Linear, Rule
 from .._ops.head.small_loss import loss_at_once
+from .._runtime import invariance
 
 __all__ = ["TokenScores", "TokenStats", "linear_cross_entropy", "linear_divergence", "token_logprobs", "token_scores"]
 
@@ -100,6 +101,7 @@ def token_logprobs(
     `temperature` divides the logits after the soft cap. With `skip_ignored`, an ignored token costs no product, and
     all of its statistics are 0.
     """
+    invariance.is_on()  # for Dynamo's guard
     refuse_tensors("token_logprobs", softcap=softcap, logit_scale=logit_scale, temperature=temperature)
     may_vary = any_symbolic(softcap, logit_scale, temperature)
     op = torch.ops.moe._token_logprobs if may_vary else torch.ops.moe.token_logprobs
@@ -124,6 +126,7 @@ def token_scores(
     sum_sq_probs: bool = False,
 ) -> TokenScores:
     """`token_logprobs`, with the log-probabilities of `ids` `[..., n]`, the mean logit and the sum of `p**2`."""
+    invariance.is_on()  # for Dynamo's guard
     refuse_tensors("token_scores", softcap=softcap, logit_scale=logit_scale, temperature=temperature)
     logprob, lse, entropy, argmax, of_ids, mean, squares = torch.ops.moe.token_scores(
         input, linear_weight, target, linear_bias, ignore_index, softcap, logit_scale, temperature, skip_ignored,

@@ -36,6 +36,10 @@ class Problem(NamedTuple):
     decodes: str | None = None
     # Its order, if TMA can read its bytes.
     packed_order: str | None = None
+    # Whether a row's bits may not depend on the number of rows, even at a price.
+    invariant: bool = False
+    # Whether the epilogue's sums along a row are results for that row alone.
+    sums_rows: bool = False
 
     @property
     def group_rows(self) -> int:

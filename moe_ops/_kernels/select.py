@@ -158,6 +158,8 @@ def _decoding(problem: Problem, card: Card) -> Choice:
     else:
         tiles = Tiles(rows, 128, 64, 4 if roomy else 8, 3, residents=2 if roomy else 1)
     tiles = tiles._replace(cols=_narrowed(tiles.cols, problem.cols), K=block_for(problem.K, tiles.K, 32))
+    if problem.invariant and width == 2:
+        tiles = tiles._replace(K=max(tiles.K, 64), run=0)
     kernel = "grouped_mm" if problem.kind in ("product", "down_backward") else problem.kind
     return Choice(kernel, tiles, "with few rows, the main loop decodes the weight")
 
@@ -207,6 +209,9 @@ def _scaled_wgrad(problem: Problem, card: Card) -> Choice:
 
 
 def _logits(problem: Problem, card: Card) -> Choice:
+    if problem.sums_rows and (problem.invariant or _has_wide_tiles(card)):
+        # The tile decides the order of a row's sum. Such a card multiplies a tall one as fast as it reads the weight.
+        problem = problem._replace(rows=max(problem.rows, 128))
     _, tiles, reason, *_ = _triton_product(problem.kind, problem, card)
     if problem.vectors and tiles.cols > 128:
         # A vector with an element per thread keeps its own layout, and Triton then moves the whole tile into it.

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from . import devices, report
+from . import devices, invariance, report
 
 if TYPE_CHECKING:
     from .plan import Plan, Planner
@@ -62,7 +62,7 @@ class Executor:
         )
         # Programs read PyTorch's TF32 setting for themselves.
         precision = torch.backends.cuda.matmul.fp32_precision if has_fp32 else ""
-        plans = plans_for(self, device, devices.card_of(device), precision, *key)
+        plans = plans_for(self, device, devices.card_of(device), precision, invariance.is_on(), *key)
         for plan in plans:
             if plan.holds(*sizes):
                 break

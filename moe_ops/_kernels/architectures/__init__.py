@@ -5,7 +5,7 @@ from .hopper import HOPPER
 from .record import Architecture
 
 _AMPERE = Architecture("Ampere or Ada", register_stages=1)
-_BY_MAJOR_VERSION = {8: _AMPERE, 9: HOPPER, 10: Architecture("Blackwell", exact_fp8_sums=True)}
+_BY_MAJOR_VERSION = {8: _AMPERE, 9: HOPPER, 10: Architecture("Blackwell", warpgroup_products=True, exact_fp8_sums=True)}
 _ANY_OTHER = Architecture("a later card")
 
 

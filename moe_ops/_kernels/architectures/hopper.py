@@ -112,6 +112,7 @@ def _rules(problem: Problem, card: Card) -> Choice | str:
 HOPPER = Architecture(
     "Hopper",
     wide_tiles=True,
+    warpgroup_products=True,
     fuses_down_backward=True,
     whole_lines=True,
     rules=_rules,

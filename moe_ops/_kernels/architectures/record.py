@@ -14,6 +14,8 @@ class Architecture(NamedTuple):
     name: str
     # Whether the registers and the shared memory hold a 128 x 256 tile with its epilogue.
     wide_tiles: bool = False
+    # Whether four warps can multiply 64 rows together, which Triton then prefers to each warp's own product.
+    warpgroup_products: bool = False
     # The pipeline stages that live in registers, and so take no shared memory.
     register_stages: int = 0
     # Whether the fp8 product sums in fp32. If not, the kernels add its results up themselves.

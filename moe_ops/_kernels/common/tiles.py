@@ -60,6 +60,14 @@ def as_fp32(values: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def as_stored(total: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """Sums, rounded if `DTYPE` has 16 bits. That is how backward and an epilogue warpgroup see a pre-activation."""
+    if DTYPE.primitive_bitwidth == 16:
+        total = total.to(DTYPE).to(total.dtype)
+    return total
+
+
+@triton.jit
 def store_tile(
     out: tl.tensor, rows: tl.tensor, cols: tl.tensor, value: tl.tensor, mask: tl.tensor, width: tl.constexpr
 ) -> None:

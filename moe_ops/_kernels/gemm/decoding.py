@@ -11,7 +11,7 @@ from ..._formats.fp8 import WHOLE
 from ..._runtime.runner import Runner
 from ..._runtime.scoping import constants_key, device_function
 from ..common import codes
-from ..common.tiles import as_fp32, below, finished
+from ..common.tiles import HAS_PTX, as_fp32, below, finished
 from .loading import Operands, Right, Tile, load_rows, tile_columns
 
 # A block's side that no weight exceeds.
@@ -155,14 +155,26 @@ def _dealt_rows(operands: Operands, tile: Tile, k: tl.tensor, P: tl.constexpr) -
 
 
 @triton.jit
-def multiply_decoding(operands: Operands, tile: Tile, P: tl.constexpr) -> tl.tensor:
-    """A tile of `x @ w`."""
+def _in_order(tile: tl.tensor, P: tl.constexpr) -> tl.tensor:
+    """Reorders the columns so that each instruction of a warp's product takes the next 16 of `tile`.
+
+    Triton deals two runs of `DEALT` columns to each of four threads, and instruction `j` takes pair `j` of every run.
+    """
+    if HAS_PTX and P.DEALT:
+        # A run of 16 is four threads' two pairs.
+        pairs = tl.reshape(tile, (tile.shape[0], tile.shape[1] // (8 * P.DEALT), P.DEALT // 2, 4, 2, 2))
+        tile = tl.reshape(tl.permute(pairs, (0, 1, 4, 3, 2, 5)), tile.shape)
+    return tile
+
+
+@triton.jit
+def multiply_decoding(total: tl.tensor, operands: Operands, tile: Tile, P: tl.constexpr) -> tl.tensor:
+    """Adds a tile of `x @ w`. Rows' scales that wait for the sums multiply `total` too."""
     DTYPE: tl.constexpr = operands.x.data.dtype.element_ty
     STEPS: tl.constexpr = (P.K + P.BK - 1) // P.BK
     Q: tl.constexpr = P.CODING
     expert = tl.cast(tile.expert, tl.int64)
     if P.BACK:
-        total = tl.zeros((P.BM, P.BN), P.SUM)
         for step in range(STEPS):
             rows = (step * P.BK + tl.arange(0, P.BK))[:, None]
             right = decode_block(operands.w, expert, rows, below(rows, P.K, P.BK), tile.col, P.BN, DTYPE, True, Q)
@@ -173,15 +185,15 @@ def multiply_decoding(operands: Operands, tile: Tile, P: tl.constexpr) -> tl.ten
         # Only the left operand can stay in the registers in which it is decoded, so this is the transposed product.
         cols, inside = tile_columns(tile, P)
         rows, live = tl.reshape(cols, (P.BN,))[:, None], tl.reshape(inside, (P.BN,))[:, None]
-        total = tl.zeros((P.BN, P.BM), P.SUM)
+        total = tl.trans(total) if P.BIAS_FIRST else tl.zeros((P.BN, P.BM), P.SUM)
         for step in range(STEPS):
-            left = decode_block(operands.w, expert, rows, live, step, P.BK, DTYPE, False, Q)
+            left = decode_block(operands.w, expert, rows, live, step, P.BK, DTYPE, P.AS_DENSE, Q)
             if P.RUN:
                 left, right = _dealt(left, P), _dealt_rows(operands, tile, step * P.BK, P)
             else:
-                right = load_rows(operands, tile, step * P.BK, P)
+                left, right = _in_order(left, P), _in_order(load_rows(operands, tile, step * P.BK, P), P)
             total = finished(tl.dot(left, tl.trans(right), total, input_precision=P.PRECISION, out_dtype=P.SUM))
-        if operands.w.row_scales is not None:
+        if operands.w.row_scales is not None and not P.AS_DENSE:
             total = raised(total, _LATE if Q.EXPONENT else 0)
             total *= _row_factors(operands.w, expert, rows, live, Q).to(P.SUM)
         return tl.trans(total)

@@ -69,6 +69,12 @@ class Product(NamedTuple):
     BACK: bool = False
     # The neighbouring weights that each thread decodes, or 0 to take them as the tensor cores deal them.
     RUN: int = 0
+    # Whether the sums start from the bias, as those of the warp-specialised kernels do.
+    BIAS_FIRST: bool = False
+    # Whether a decoding product gives the bits of a dense one, and for that, the neighbours along K that Triton deals
+    # to a thread, or 0 if it keeps their order.
+    AS_DENSE: bool = False
+    DEALT: int = 0
 
     @property
     def cache_key(self) -> str:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ..._formats import DENSE
 from ..._formats.encoded import Encoded
+from ..._runtime import invariance
 from ..._runtime.runner import Config, Runner, map_parts
 from ..._runtime.scoping import device_function
 from ..._values.operands import Rows, Weight, padded_rank
@@ -32,13 +33,28 @@ def listed_tile(operands: Operands, table: tl.tensor, index: tl.tensor, P: tl.co
 
 
 @triton.jit
+def _bias(operands: Operands, tile: Tile, P: tl.constexpr) -> tl.tensor:
+    cols, inside = tile_columns(tile, P)
+    bias = tl.load(operands.w.bias + tl.cast(tile.expert, tl.int64) * P.N + cols, inside, other=0.0)
+    if operands.x.scales is None:  # as a cast of the parameter would round it
+        bias = bias.to(operands.x.data.dtype.element_ty)
+    return bias.to(P.SUM)
+
+
+@triton.jit
 def multiply(operands: Operands, tile: Tile, P: tl.constexpr) -> tl.tensor:
-    """A tile of `x @ w + bias`, with the format's scales and the adapter's product."""
+    """A tile of `x @ w + bias`, with the format's scales and the adapter's product.
+
+    In 16 bits every kernel adds in one order: the bias, runs of 16 along K, and then the adapter's. The tensor cores
+    give the same bits for that with any tile, so a row's result does not depend on how many there are.
+    """
     STEPS: tl.constexpr = (P.K + P.BK - 1) // P.BK + ((P.RANK + P.BK - 1) // P.BK if P.JOINED else 0)
     total = tl.zeros((P.BM, P.BN), P.SUM)
+    if P.BIAS_FIRST:
+        total += _bias(operands, tile, P)
     if P.CODING is not None:
         if STEPS > 0:
-            total = multiply_decoding(operands, tile, P)
+            total = multiply_decoding(total, operands, tile, P)
     elif STEPS > 0:
         if P.STEP_SCALES is not None:
             scales = P.STEP_SCALES(operands, tile, 0, P)
@@ -59,12 +75,8 @@ def multiply(operands: Operands, tile: Tile, P: tl.constexpr) -> tl.tensor:
         total = P.RESCALE(total, operands, tile, P)
     if operands.w.adapter is not None and not P.JOINED:
         total = add_adapter(total, operands, tile, P)
-    if operands.w.bias is not None:
-        cols, inside = tile_columns(tile, P)
-        bias = tl.load(operands.w.bias + tl.cast(tile.expert, tl.int64) * P.N + cols, inside, other=0.0)
-        if operands.x.scales is None:  # as a cast of the parameter would round it
-            bias = bias.to(operands.x.data.dtype.element_ty)
-        total += bias.to(P.SUM)
+    if operands.w.bias is not None and not P.BIAS_FIRST:
+        total += _bias(operands, tile, P)
     return total
 
 
@@ -105,6 +117,7 @@ class Multiplication:
         # A quantised weight either expands into a scratch buffer, or is decoded in the main loop.
         self.encoded = weight.data if isinstance(weight.data, Encoded) else None
         self.expands = False
+        self.as_dense = self.encoded is not None and self.encoded.transposed and invariance.is_on()
         if self.encoded is not None and may_expand and self.K and self.cols:
             self.expands = expands(run.hint(rows.num_rows), self.experts, rows.data.element_size())
 
@@ -159,6 +172,7 @@ class Multiplication:
             encoding=None if self.encoded is None else self.encoded.format,
             decodes=None if self.encoded is None or self.expands else "nk" if self.encoded.transposed else "kn",
             packed_order=self._packed_order(),
+            invariant=self.as_dense,
         )
 
     def arguments(self) -> dict[str, Any]:
@@ -173,6 +187,19 @@ class Multiplication:
             assert self.rows.projected is not None
             right = right._replace(adapter=adapter.b)
         return dict(x=left_of(self.run, self.rows), w=right, x_rows=self.rows.data.shape[0])
+
+    def _starts_from_bias(self) -> bool:
+        """A lone matrix is a head's, whose bias no warp-specialised kernel takes."""
+        is_scaled_late = self.encoded is not None and not (self.as_dense or self.expands)
+        is_stacked = self.weight.bias is not None and len(self.weight.data.shape) == 3
+        return is_stacked and self.rows.data.element_size() == 2 and not is_scaled_late
+
+    def _dealt(self, tiles: Tiles) -> int:
+        """For a warp's own product, Triton gives a thread the weights in 32 bits of the stored data."""
+        by_warpgroups = architecture_of(self.run.card).warpgroup_products and tiles.warps % 4 == tiles.cols % 64 == 0
+        if self.encoded is None or not self.as_dense or by_warpgroups or self.rows.data.element_size() != 2:
+            return 0
+        return 8 if self.encoded._coding.packing > 1 else 4
 
     def constants(self, tiles: Tiles, *, tma_store: bool = False, tma_loads: bool = True) -> Product:
         x, format, order = self.rows.data, self.weight.format, self._weight_order()
@@ -206,6 +233,9 @@ class Multiplication:
             CODING=None if self.encoded is None else coding_of(self.run, self.encoded),
             BACK=self.encoded is not None and not self.encoded.transposed,
             RUN=tiles.run,
+            BIAS_FIRST=self._starts_from_bias(),
+            AS_DENSE=self.as_dense,
+            DEALT=self._dealt(tiles),
         )
 
     def configs(self, choice: Choice, *, tma_store: bool = False) -> list[Config]:

@@ -10,8 +10,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ..._runtime import invariance
 from ..._runtime.dtypes import sum_dtype
-from ..._runtime.runner import Runner, block_for, cdiv
+from ..._runtime.runner import Runner, cdiv
 from ..._values.head import Head
 from ..common.tiles import banded, halves, open_output, quarters, store_rows
 from ..gemm.loading import Left, Operands, Right, open_rows, open_weights
@@ -49,6 +50,9 @@ class Layout(NamedTuple):
     SPLITS: int
     SPLIT_WIDTH: int
     BLOCK: int  # a power of two that covers the splits
+    # Whatever the span, runs of `GROUP` tiles are folded in order, and the `GROUPS` results then merged.
+    GROUP: int
+    GROUPS: int
 
 
 @triton.jit
@@ -82,6 +86,41 @@ def stored_shift(peak: tl.tensor) -> tl.tensor:
     return tl.where(tl.abs(peak) < 40, 0.0, peak)
 
 
+@triton.jit
+def folded(old: Partials, new: Partials, partials: Partials) -> Partials:
+    """Two neighbouring results as one, as in an online softmax. Only the fields that `partials` has mean anything.
+
+    Two kernels fold, and must round alike, so no multiplication is left for the compiler to fuse with an addition.
+    """
+    peak = tl.maximum(old.peak, new.peak)
+    old_decay, decay = tl.exp(old.peak - peak), tl.exp(new.peak - peak)
+    # Of the two best classes, the lower joins the sums.
+    beaten = tl.zeros_like(peak) if partials.best is None else tl.minimum(old_decay, decay)
+    old_moment = tl.fma(old.peak - peak, old.mass + 1, old.moment)
+    return Partials(
+        peak,
+        tl.fma(old.mass, old_decay, tl.fma(new.mass, decay, beaten)),
+        old.picked + new.picked,
+        old.total + new.total,
+        tl.where(new.peak > old.peak, new.best, old.best),
+        tl.fma(old_moment, old_decay, tl.fma(new.peak - peak, new.mass + 1, new.moment) * decay),
+        tl.fma(old.squares * old_decay, old_decay, tl.fma(new.squares * decay, decay, beaten * beaten)),
+    )
+
+
+@triton.jit
+def _either(first: tl.tensor, one: Partials, other: Partials) -> Partials:
+    return Partials(
+        tl.where(first, one.peak, other.peak),
+        tl.where(first, one.mass, other.mass),
+        tl.where(first, one.picked, other.picked),
+        tl.where(first, one.total, other.total),
+        tl.where(first, one.best, other.best),
+        tl.where(first, one.moment, other.moment),
+        tl.where(first, one.squares, other.squares),
+    )
+
+
 @triton.jit(do_not_specialize=["x_rows"])
 def logit_stats_kernel(
     x: Left,
@@ -95,7 +134,7 @@ def logit_stats_kernel(
     L: tl.constexpr,
     P: tl.constexpr,
 ) -> None:
-    """A CTA folds `SPAN` neighbouring tiles into one partial result, as an online softmax.
+    """A CTA folds `SPAN` neighbouring tiles into one partial result.
 
     `exps` receives the exponentials times the cap's slope, with 0 for the label, and `raw` the logits before the cap.
     """
@@ -111,13 +150,8 @@ def logit_stats_kernel(
     row_tiles = tl.cdiv(end, P.BM)
     spans = tl.cdiv(tl.maximum(row_tiles * L.SPLITS - tl.program_id(0), 0), tl.num_programs(0))
 
-    peak = tl.zeros((P.BM,), P.SUM)
-    mass = tl.zeros((P.BM,), P.SUM)
-    picked = tl.zeros((P.BM,), P.SUM)
-    summed = tl.zeros((P.BM,), P.SUM)
-    moment = tl.zeros((P.BM,), P.SUM)
-    squares = tl.zeros((P.BM,), P.SUM)
-    best = tl.zeros((P.BM,), tl.int32)
+    zero = tl.zeros((P.BM,), P.SUM)
+    so_far = Partials(zero, zero, zero, zero, tl.zeros((P.BM,), tl.int32), zero, zero)
     for step in tl.range(0, spans * L.SPAN, flatten=P.FLATTEN):
         turn = tl.program_id(0) + step // L.SPAN * tl.num_programs(0)
         row_tile, split = banded(turn, row_tiles, L.SPLITS, 16)
@@ -128,7 +162,7 @@ def logit_stats_kernel(
         uncapped = times(multiply(operands, tile, P), head.scale)
         lanes = tl.arange(0, P.BN)[None, :]
         edge = P.N - col_tile * P.BN
-        fresh = True if L.SPAN == 1 else step % L.SPAN == 0
+        picked, summed, best, moment, squares = zero, zero, tl.zeros((P.BM,), tl.int32), zero, zero
         spot = rows.to(tl.int64) * L.SPLITS + split
         done = (rows < end) & (step % L.SPAN == L.SPAN - 1)
 
@@ -155,8 +189,7 @@ def logit_stats_kernel(
             else:
                 kept = exists & ~is_column(lanes, place)
             if partials.picked is not None:
-                picked = tl.where(fresh, 0.0, picked) + _pick(uncapped, place[:, None])
-                tl.store(partials.picked + spot, picked, done)
+                picked = _pick(uncapped, place[:, None])
 
         # The cap rises, so the peak is found before it, and only one tile stays in registers.
         # The mark of a class that is left out is exact in any dtype, below the floor of peaks, and not a bias of -inf.
@@ -174,18 +207,14 @@ def logit_stats_kernel(
             counted = capped(uncapped, head.cap)
             if class_weight is not None:
                 counted *= tl.load(class_weight + col_tile * P.BN + lanes, lanes < edge, other=0.0)
-            summed = tl.where(fresh, 0.0, summed) + tl.sum(tl.where(exists, counted, 0.0), 1)
-            tl.store(partials.total + spot, summed, done)
+            summed = tl.sum(tl.where(exists, counted, 0.0), 1)
 
         # A finite floor keeps a tile of -inf logits from giving NaN.
-        tile_peak = tl.maximum(greatest, -1e30)
-        old_peak = tl.where(fresh, -1e30, peak)
-        old_mass = tl.where(fresh, 0.0, mass)
-        peak = tl.maximum(old_peak, tile_peak)
+        peak = tl.maximum(greatest, -1e30)
         if partials.best is None:
             if exps is not None:
                 peak = stored_shift(peak)
-            mass = old_mass * tl.exp(old_peak - peak) if L.SPAN > 1 else tl.zeros_like(peak)
+            mass = tl.zeros_like(peak)
             # Half a tile at a time leaves registers for the parts of the cap.
             sides = halves(masked)
             for side in tl.static_range(2):
@@ -196,40 +225,32 @@ def logit_stats_kernel(
                 if exps is not None:
                     store_rows(output, stored, tile.first, end, col_tile * P.BN + side * (P.BN // 2))
         else:
-            gaps = _capped_unless_marked(masked, head.cap) - tile_peak[:, None]
+            gaps = _capped_unless_marked(masked, head.cap) - peak[:, None]
             powers = power(gaps)
             if exps is not None:
-                lifted = powers * tl.exp(tile_peak - stored_shift(tile_peak))[:, None]
+                lifted = powers * tl.exp(peak - stored_shift(peak))[:, None]
                 low, high = halves(through_cap(lifted, masked, head.cap).to(exps.dtype.element_ty))
             lesser = tl.where(is_column(lanes, lane), 0.0, powers)
-            tile_mass = tl.sum(lesser, 1)
-            old_decay, decay = tl.exp(old_peak - peak), tl.exp(tile_peak - peak)
-            # Of the two best classes, the lower joins the sums.
-            beaten = tl.minimum(old_decay, decay)
-            mass = old_mass * old_decay + tile_mass * decay + beaten
-            best = tl.where(fresh | (tile_peak > old_peak), step % L.SPAN * P.BN + lane, best)
-            tl.store(partials.best + spot, best, done)
+            mass, best = tl.sum(lesser, 1), step % L.SPAN * P.BN + lane
             if partials.moment is not None:
-                finite = gaps if w.bias is None else tl.maximum(gaps, -1e30)
-                tile_moment = tl.sum(lesser * finite, 1) + (tile_peak - peak) * (tile_mass + 1)
-                old_moment = tl.where(fresh, 0.0, moment) + (old_peak - peak) * (old_mass + 1)
-                moment = old_moment * old_decay + tile_moment * decay
-                tl.store(partials.moment + spot, moment, done)
+                moment = tl.sum(lesser * (gaps if w.bias is None else tl.maximum(gaps, -1e30)), 1)
             if partials.squares is not None:
-                squares = tl.where(fresh, 0.0, squares) * old_decay * old_decay
-                squares += tl.sum(lesser * lesser, 1) * decay * decay + beaten * beaten
-                tl.store(partials.squares + spot, squares, done)
+                squares = tl.sum(lesser * lesser, 1)
             if exps is not None:
                 store_rows(output, low, tile.first, end, col_tile * P.BN)
                 store_rows(output, high, tile.first, end, col_tile * P.BN + P.BN // 2)
-        tl.store(partials.peak + spot, peak, done)
-        tl.store(partials.mass + spot, mass, done)
+        own = Partials(peak, mass, picked, summed, best, moment, squares)
+        if L.SPAN > 1:
+            so_far = _either(step % L.SPAN == 0, own, folded(so_far, own, partials))
+            own = so_far
+        for field in tl.static_range(7):
+            if partials[field] is not None:
+                tl.store(partials[field] + spot, own[field], done)
 
 
-def _span(col_tiles: int, row_tiles: int, ctas: int) -> int:
-    """Up to 16 tiles per partial result: fewer if CTAs would go idle, and a count that wastes few tiles."""
-    longest = block_for(col_tiles * row_tiles // (16 * ctas), 16)
-    return min(range(longest, longest // 2, -1), key=lambda span: cdiv(col_tiles, span) * span)
+def _group(col_tiles: int) -> int:
+    """Up to 8 tiles, in a count that wastes few. It depends on nothing but the vocabulary."""
+    return min(range(min(col_tiles, 8), min(col_tiles, 4) - 1, -1), key=lambda group: cdiv(col_tiles, group) * group)
 
 
 def partial_results(
@@ -243,19 +264,26 @@ def partial_results(
 ) -> tuple[Partials, Layout]:
     """Launches the GEMM. `fields` names the optional `Partials` to make."""
     tokens, vocabulary = head.x.shape[0], head.w.shape[0]
-    # Under a cap, these would spill a wide tile's registers.
-    crowded = head.cap is not None and "moment" in fields and (exps is not None or "total" in fields)
+    # Under a cap, these would spill a wide tile's registers. The same bits need the same tile without them.
+    crowded = (
+        head.cap is not None and "moment" in fields and (exps is not None or "total" in fields or invariance.is_on())
+    )
     stored, narrow = raw if exps is None else exps, crowded or class_weight is not None
     tma_store = stored is not None and head.x.element_size() == 2 and run.tma_reads(stored, widest=4)
     is_bare = head.cap is None and head.scale is None and head.labels is not None
     only_exps = is_bare and tma_store and raw is None and not fields
-    product, choice, arguments = plan_head(run, "logit_stats", head, narrow, only_exps=only_exps)
+    product, choice, arguments = plan_head(
+        run, "logit_stats", head, narrow, only_exps=only_exps, sums_rows="picked" in fields
+    )
     tiles = choice.tiles
     width = vocabulary if stored is None else stored.shape[1]
     col_tiles = cdiv(width, tiles.cols)
-    span = _span(col_tiles, cdiv(run.hint(tokens), tiles.rows), run.card.sms) if stored is None else 1
+    group = _group(cdiv(vocabulary, tiles.cols))
+    groups = cdiv(vocabulary, group * tiles.cols)
+    # With fewer tokens, whole groups would leave CTAs idle.
+    span = group if stored is None and cdiv(run.hint(tokens), tiles.rows) * groups >= 16 * run.card.sms else 1
     splits = cdiv(col_tiles, span)
-    layout = Layout(vocabulary, width, span, splits, span * tiles.cols, triton.next_power_of_2(splits))
+    layout = Layout(vocabulary, width, span, splits, span * tiles.cols, triton.next_power_of_2(splits), group, groups)
     made = {"peak", "mass", *fields}
     partials = Partials._make(
         run.empty((tokens, splits), sum_dtype(head.x.dtype)) if name in made else None for name in Partials._fields

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from ..._runtime import invariance
 from ..._runtime.runner import Runner
 from ..._values.head import Head
 from ..._values.operands import Rows, Weight
@@ -141,7 +142,7 @@ def product_of(run: Runner, head: Head) -> Multiplication:
 
 
 def plan_head(
-    run: Runner, kind: str, head: Head, narrow: bool, *, only_exps: bool = False
+    run: Runner, kind: str, head: Head, narrow: bool, *, only_exps: bool = False, sums_rows: bool = False
 ) -> tuple[Multiplication, Choice, dict[str, Any]]:
     """The product, the choice of tiles, and the arguments that every head kernel takes.
 
@@ -150,5 +151,6 @@ def plan_head(
     """
     product = product_of(run, head)
     vectors = narrow or head.bias is not None
-    choice = choose(run, product.problem(kind)._replace(vectors=vectors, fused=vectors or not only_exps))
+    problem = product.problem(kind)._replace(vectors=vectors, fused=vectors or not only_exps)
+    choice = choose(run, problem._replace(sums_rows=sums_rows, invariant=invariance.is_on()))
     return product, choice, dict(product.arguments(), head=settings_of(run, head))

@@ -10,7 +10,7 @@ from ..._runtime.runner import Config, Runner, block_for
 from ..._values.head import Head, Stats, Wants, Weighting
 from ..gemm.loading import Left, Right
 from .dense import add_counted_product, scale_rows
-from .logits import Layout, Partials, partial_results, stored_shift
+from .logits import Layout, Partials, folded, partial_results, stored_shift
 from .operands import (
     Settings,
     capped,
@@ -32,15 +32,46 @@ def _of_splits(field: tl.tensor, row: tl.tensor, other: tl.constexpr, L: tl.cons
 
 
 @triton.jit
-def merge_stats_kernel(partials: Partials, head: Settings, stats: Stats, L: tl.constexpr) -> None:
+def _at(
+    field: tl.tensor, row: tl.tensor, splits: tl.tensor, other: tl.constexpr, like: tl.tensor, L: tl.constexpr
+) -> tl.tensor:
+    if field is None:
+        return tl.zeros(splits.shape, like.dtype.element_ty)
+    else:
+        return tl.load(field + row * L.SPLITS + splits, splits < L.SPLITS, other=other)
+
+
+@triton.jit
+def _part_of_groups(
+    partials: Partials, row: tl.tensor, PART: tl.constexpr, BLOCK: tl.constexpr, L: tl.constexpr
+) -> Partials:
+    """The `PART`-th partial result in each group, with `best` counted from the first class."""
+    # Wide loads would give a thread neighbouring groups, and so change the order of the sums over them.
+    splits = tl.max_contiguous(tl.arange(0, BLOCK) * (L.GROUP // L.SPAN) + PART, 1)
+    return Partials(
+        _at(partials.peak, row, splits, -1e30, partials.peak, L),
+        _at(partials.mass, row, splits, 0.0, partials.peak, L),
+        _at(partials.picked, row, splits, 0.0, partials.peak, L),
+        _at(partials.total, row, splits, 0.0, partials.peak, L),
+        _at(partials.best, row, splits, 0.0, partials.peak, L).to(tl.int32) + splits * L.SPLIT_WIDTH,
+        _at(partials.moment, row, splits, 0.0, partials.peak, L),
+        _at(partials.squares, row, splits, 0.0, partials.peak, L),
+    )
+
+
+@triton.jit
+def merge_stats_kernel(partials: Partials, head: Settings, stats: Stats, BLOCK: tl.constexpr, L: tl.constexpr) -> None:
     row = tl.program_id(0).to(tl.int64)
     live = row < counted_rows(head.live, tl.num_programs(0))
-    peaks, masses = _of_splits(partials.peak, row, -1e30, L), _of_splits(partials.mass, row, 0.0, L)
+    groups = _part_of_groups(partials, row, 0, BLOCK, L)
+    for part in tl.static_range(1, L.GROUP // L.SPAN):
+        groups = folded(groups, _part_of_groups(partials, row, part, BLOCK, L), partials)
+    peaks, masses, places = groups.peak, groups.mass, groups.best
     zero = tl.sum(tl.zeros_like(masses))
     label, logit = tl.full((), -1, tl.int32), zero
     if head.labels is not None:
         label = load_labels(head.labels, row, live, L.N)
-        logit = capped(tl.sum(_of_splits(partials.picked, row, 0.0, L)), head.cap)
+        logit = capped(tl.sum(groups.picked), head.cap)
     own_peak = tl.where(label >= 0, floored(logit), -1e30)
     peak = tl.maximum(tl.max(peaks), own_peak)
     decays, own = tl.exp(peaks - peak), tl.where(label >= 0, tl.exp(own_peak - peak), 0.0)
@@ -50,7 +81,6 @@ def merge_stats_kernel(partials: Partials, head: Settings, stats: Stats, L: tl.c
         others = tl.sum(masses * decays)
         log_mass = tl.where(own == 1, log_one_plus(others), tl.log(others + own))
     else:
-        places = tl.arange(0, L.BLOCK) * L.SPLIT_WIDTH + _of_splits(partials.best, row, 0.0, L).to(tl.int32)
         top = tl.minimum(tl.min(tl.where(peaks == peak, places, L.N - 1)), L.N - 1)
         label_wins = (label >= 0) & (own_peak == peak) & ((label < top) | (tl.max(peaks) < peak))
         top = tl.where(label_wins, label, top)
@@ -59,13 +89,13 @@ def merge_stats_kernel(partials: Partials, head: Settings, stats: Stats, L: tl.c
         log_mass = log_one_plus(others)
         top_logprob = -log_mass
         if partials.moment is not None:
-            moments = _of_splits(partials.moment, row, 0.0, L) + (peaks - peak) * (masses + 1)
+            moments = groups.moment + (peaks - peak) * (masses + 1)
             entropy = log_mass - (tl.sum(moments * decays) + own * (own_peak - peak)) / (1 + others)
         if partials.squares is not None:
-            lesser = tl.sum((_of_splits(partials.squares, row, 0.0, L) + beaten) * decays * decays)
+            lesser = tl.sum((groups.squares + beaten) * decays * decays)
             squares = (1 + lesser + own_beaten * own_beaten) / ((1 + others) * (1 + others))
     if partials.total is not None:
-        total = tl.sum(_of_splits(partials.total, row, 0.0, L))
+        total = tl.sum(groups.total)
 
     tl.store(stats.logprob + row, tl.where(label >= 0, (logit - peak) - log_mass, 0.0))
     tl.store(stats.lse + row, tl.where(live, peak + log_mass, 0.0))
@@ -169,7 +199,10 @@ def empty_stats(run: Runner, x: Tensor) -> Stats:
 def merge(run: Runner, head: Head, partials: Partials, layout: Layout) -> Stats:
     stats = empty_stats(run, head.x)
     arguments = dict(partials=partials, head=settings_of(run, head), stats=stats, L=layout)
-    run.launch(merge_stats_kernel, arguments, [Config(head.x.shape[0], {}, warps=1 if layout.BLOCK <= 256 else 4)])
+    block = triton.next_power_of_2(layout.GROUPS)
+    run.launch(
+        merge_stats_kernel, arguments, [Config(head.x.shape[0], dict(BLOCK=block), warps=block_for(block // 32, 4))]
+    )
     return stats
 
 

@@ -15,7 +15,7 @@ from ..._runtime.dtypes import term_dtype
 from ..._runtime.runner import Config, Runner, block_for, cdiv
 from ..._values.operands import LoRA, Mlps, Rows, padded_rank
 from ..common.epilogue import activating
-from ..common.tiles import alternate_columns, below, halves, patch_at, store_patch
+from ..common.tiles import alternate_columns, as_stored, below, halves, patch_at, store_patch
 from ..gemm.loading import Left, Operands, Right, Tile, load_rows, tile_columns
 from ..gemm.product import Multiplication, multiply
 from ..problem import Choice
@@ -125,6 +125,7 @@ def few_up_kernel(
         total = multiply(operands, tile, P)
         if L is not None:
             total = _add_factors(total, operands, tile, factors, P, L)
+        total = as_stored(total, x.data.dtype.element_ty)
         if A.layout == "ungated":
             gate, up = total, total
         else:
@@ -140,7 +141,7 @@ def few_up_kernel(
 def _sum_choices(
     ids: tl.tensor, combined: Combined, num_slots: tl.tensor, tile: Tile, P: tl.constexpr, F: tl.constexpr
 ) -> None:
-    """In the order of each token's choices, so the sum does not depend on which CTA makes it."""
+    """In the order of each token's choices, and with the roundings of `unpermute_kernel`, whichever CTA makes it."""
     UNROLL: tl.constexpr = F.TOP_K if F.TOP_K < 8 else 8
     tokens = tl.arange(0, F.TOKENS)[:, None].to(tl.int64)
     cols, inside = tile_columns(tile, P)
@@ -151,8 +152,8 @@ def _sum_choices(
             present = (slots < num_slots) & (base + choice < F.TOP_K)
             # The loads do not wait for the ids, so a dropped slot's unwritten row is discarded afterwards.
             row = tl.load(combined.rows + slots * P.N + cols, present & inside, other=0.0, cache_modifier=".cg")
-            term = row.to(P.SUM) * tl.load(combined.probs + slots, present, other=0.0).to(P.SUM)
-            total += tl.where(present & (load_ids(ids, slots, num_slots, P.E) >= 0), term, 0.0)
+            added = tl.fma(row.to(P.SUM), tl.load(combined.probs + slots, present, other=0.0).to(P.SUM), total)
+            total = tl.where(present & (load_ids(ids, slots, num_slots, P.E) >= 0), added, total)
     tl.store(combined.out + tokens * P.N + cols, total, (tokens * F.TOP_K < num_slots) & inside)
 
 

@@ -7,7 +7,17 @@ from torch import Tensor
 from ..._runtime.runner import Runner
 from ..._values.operands import Mlps, Rows
 from ..common.epilogue import Epilogue
-from ..common.tiles import Output, Slots, alternate_columns, halves, open_output, patch_at, row_probs, store_rows
+from ..common.tiles import (
+    Output,
+    Slots,
+    alternate_columns,
+    as_stored,
+    halves,
+    open_output,
+    patch_at,
+    row_probs,
+    store_rows,
+)
 from ..gemm.loading import Left, Operands, Right, open_rows, open_weights
 from ..gemm.product import Multiplication, listed_tile, multiply
 from ..routing.schedule import Groups
@@ -42,7 +52,7 @@ def up_projection_kernel(
     for index in tl.range(tl.program_id(0), tl.load(table) * COL_TILES, tl.num_programs(0), flatten=P.FLATTEN):
         tile = listed_tile(operands, table, index, P)
         first, end = tile.first, tile.end
-        total = multiply(operands, tile, P)
+        total = as_stored(multiply(operands, tile, P), x.data.dtype.element_ty)
         low, high = halves(total)
         if hidden is not None:
             store_rows(lows, low, first, end, tile.col * (HALF if P.PAIRED else P.BN))

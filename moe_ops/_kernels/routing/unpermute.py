@@ -23,6 +23,7 @@ class Combining(NamedTuple):
     H: int
     TOP_K: int
     SUM: Any
+    OUT: Any
     BM: int
     BN: int
     # For `SlotSums`: the groups, the terms in a row, and the slots and terms that a CTA takes at a time.
@@ -75,8 +76,11 @@ def unpermute_kernel(
                 pointers = source + rows.to(tl.int64) * strides[0] + cols.to(tl.int64) * strides[1]
                 values = tl.load(pointers, routed & (cols < C.H), other=0.0).to(C.SUM)
                 if probs is not None:
-                    values *= tl.load(probs + slots, routed, other=0.0).to(C.SUM)
-                total += values
+                    total = tl.fma(values, tl.load(probs + slots, routed, other=0.0).to(C.SUM), total)
+                else:
+                    total += values
+        # Rounded here, so that what Inductor adds to the kernel reads what it would from memory.
+        total = total.to(C.OUT)
         store_tile(out, tokens, cols, total, (tokens < num_tokens) & (cols < C.H), C.H)
     if job is not None:
         if tl.program_id(0) % COL_TILES == 0:
@@ -114,6 +118,7 @@ def combine(
         H=width,
         TOP_K=top_k,
         SUM=sum_type(by_rows.dtype),
+        OUT=getattr(tl, str(dtype).removeprefix("torch.")),
         BM=height,
         BN=cols,
         E=job.offsets.shape[0] if job else 0,

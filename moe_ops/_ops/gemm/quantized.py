@@ -10,6 +10,7 @@ from ..._formats import RECIPES, format_summed_by
 from ..._formats.encoded import Encoded
 from ..._formats.fp8 import FP8_BLOCK, WHOLE, count_blocks
 from ..._plain import grouped_mm as plain
+from ..._runtime import invariance
 from ..._values.operands import LoRA, Rows, Weight
 from ..common.adapters import check_adapter
 from ..common.checks import Checks
@@ -137,4 +138,5 @@ def multiply_encoded(
     fp8: str | None,
     lora: LoRA | tuple[Tensor | None, Tensor | None, float] | None,
 ) -> Tensor:
+    invariance.is_on()  # for Dynamo's guard
     return ops.quantized_grouped_mm(x, *_spelled(w), offsets, bias, out_dtype, fp8, *(lora or (None, None, 1.0)))

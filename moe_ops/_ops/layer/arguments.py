@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ..._formats.encoded import Encoded
+from ..._runtime import invariance
 from ..._values.activations import activation_of
 from ..._values.operands import LoRA, Maps, Mlps, Weight
 from ..common.adapters import adapter_of
@@ -129,4 +130,7 @@ TENSORS: tuple[Any, ...] = Experts._make(Experts._fields).tensors()
 
 def stored_parts(w: Any) -> tuple[Any, tuple[Any, ...]]:
     """A dense or quantised weight as `Experts` holds it: the data, then its format, scale and extra tensor."""
-    return (w.data, (w.format, w.scale, w._extra)) if isinstance(w, Encoded) else (w, (None, None, None))
+    if not isinstance(w, Encoded):
+        return w, (None, None, None)
+    invariance.is_on()  # for Dynamo's guard
+    return w.data, (w.format, w.scale, w._extra)
