@@ -28,8 +28,8 @@ def _dequantized(pair: Sequence[moe_ops.QuantizedWeight]) -> list[Tensor]:
     return [w.dequantize(torch.bfloat16) for w in pair]
 
 
-def _forward(x: Tensor, routings: Sequence[tuple[Tensor, Tensor]], pair: Sequence[Any]) -> list[Tensor]:
-    return [moe_ops.experts(x, *routing, *pair) for routing in routings]
+def _forward(x: Tensor, routings: Sequence[tuple[Tensor, Tensor]], pair: Sequence[Any], **options: Any) -> list[Tensor]:
+    return [moe_ops.experts(x, *routing, *pair, **options) for routing in routings]
 
 
 def forward(formats: Sequence[str], counts: Sequence[int] = (1, 16, 128)) -> Iterator[Row]:
@@ -51,8 +51,8 @@ def forward(formats: Sequence[str], counts: Sequence[int] = (1, 16, 128)) -> Ite
             }
 
 
-def _step(x: Tensor, ids: Tensor, probs: Tensor, upstream: Tensor, pair: Sequence[Any]) -> list[Tensor]:
-    y = moe_ops.experts(x, ids, probs, *pair)
+def _step(x: Tensor, ids: Tensor, probs: Tensor, upstream: Tensor, pair: Sequence[Any], **options: Any) -> list[Tensor]:
+    y = moe_ops.experts(x, ids, probs, *pair, **options)
     return [y.detach(), *torch.autograd.grad(y, (x, probs), upstream)]
 
 
@@ -75,6 +75,49 @@ def step(formats: Sequence[str], tokens: int) -> Iterator[Row]:
             "speed-up": ms["bf16"] / ms[format],
             "extra MiB": peak[format] - peak["bf16"],
         }
+
+
+def _with_zero_points(w: moe_ops.QuantizedWeight) -> moe_ops.QuantizedWeight:
+    zero_point = torch.randint_like(w.scale, -2, 3, dtype=torch.int8)
+    return moe_ops.QuantizedWeight(w.format, w.data, w.scale, zero_point=zero_point)
+
+
+def _variants() -> Iterator[tuple[str, str, list[tuple[Sequence[Any], dict[str, Any]]]]]:
+    """The names of a form and of its nearest simpler one, and the weights and options of each."""
+    dense = weights(SHAPE)
+    for format in ("int4", "int8"):
+        pair = [moe_ops.quantize_weight(w, format) for w in dense]
+        yield f"{format} with zero points", format, [([*map(_with_zero_points, pair)], {}), (pair, {})]
+    yield "mxfp8", "fp8", [([moe_ops.quantize_weight(w, format) for w in dense], {}) for format in ("mxfp8", "fp8")]
+    gates = "swiglu_softcap", "swiglu_clamp_before"
+    yield *gates, [(dense, dict(activation=gate, alpha=4.0, limit=25.0)) for gate in gates]
+
+
+def variants() -> Iterator[Row]:
+    """Each form's time over that of its nearest simpler one, in CUDA graphs."""
+    few, many = ([choices(SHAPE._replace(T=tokens)) for _ in range(ROUTINGS)] for tokens in (16, 2048))
+    x, upstream = randn(2048, SHAPE.H), randn(2048, SHAPE.H)
+
+    def stepped(pair: Sequence[Any], **options: Any) -> list[Tensor]:
+        """Leaves of its own keep autograd on the stream that a graph captures."""
+        ids, probs = many[0]
+        return _step(x.detach().requires_grad_(), ids, probs.detach().requires_grad_(), upstream, pair, **options)
+
+    runs: dict[str, Any] = {
+        "forward, 16 tokens": functools.partial(_forward, x[:16], few),
+        "forward, 2,048": functools.partial(_forward, x, many[:1]),
+        "step, 2,048": stepped,
+    }
+    for name, nearest, forms in _variants():
+        row: Row = {"table": "Variants, over the time of the nearest form", "form": name, "nearest": nearest}
+        pair, options = forms[0]
+        for column, run in runs.items():
+            if not options:
+                check(f"{name}, {column},", run(pair), run(_dequantized(pair)))
+            works = (functools.partial(run, each, **settings) for each, settings in forms)
+            ms = compare_graphed_ms(dict(zip((name, nearest), works, strict=True)))
+            row[column] = ms[name] / ms[nearest]
+        yield row
 
 
 def _gpt_oss(device: str, **settings: Any) -> Any:
@@ -146,5 +189,6 @@ JOBS: dict[str, Callable[[], Iterator[Row]]] = {
     "quantized/forward": functools.partial(forward, FORMATS),
     "quantized/step-2048": functools.partial(step, FORMATS, 2048),
     "quantized/step-16384": functools.partial(step, FORMATS, 16384),
+    "quantized/variants": variants,
     "quantized/gpt-oss-120b": fine_tuning,
 }
