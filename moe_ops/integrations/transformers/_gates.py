@@ -79,7 +79,7 @@ def _reading(gate: Any, has_silu: bool, *values: Any) -> int:
 
 def swiglu_variant(module: Any, *, has_silu: bool) -> dict[str, Any] | None:
     """The keywords of `experts` for the module's own gate, if that is SwiGLU or a clamped or capped form of it."""
-    numbers = {name: getattr(module, name, _ABSENT) for name in _SETTINGS}
+    numbers: dict[str, Any] = {name: getattr(module, name, _ABSENT) for name in _SETTINGS}
     caps, forwards = _caps_in(getattr(module, "act_fn", None)), []
     if caps:
         numbers.update({name: getattr(each, "softcap", _OTHER) for name, each in zip(_CAPS, caps, strict=True)})
