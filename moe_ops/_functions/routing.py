@@ -38,6 +38,7 @@ def top_k(
     selection_bias: Tensor | None = None,
     num_groups: int = 1,
     top_groups: int = 1,
+    expert_ids: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Each token's `k` best experts by `logits` `[..., E]`: int64 ids, the best first, and fp32 probabilities.
 
@@ -45,15 +46,18 @@ def top_k(
     is set, and then multiplied by `scale`. `selection_bias` `[E]` is added to the scores for the choice alone. With
     `num_groups`, a token chooses within the `top_groups` groups of experts whose two best scores have the largest sum.
     Ties go to the lowest id.
+
+    `expert_ids` `[..., k]` takes the place of the choice, and the probabilities are those of these experts. A token
+    that is given any id outside `[0, E)`, such as a row of -1, chooses for itself.
     """
     rule = Rule(k, score, renormalize, scale, num_groups, top_groups)
-    if (found := top_k_at_once(logits, rule, None, selection_bias)) is not None:
+    if (found := top_k_at_once(logits, rule, None, selection_bias, expert_ids)) is not None:
         return found
     refuse_tensors("top_k", k=k, scale=scale)
     # The op's `float` would fix a number that a graph holds as a variable. It refuses what fails the comparisons.
     varies = any_symbolic(scale) and is_finite(scale)
     choice = k, score, renormalize, 1.0 if varies else scale, selection_bias, num_groups, top_groups
-    ids, probs = torch.ops.moe.top_k.default(logits, *choice)
+    ids, probs = torch.ops.moe.top_k.default(logits, *choice, expert_ids)
     return ids, probs * scale if varies else probs
 
 

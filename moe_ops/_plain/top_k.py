@@ -83,9 +83,15 @@ def _choose(logits: Tensor, bias: Tensor | None, rule: Rule) -> Tensor:
     return order.gather(1, barred.argsort(dim=1, stable=True)[:, : rule.k])
 
 
-def top_k(logits: Tensor, selection_bias: Tensor | None, rule: Rule, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+def top_k(
+    logits: Tensor, selection_bias: Tensor | None, rule: Rule, dtype: torch.dtype, expert_ids: Tensor | None
+) -> tuple[Tensor, Tensor]:
     logits = _finite(logits)
-    ids = _choose(logits.detach(), selection_bias, rule).clone(memory_format=torch.contiguous_format)
+    ids = _choose(logits.detach(), selection_bias, rule)
+    if expert_ids is not None:
+        given = expert_ids.long()
+        ids = torch.where(((given >= 0) & (given < logits.shape[1])).all(1, keepdim=True), given, ids)
+    ids = ids.clone(memory_format=torch.contiguous_format)
     if rule.score == "softmax" and not rule.renormalize:
         probs = logits.softmax(1).gather(1, ids)
     else:
@@ -95,10 +101,10 @@ def top_k(logits: Tensor, selection_bias: Tensor | None, rule: Rule, dtype: torc
 
 
 def tallied_top_k(
-    logits: Tensor, selection_bias: Tensor | None, mask: Tensor | None, rule: Rule
+    logits: Tensor, selection_bias: Tensor | None, mask: Tensor | None, rule: Rule, expert_ids: Tensor | None
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     logits = _finite(logits)
-    ids, probs = top_k(logits, selection_bias, rule, logits.dtype)
+    ids, probs = top_k(logits, selection_bias, rule, logits.dtype, expert_ids)
     if mask is not None:
         ids, probs = torch.where(mask[:, None], ids, -1), torch.where(mask[:, None], probs, 0)
     routed, slots = ids[:, :1] >= 0, ids.flatten() + 1
@@ -122,11 +128,11 @@ def top_k_backward(
     if d_probs is not None:
         upstream, chosen = d_probs.to(logits.dtype), logs.gather(1, ids)
         if rule.renormalize:
-            grad = zeros.scatter(1, ids, _through_softmax(chosen, upstream))
+            grad = zeros.scatter_add(1, ids, _through_softmax(chosen, upstream))
         elif rule.score == "softmax":
-            grad = _through_softmax(logs, zeros.scatter(1, ids, upstream))
+            grad = _through_softmax(logs, zeros.scatter_add(1, ids, upstream))
         else:
-            grad = zeros.scatter(1, ids, upstream * chosen.exp())
+            grad = zeros.scatter_add(1, ids, upstream * chosen.exp())
         grad = grad * slopes * rule.scale
     if d_loss is not None and counts is not None:
         tokens = routed.sum().clamp(min=1)
@@ -139,10 +145,15 @@ def top_k_backward(
 
 
 def route_tokens(
-    tokens: Tensor, weight: Tensor, selection_bias: Tensor | None, mask: Tensor | None, rule: Rule
+    tokens: Tensor,
+    weight: Tensor,
+    selection_bias: Tensor | None,
+    mask: Tensor | None,
+    rule: Rule,
+    expert_ids: Tensor | None,
 ) -> tuple[Tensor, ...]:
     logits = tokens.float() @ weight.float().T
-    return *tallied_top_k(logits, selection_bias, mask, rule), logits
+    return *tallied_top_k(logits, selection_bias, mask, rule, expert_ids), logits
 
 
 def route_tokens_backward(

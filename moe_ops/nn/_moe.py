@@ -154,10 +154,15 @@ class MoE(LoadsWhole):
         slots, experts = num_tokens * self.router.top_k * self._factor[0], self.router.num_experts * self._factor[1]
         return max((slots + experts - 1) // experts, self.min_capacity)
 
-    def forward(self, x: Tensor, mask: Tensor | None = None) -> MoEOutput:
-        """Tokens `[..., H]` to `[..., H]`. Where `mask` `[...]` is false, a token is routed to no expert."""
+    def forward(self, x: Tensor, mask: Tensor | None = None, expert_ids: Tensor | None = None) -> MoEOutput:
+        """Tokens `[..., H]` to `[..., H]`. Where `mask` `[...]` is false, a token is routed to no expert.
+
+        `expert_ids` `[..., k]` takes the place of the router's choice, as in `moe_ops.top_k`.
+        """
         tokens = as_tokens("MoE", x, self.router.hidden_size)
-        expert_ids, probs, aux_loss, counts = self.router(x, mask)
+        # A router of the user's own need not take the argument.
+        given = {} if expert_ids is None else {"expert_ids": expert_ids}
+        expert_ids, probs, aux_loss, counts = self.router(x, mask, **given)
         capacity = self._capacity(tokens.shape[0])
         if capacity is not None and self.drop_policy == "probability":
             expert_ids = _drop_least_likely(expert_ids, probs, self.router.num_experts, capacity)

@@ -70,8 +70,11 @@ class Router(WideBuffer):
         if (bias := self._wide_buffer()) is not None:
             bias.zero_()
 
-    def forward(self, x: Tensor, mask: Tensor | None = None) -> RouterOutput:
-        """Route tokens `[..., H]`. Where `mask` `[...]` is false, a token has ids of -1 and adds to no loss."""
+    def forward(self, x: Tensor, mask: Tensor | None = None, expert_ids: Tensor | None = None) -> RouterOutput:
+        """Route tokens `[..., H]`. Where `mask` `[...]` is false, a token has ids of -1 and adds to no loss.
+
+        `expert_ids` `[..., k]` takes the place of the choice, as in `moe_ops.top_k`.
+        """
         tokens = as_tokens("Router", x, self.hidden_size)
         if mask is not None:
             if mask.shape != x.shape[:-1]:
@@ -80,12 +83,21 @@ class Router(WideBuffer):
                     f"{list(x.shape[:-1])}, got {list(mask.shape)}"
                 )
             mask = mask.reshape(-1).bool()
+        if expert_ids is not None:
+            if not isinstance(expert_ids, Tensor):
+                raise TypeError(f"moe_ops.nn.Router: expert_ids must be a tensor, got {type(expert_ids).__name__}")
+            if expert_ids.shape != (*x.shape[:-1], self.top_k):
+                raise ValueError(
+                    f"moe_ops.nn.Router: expert_ids must have shape [..., k] = {[*x.shape[:-1], self.top_k]}, "
+                    f"got {list(expert_ids.shape)}"
+                )
+            expert_ids = expert_ids.reshape(-1, self.top_k)
         rule = Rule(
             k=self.top_k, score=self.score, renormalize=self.renormalize, scale=self.scale, num_groups=self.num_groups,
             top_groups=self.top_groups, balance_loss=self.balance_loss, z_loss=self.z_loss,
         )  # fmt: skip
         weight, bias = whole(self.weight), whole(self._wide_buffer())
-        expert_ids, probs, aux_loss, counts = route_tokens(tokens, weight, bias, mask, rule)
+        expert_ids, probs, aux_loss, counts = route_tokens(tokens, weight, bias, mask, rule, expert_ids)
         if x.ndim != 2:
             expert_ids, probs = (each.view(*x.shape[:-1], self.top_k) for each in (expert_ids, probs))
         return RouterOutput(expert_ids, probs, aux_loss, counts)

@@ -17,10 +17,11 @@ def router(tokens=16384, hidden=2048, experts=128, k=8, dtype=BF16, weight=None,
     (output.probs.sum() + output.aux_loss).backward()
 
 
-def top_k(experts=128, k=8, dtype=BF16, biased=False, **options):
+def top_k(experts=128, k=8, dtype=BF16, biased=False, given=None, **options):
     logits = torch.empty(4096, experts, device="meta", dtype=dtype, requires_grad=True)
     bias = torch.empty(experts, device="meta") if biased else None
-    moe_ops.top_k(logits, k, selection_bias=bias, **options)[1].sum().backward()
+    ids = given and torch.empty(4096, k, device="meta", dtype=given)
+    moe_ops.top_k(logits, k, selection_bias=bias, expert_ids=ids, **options)[1].sum().backward()
 
 
 QUICK = {"router": lambda: (router(renormalize=True, **LOSSES), router(first=True), top_k(8, 2))}
@@ -34,5 +35,6 @@ OTHERS = {
     "top_k, odd groups": lambda: top_k(60, 5, FP32, num_groups=5, top_groups=2),
     "top_k, groups of one": lambda: top_k(8, 2, score="sigmoid", num_groups=8, top_groups=3),
     "top_k, square root": lambda: top_k(384, 6, biased=True, score="sqrtsoftplus", renormalize=True),
+    "top_k, given ids": lambda: top_k(given=torch.int64, renormalize=True),
     "top_k, many experts": lambda: top_k(2048, 16),
 }

@@ -10,10 +10,16 @@ from .top_k import tallied_top_k, top_k_backward
 
 
 def route_tokens(
-    run: Runner, tokens: Tensor, weight: Tensor, selection_bias: Tensor | None, mask: Tensor | None, rule: Rule
+    run: Runner,
+    tokens: Tensor,
+    weight: Tensor,
+    selection_bias: Tensor | None,
+    mask: Tensor | None,
+    rule: Rule,
+    expert_ids: Tensor | None,
 ) -> tuple[Tensor, ...]:
     logits = projection.logits(run, tokens, weight)
-    return *tallied_top_k(run, logits, selection_bias, mask, rule), logits
+    return *tallied_top_k(run, logits, selection_bias, mask, rule, expert_ids), logits
 
 
 def route_tokens_backward(

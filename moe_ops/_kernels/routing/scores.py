@@ -84,6 +84,14 @@ def softmax_among(logs: tl.tensor, among: tl.tensor) -> Softmax:
 
 
 @triton.jit
+def softmax_of_slots(logs: tl.tensor, slots: tl.tensor) -> Softmax:
+    """The share of one of each expert's `slots`. Where no expert has two, the division is by exactly 1."""
+    softmax = softmax_among(logs, slots != 0)
+    total = 1 + tl.sum(softmax.shares * (slots - 1).to(logs.dtype), 1, keep_dims=True)
+    return Softmax(softmax.shares / total, softmax.is_top, softmax.log_total)
+
+
+@triton.jit
 def through_softmax(softmax: Softmax, upstream: tl.tensor) -> tl.tensor:
     """Taking `upstream` relative to the likeliest expert's avoids the `1 - p` of the usual formula."""
     centred = upstream - tl.sum(tl.where(softmax.is_top, upstream, 0.0), 1, keep_dims=True)

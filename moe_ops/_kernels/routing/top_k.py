@@ -11,7 +11,17 @@ from ..._runtime.dtypes import sum_dtype
 from ..._runtime.runner import Config, Runner, block_for, cdiv
 from ..._values.routing import Rule
 from ..common.tiles import read_number, sum_type
-from .scores import Scoring, columns_of, load_logits, logs_and_slopes, rank_experts, softmax_among, through_softmax
+from .scores import (
+    Scoring,
+    Softmax,
+    columns_of,
+    load_logits,
+    logs_and_slopes,
+    rank_experts,
+    softmax_among,
+    softmax_of_slots,
+    through_softmax,
+)
 
 # The elements of a tile. Merits are fp64, and their tiles half as large.
 _TILE = 1024
@@ -40,6 +50,7 @@ def top_k_kernel(
     logits: tl.tensor,
     bias: tl.tensor,
     token_mask: tl.tensor,
+    given: tl.tensor,
     ids: tl.tensor,
     probs: tl.tensor,
     tallies: Tallies,
@@ -62,8 +73,18 @@ def top_k_kernel(
         values = load_logits(logits + tokens * S.E + experts[None, :], inside & real, S, SUM)
         ranks = rank_experts(values, bias, S)
         chosen = ranks < S.K
+        taken = chosen.to(tl.int32)
+        if given is not None:
+            named = tl.zeros(values.shape, tl.int32)
+            for rank in range(S.K):
+                expert = tl.load(given + tokens * S.K + rank, inside, other=0).to(tl.int64)
+                named += (real & (experts[None, :] == expert)).to(tl.int32)
+            follows = tl.sum(named, 1, keep_dims=True) == S.K
+            taken, chosen = tl.where(follows, named, taken), chosen & ~follows
         logs = logs_and_slopes(values, S)[0]
-        if S.RENORMALIZE:
+        if S.RENORMALIZE and given is not None:
+            scores = softmax_of_slots(logs, taken).shares
+        elif S.RENORMALIZE:
             scores = softmax_among(logs, chosen).shares
         elif S.SCORE == "softmax":
             scores = softmax_among(logs, real).shares
@@ -73,8 +94,15 @@ def top_k_kernel(
         slots = tokens * S.K + ranks
         tl.store(ids + slots, tl.where(routed, experts[None, :], -1).to(tl.int64), inside & chosen)
         tl.store(probs + slots, scores.to(probs.dtype.element_ty), inside & chosen)
+        if given is not None:
+            for rank in range(S.K):
+                slot = tokens * S.K + rank
+                expert = tl.load(given + slot, inside, other=0).to(tl.int64)
+                score = tl.sum(tl.where(real & (experts[None, :] == expert), scores, 0.0), 1, keep_dims=True)
+                tl.store(ids + slot, tl.where(routed, expert, -1), inside & follows)
+                tl.store(probs + slot, score.to(probs.dtype.element_ty), inside & follows)
         if tallies is not None:
-            counts += (routed & chosen).to(tl.int32)
+            counts += tl.where(routed, taken, 0)
             if S.BALANCE:
                 shares += tl.where(routed, softmax_among(logs, real).shares, 0.0)
             if S.Z:
@@ -149,10 +177,13 @@ def top_k_backward_kernel(
         hits = tl.zeros(values.shape, tl.int32)
         for rank in range(S.K):
             hit = experts[None, :] == tl.load(ids + tokens * S.K + rank, inside, other=0).to(tl.int32)
-            upstream = tl.where(hit, tl.load(d_probs + tokens * S.K + rank, inside, other=0.0).to(SUM), upstream)
-            hits = tl.where(hit, 1, hits)
+            hit = hit & real
+            upstream += tl.where(hit, tl.load(d_probs + tokens * S.K + rank, inside, other=0.0).to(SUM), 0.0)
+            hits += hit.to(tl.int32)
         if S.RENORMALIZE:
-            grad = through_softmax(softmax_among(logs, hits != 0), upstream)
+            # Given ids may repeat an expert, whose slots act as one with their total share and their mean gradient.
+            one, repeats = softmax_of_slots(logs, hits), tl.maximum(hits, 1).to(SUM)
+            grad = through_softmax(Softmax(one.shares * repeats, one.is_top, one.log_total), upstream / repeats)
         elif S.SCORE == "softmax":
             grad = through_softmax(softmax_among(logs, real), upstream)
         else:
@@ -204,15 +235,27 @@ def _choose(
 
 
 def top_k(
-    run: Runner, logits: Tensor, selection_bias: Tensor | None, rule: Rule, dtype: torch.dtype
+    run: Runner,
+    logits: Tensor,
+    selection_bias: Tensor | None,
+    rule: Rule,
+    dtype: torch.dtype,
+    expert_ids: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
     constants, warps = _constants(logits, rule, selection_bias is not None)
     config = Config(cdiv(logits.shape[0], constants["S"].BT), constants, warps)
-    return _choose(run, logits, selection_bias, rule, dtype, config, token_mask=None, tallies=None)
+    return _choose(
+        run, logits, selection_bias, rule, dtype, config, token_mask=None, given=run.dense(expert_ids), tallies=None
+    )
 
 
 def tallied_top_k(
-    run: Runner, logits: Tensor, selection_bias: Tensor | None, mask: Tensor | None, rule: Rule
+    run: Runner,
+    logits: Tensor,
+    selection_bias: Tensor | None,
+    mask: Tensor | None,
+    rule: Rule,
+    expert_ids: Tensor | None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     (tokens, experts), wide = logits.shape, sum_dtype(logits.dtype)
     constants, warps = _constants(logits, rule, selection_bias is not None)
@@ -221,7 +264,8 @@ def tallied_top_k(
     shape = (ctas, experts)
     tallies = Tallies(run.empty(shape, torch.int32), run.empty(shape, wide), run.empty((ctas,), wide))
     config = Config(ctas, constants, warps)
-    ids, probs = _choose(run, logits, selection_bias, rule, wide, config, token_mask=run.dense(mask), tallies=tallies)
+    others = dict(token_mask=run.dense(mask), given=run.dense(expert_ids), tallies=tallies)
+    ids, probs = _choose(run, logits, selection_bias, rule, wide, config, **others)
     if run.is_empty(logits):
         return ids, probs, run.zeros((), wide), run.zeros((experts,), torch.int32)
     loss, counts, width = run.empty((), wide), run.empty((experts,), torch.int32), block_for(experts, 128, 16)
