@@ -10,7 +10,7 @@ from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
 import torch
 
-from . import growth, head, invariance, kernels, layer, lora, loss, plain, quantized, router, sft, small, timing
+from . import growth, head, invariance, kernels, layer, lora, loss, plain, quantized, replay, router, sft, small, timing
 from .shapes import HEADS, LAYERS, Row
 
 JOBS: dict[str, Callable[[], Iterator[Row]]] = small.JOBS | sft.JOBS
@@ -28,7 +28,7 @@ JOBS |= {
     )
     for shape in shapes
 }
-JOBS |= head.JOBS | invariance.JOBS | lora.JOBS | plain.JOBS | quantized.JOBS | router.JOBS
+JOBS |= head.JOBS | invariance.JOBS | lora.JOBS | plain.JOBS | quantized.JOBS | replay.JOBS | router.JOBS
 
 
 def fill_caches(names: list[str], workers: int) -> None:

@@ -41,6 +41,17 @@ def version_of(tensor: Tensor) -> object:
     return tensor._version
 
 
+def next_node() -> int:
+    """The number of the next autograd node that this thread makes."""
+    return torch.autograd._get_sequence_nr()
+
+
+def running_node() -> int | None:
+    """The number of the node that backward is running in this thread."""
+    node = torch._C._current_autograd_node()
+    return None if node is None else node._sequence_nr()
+
+
 @functools.cache
 def _extra_keys(device: torch.device) -> int:
     """The dispatch keys that an ordinary tensor on the device lacks, as bits."""

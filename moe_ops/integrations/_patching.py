@@ -235,6 +235,15 @@ def is_patched(module: Any, kind: str) -> bool:
     return _STATE in module.__dict__ and kind in module.__dict__[_STATE].active
 
 
+def is_in_effect(module: Any, kind: str) -> bool:
+    """Whether a call of the module reaches this patch, and the patch the `forward` that it replaces."""
+    if runs_alone(module, kind):
+        return True
+    if not is_patched(module, kind) or (function := _our_function(module, kind)) is None:
+        return False
+    return not function.moe_ops_patch[1] and type(module).forward is vars(module)[_STATE].active[kind].stock
+
+
 def own_function(module: Any) -> Any:
     """The function of the module's `forward`, under accelerate's device hooks. Dynamo can trace this."""
     own = module.__dict__.get("_old_forward", module.__dict__.get("forward", type(module).forward))

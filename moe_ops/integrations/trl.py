@@ -168,23 +168,33 @@ def _patch() -> list[Undo]:
     ]
 
 
-_PATCH = LibraryPatch(_patch)
+def _patch_grpo() -> list[Undo]:
+    from . import _grpo  # it loads transformers' models
+
+    return _grpo.patch(_find("grpo_trainer", "GRPOTrainer")[1])
 
 
-def enable() -> bool:
+_PATCH, _REPLAY = LibraryPatch(_patch), LibraryPatch(_patch_grpo)
+
+
+def enable(*, replay_routing: bool = False) -> bool:
     """Put the head of TRL's trainers on these ops, for the whole process, and return whether that was done.
 
+    With `replay_routing`, GRPO trains an optimised model on the experts that its rollouts took. The last call decides.
     On a release of TRL that it does not understand, this changes nothing and warns of the reason.
     """
     version = importlib.import_module("trl").__version__
     try:
+        _REPLAY.apply() if replay_routing else _REPLAY.undo()
         _PATCH.apply()
     except (Declined, ImportError) as reason:
+        _REPLAY.undo()
         warnings.warn(f"moe_ops leaves TRL {version} as it is: {reason}.", stacklevel=2)
         return False
     return True
 
 
 def disable() -> None:
-    """Give TRL its own head back."""
+    """Give TRL its own head back, and GRPO its free routing."""
+    _REPLAY.undo()
     _PATCH.undo()

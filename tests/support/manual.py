@@ -92,6 +92,7 @@ _PAGES = {
     "from-trl.md": _training,
     "parallelism.md": _one_rank,
     "quantized.md": _checkpoints,
+    "reinforcement-learning.md": _model,
 }
 
 

@@ -14,13 +14,16 @@ from ._checkpoints.save import save_packed
 from ._loss.model import fuse_loss, unfuse_loss
 from ._optimize import optimize, unoptimize
 from ._register import register
+from ._routing.blocks import record_routing, replay_routing
 from ._stored import open_stored_models
 
 __all__ = [
     "fuse_loss",
     "load_packed",
     "optimize",
+    "record_routing",
     "register",
+    "replay_routing",
     "save_adapter",
     "save_merged",
     "save_packed",

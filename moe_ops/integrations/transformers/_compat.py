@@ -17,6 +17,10 @@ GPT_OSS_GATE = GptOssExperts._apply_gate
 ASSIGNED_LOSS = "_loss_function"
 # Where a config keeps its experts implementation. Setting the one without the suffix would set its sub-configs' too.
 IMPLEMENTATION = "_experts_implementation_internal"
+# Where a layer keeps the function that checkpoints it.
+CHECKPOINT = "_gradient_checkpointing_func"
+# What the releases call a model's cache.
+CACHE_NAMES = ("cache", "past_key_values")
 
 
 def unregister(name: str) -> None:

@@ -24,13 +24,15 @@ from ._loss import model as loss
 from ._patches import adapters, blocks, experts, experts_adapters, masks, norms, routers
 from ._patches.base import Patch
 from ._register import registrations
+from ._routing import generation
+from ._routing.watch import unwatch
 
 _Model = TypeVar("_Model", bound=nn.Module)
 _WHO = "moe_ops.integrations.transformers.optimize"
 _RECORD = "_moe_ops_optimized"
 _PATCHES = tuple(each.PATCH for each in (experts, blocks, routers, norms, adapters, masks, loss))
 _KINDS = tuple(dict.fromkeys(patch.kind for patch in _PATCHES))
-_LIBRARY_PATCHES = (_experts.REGISTRATION, experts_adapters.PATCH, linears.PATCH)
+_LIBRARY_PATCHES = (_experts.REGISTRATION, experts_adapters.PATCH, linears.PATCH, generation.PATCH)
 # The records of all optimised models. While there is one, the libraries stay patched.
 _LIVE: "weakref.WeakSet[Any]" = weakref.WeakSet()
 
@@ -177,6 +179,7 @@ def unoptimize(model: _Model) -> _Model:
     """
     if (record := vars(model_inside("unoptimize", model)).get(_RECORD)) is not None:
         record.undo()
+        unwatch(record.module)
         if not _is_in_use():
             for patch in _LIBRARY_PATCHES:
                 patch.undo()

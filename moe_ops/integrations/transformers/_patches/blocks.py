@@ -21,7 +21,7 @@ from .base import Part, Patch, check_stock, patch_parts
 from .experts_adapters import JETMOE_LINEAR, LLAMA4_EXPERTS
 from .routers import choose
 
-_BLOCK = "block"
+BLOCK = "block"
 _LLAMA4, _JETMOE = "Llama4TextMoe", ("JetMoeMoE", "JetMoeMoA")
 
 
@@ -57,7 +57,7 @@ def _llama4_block(block: Any, hidden_states: Tensor) -> tuple[Tensor, Tensor]:
 def _jetmoe_router(router: Any, hidden_states: Tensor) -> tuple[Tensor, ...]:
     """The groups' ends, on the device, take the place of the list of their sizes."""
     logits = router.layer(hidden_states).float()
-    ids, probs = choose(logits, Rule(router.top_k, "softmax", True, 1.0), hidden_states.dtype)
+    ids, probs = choose(router, logits, Rule(router.top_k, "softmax", True, 1.0), hidden_states.dtype)
     routing = functions.route(ids, router.num_experts)
     slots = routing.slot_of_row.long()
     return slots, slots // router.top_k, functions.permute_probs(probs, routing), routing.offsets, logits
@@ -81,10 +81,10 @@ def block_class(module: Any) -> Any:
 def _parts(block: Any) -> list[Part]:
     if block_class(block).__name__ == _LLAMA4:
         ours = replacement(_llama4_block, type(block).forward, "hidden_states")
-        return [(block, _BLOCK, ours), (unwrapped(block.experts), LLAMA4_EXPERTS, _llama4_experts)]
+        return [(block, BLOCK, ours), (unwrapped(block.experts), LLAMA4_EXPERTS, _llama4_experts)]
     router, *linears = map(unwrapped, (block.router, block.input_linear, block.output_linear))
     ours = replacement(_jetmoe_router, type(router).forward, "hidden_states")
-    return [(router, _BLOCK, ours), *((each, JETMOE_LINEAR, _jetmoe_linear) for each in linears)]
+    return [(router, BLOCK, ours), *((each, JETMOE_LINEAR, _jetmoe_linear) for each in linears)]
 
 
 def _outputs(block: Any, tokens: Tensor) -> list[Tensor]:

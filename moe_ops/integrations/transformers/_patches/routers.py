@@ -18,6 +18,7 @@ from ..._patching import Wrapper, replacement
 from ..._probing import StandIn, random_tensors, trial
 from .base import find_outermost, replacing
 from .router_table import FAMILIES, SQRT_SOFTPLUS, Family, Routed
+from .taps import TAP
 
 # The settings that the rows read, besides their `options`. A row is tried with these, and then with the router's own.
 _SETTINGS = dict(
@@ -26,14 +27,22 @@ _SETTINGS = dict(
 )  # fmt: skip
 
 
-def choose(logits: Tensor, rule: Rule, dtype: torch.dtype, bias: Tensor | None = None) -> tuple[Tensor, Tensor]:
+def choose(
+    router: Any, logits: Tensor, rule: Rule, dtype: torch.dtype, bias: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
     """The ids and the probabilities, for every patched router. It declines what stock allows and `top_k` refuses."""
     experts, groups = logits.shape[-1], rule.num_groups
     if not (1 <= rule.top_groups <= groups and experts % groups == 0 and experts <= MAX_EXPERTS):
         raise Declined("top_k does not take its number of experts or of groups")
     if not 1 <= rule.k <= experts // groups * rule.top_groups:
         raise Declined("its top_k is not between 1 and the number of experts in its chosen groups")
-    return top_k_as(logits, rule, dtype, bias)
+    if (tap := getattr(router, TAP, None)) is None:  # Dynamo would not guard a miss in the `__dict__`
+        return top_k_as(logits, rule, dtype, bias)
+    turn = tap.turn()
+    ids, probs = top_k_as(logits, rule, dtype, bias, None if turn.given is None else turn.given.to(logits.device))
+    if turn.reports:
+        turn.report(ids)
+    return ids, probs
 
 
 @functools.cache
@@ -43,7 +52,7 @@ def _forward_of(name: str) -> Callable[..., Routed]:
     def forward(router: Any, x: Tensor, given: Tensor | None = None) -> Routed:
         rule, logits = rule_of(router), logits_of(router, x)
         dtype = torch.float32 if dtype_of == "fp32" else (logits if dtype_of == "logits" else x).dtype
-        ids, probs = choose(logits, rule, dtype, given if bias_of is None else bias_of(router, logits, given))
+        ids, probs = choose(router, logits, rule, dtype, given if bias_of is None else bias_of(router, logits, given))
         return (logits, probs, ids) if outputs is None else outputs(router, x, logits, probs, ids)
 
     return forward
@@ -66,6 +75,7 @@ def _sample(kind: type, names: frozenset[str], family: Family, dtype: torch.dtyp
         gate=linear, proj=linear, norm=torch.asinh, scale=weight[0], per_expert_scale=bias, hidden_dim=8,
         config=SimpleNamespace(top_k_experts=3), score_fn=SQRT_SOFTPLUS and SQRT_SOFTPLUS(),
     )  # fmt: skip
+    parts[TAP] = None
     tokens = random(24, 8) * torch.linspace(0.5, 2, 24, dtype=torch.float32).unsqueeze(1)
     arguments = [StandIn(kind, names, **parts | settings), tokens.unflatten(0, family.tokens).to(dtype)]
     return arguments if family.argument is None else [*arguments, selection_bias]

@@ -1,0 +1,1 @@
+"""`record_routing` and `replay_routing`."""

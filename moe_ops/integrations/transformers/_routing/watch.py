@@ -1,0 +1,295 @@
+"""Hands each call of a model's decoder its routing, and collects its choices.
+
+The first block on a model sets this up, and it stays until `unoptimize`, as backward may repeat a layer at any time.
+"""
+
+import functools
+import inspect
+import threading
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import Cache
+
+from ...._runtime.compat import next_node, running_node, version_of
+from ..._patching import patch_forward, unpatch_forwards
+from .._compat import CACHE_NAMES, CHECKPOINT
+from .._patches.taps import FREE, TAP, Repeats, Span, Tap, Transient, Turn
+from .calls import Call
+from .record import Recorder
+from .replay import Layout, Replayer
+from .routers import find_routers, layout_of, patched_copies
+
+_KIND, _WATCH = "routing", "_moe_ops_watch"
+_LOCK = threading.RLock()
+# For the ops, which can only be given a number.
+_WATCHES: "weakref.WeakValueDictionary[int, Watch]" = weakref.WeakValueDictionary()
+
+
+class Blocks:
+    """A thread's open blocks on a model. Compiled code reads the two flags, and not the lists."""
+
+    def __init__(self) -> None:
+        self.recorders: list[Recorder] = []
+        self.replayers: list[Replayer] = []
+        self.is_open = self.replays = False
+        self.receipt: Tensor | None = None
+
+    def update(self) -> None:
+        self.is_open, self.replays = bool(self.recorders or self.replayers), bool(self.replayers)
+
+
+class _PerThread(threading.local):
+    def __init__(self) -> None:
+        self.blocks = Blocks()
+
+
+class Watch(Transient):
+    layout: Layout
+
+    def __init__(self, decoder: Any, names: list[str]) -> None:
+        self.decoder, self.names, self.key, self.local = decoder, names, id(self), _PerThread()
+        self.repeats = Repeats()
+        self.taps = [Tap(name, layer, self.repeats) for layer, name in enumerate(names)]
+        self.parameters = tuple(inspect.signature(type(decoder).forward).parameters)[1:]
+        self.checkpointed: list[tuple[Any, list[Tap]]] = []
+        self.unwatched_calls = 0
+        _WATCHES[self.key] = self
+
+    def attach(self, who: str) -> None:
+        """For each block, as wrappers and patches may have come or gone since the last."""
+        found, outer = [], {}
+        for tap in self.taps:
+            module = self.decoder
+            for part in tap.name.split("."):
+                while part not in module._modules:  # a wrapper has taken its place
+                    module = next(iter(module._modules.values()))
+                module = module._modules[part]
+                if hasattr(type(module), "gradient_checkpointing"):
+                    outer.setdefault(module, []).append(tap)
+            found.append(patched_copies(who, tap.name, module))
+        self.layout = layout_of(who, self.decoder, self.names, [copies[0] for copies in found])
+        self.checkpointed = list(outer.items())
+        for tap, copies in zip(self.taps, found, strict=True):
+            for router in copies:
+                vars(router)[TAP] = tap
+        vars(self.decoder)[_WATCH] = self
+        patch_forward(self.decoder, _KIND, _routed)
+        self.follow_checkpoints()
+
+    def follow_checkpoints(self) -> None:
+        for module, taps in self.checkpointed:
+            if (function := vars(module).get(CHECKPOINT)) is not None and not isinstance(function, _Checkpoint):
+                ours = _Checkpoint(function)
+                ours.stock, ours.taps = function, taps
+                vars(module)[CHECKPOINT] = ours
+
+
+def watch_of(who: str, model: Any) -> Watch:
+    with _LOCK:
+        watch = vars(model).get(_WATCH)
+        if watch is None or vars(watch.decoder).get(_WATCH) is not watch:
+            decoder, names = find_routers(who, model)
+            watch = vars(decoder).get(_WATCH) or Watch(decoder, names)
+        watch.attach(who)
+        vars(model)[_WATCH] = watch
+        return watch
+
+
+def unwatch(model: nn.Module) -> None:
+    unpatch_forwards(model, _KIND)
+    for attributes in map(vars, model.modules()):
+        attributes.pop(_WATCH, None)
+        attributes.pop(TAP, None)
+        if isinstance(function := attributes.get(CHECKPOINT), _Checkpoint):
+            attributes[CHECKPOINT] = function.stock
+
+
+class _Checkpoint(functools.partial):  # type: ignore[type-arg]
+    """A layer's checkpointing function, whose repeat has the turns of its own call. Dynamo sees a plain `partial`."""
+
+    stock: Callable[..., Any]
+    taps: list[Tap]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return functools.partial, (self.stock,)
+
+    @torch.compiler.disable
+    def __call__(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        turns = [tap.local.place.turn for tap in self.taps]
+        return self.stock(functools.partial(_with_turns, self.taps, turns, function), *args, **kwargs)
+
+
+def _with_turns(taps: list[Tap], turns: list[Any], function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    places = [tap.local.place for tap in taps]
+    before = [place.turn for place in places]
+    try:
+        for place, turn in zip(places, turns, strict=True):
+            place.turn = turn
+        return function(*args, **kwargs)
+    finally:
+        for place, turn in zip(places, before, strict=True):
+            place.turn = turn
+
+
+def _cache_in(values: Any) -> Any:
+    for name in CACHE_NAMES:
+        if isinstance(values.get(name), Cache):
+            return values[name]
+    return None
+
+
+def _call_of(watch: Watch, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Call, Tensor]:
+    """And the tokens or their embeddings."""
+    named = {**dict(zip(watch.parameters, args, strict=False)), **kwargs}
+    tokens = named.get("inputs_embeds") if named.get("input_ids") is None else named["input_ids"]
+    if tokens is None or tokens.ndim < 2:
+        raise ValueError("moe_ops needs input_ids or inputs_embeds [batch, positions, ...] to record or replay routing")
+    cache, mask, keeps = _cache_in(named), named.get("attention_mask"), named.get("use_cache")
+    past = 0 if cache is None else cache.get_seq_length()
+    if isinstance(mask, dict):
+        mask = mask.get("full_attention", next(iter(mask.values())))
+    if keeps is None:
+        keeps = bool(getattr(watch.decoder.config, "use_cache", False)) and not torch.is_grad_enabled()
+    return Call(
+        tokens.shape[0], tokens.shape[1], past.clone() if isinstance(past, Tensor) else past,
+        mask if isinstance(mask, Tensor) else None, named.get("position_ids"), tokens.device,
+        cache is not None or bool(keeps), cache,
+    ), tokens  # fmt: skip
+
+
+def _finish(blocks: Blocks, call: Call, chosen: Tensor | list[Tensor]) -> None:
+    if blocks.replays:
+        blocks.replayers[-1].commit(call)
+    for recorder in blocks.recorders:
+        recorder.add(call, chosen)
+
+
+# Compiled calls keep their books in these two ops, at either end of the graph, where no guard sees what has been
+# recorded. A CUDA graph must leave them out.
+_CALL = "Tensor tokens, SymInt key, SymInt past, Tensor? counted, Tensor? mask, Tensor? position_ids, bool is_open"
+_op = functools.partial(torch.library.custom_op, mutates_args=(), tags=[torch.Tag.cudagraph_unsafe])
+
+
+def _described(tokens: Tensor, key: int, past: int, counted: Any, mask: Any, positions: Any, is_open: bool) -> Any:
+    call = Call(*tokens.shape[:2], past if counted is None else counted, mask, positions, tokens.device, is_open, None)
+    return _WATCHES[key].local.blocks, call._replace(cache=is_open or None)
+
+
+@_op("moe_routing::given", schema=f"(SymInt layers, SymInt k, {_CALL}) -> Tensor")
+def _given_op(layers: int, k: int, *arguments: Any) -> Tensor:
+    blocks, call = _described(*arguments)
+    given = blocks.replayers[-1].given(call)
+    return _given_shape(layers, k, *arguments).fill_(-1) if given is None else given.clone()
+
+
+@_given_op.register_fake
+def _given_shape(layers: int, k: int, tokens: Tensor, *others: Any) -> Tensor:
+    return tokens.new_empty(layers, tokens.shape[0] * tokens.shape[1], k, dtype=torch.int64)
+
+
+@_op("moe_routing::finish", schema=f"(Tensor chosen, {_CALL}) -> Tensor")
+def _finish_op(chosen: Tensor, *arguments: Any) -> Tensor:
+    blocks, call = _described(*arguments)
+    _finish(blocks, call, chosen)
+    return chosen.new_empty(0)
+
+
+_finish_op.register_fake(lambda chosen, *arguments: chosen.new_empty(0))
+
+
+def _turns(watch: Watch, call: Call, given: Tensor | None, is_traced: bool) -> list[Turn]:
+    if given is not None and torch.is_grad_enabled():
+        watch.repeats.has_given = True
+        if not any([module.gradient_checkpointing and module.training for module, _ in watch.checkpointed]):
+            watch.repeats.has_unbound = True
+            if is_traced:
+                watch.repeats.may_lack_span = True
+    shape, is_buffered = (call.batch * call.size, watch.layout.k), torch.is_grad_enabled()
+    is_buffered = is_buffered or (is_traced and watch.decoder.training)
+    return [
+        Turn(each, torch.empty(shape, dtype=torch.int64, device=call.device) if is_buffered else None, True)
+        for each in ([None] * len(watch.taps) if given is None else given.unbind())
+    ]
+
+
+def _refuse(tap: Tap) -> None:
+    raise RuntimeError("moe_ops cannot record or replay this call: " + tap.name + " did not run once on moe_ops.top_k")
+
+
+def _chosen(watch: Watch, turns: list[Turn], device: torch.device, is_traced: bool) -> list[Tensor]:
+    chosen = []
+    for tap, turn in zip(watch.taps, turns, strict=True):
+        ids: Any = turn.buffer if turn.chosen is None else turn.chosen
+        is_unwritten = ids is None or (ids is turn.buffer and not is_traced and not version_of(ids))
+        if is_unwritten or turn.eager_runs > 1:
+            _refuse(tap)
+        chosen.append(ids if ids.device == device else ids.to(device))
+    return chosen
+
+
+def _traced(watch: Watch, stock: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    blocks, decoder = watch.local.blocks, watch.decoder
+    if not blocks.is_open:
+        return _with_turns(watch.taps, [FREE] * len(watch.taps), stock, decoder, *args, **kwargs)
+    call, tokens = _call_of(watch, args, kwargs)
+    past = (0, call.past) if isinstance(call.past, Tensor) else (call.past, None)
+    mask = None if call.mask is None else call.mask.detach()
+    arguments = (tokens.detach(), watch.key, *past, mask, call.position_ids, call.is_open)
+    given = _given_op(watch.layout.layers, watch.layout.k, *arguments) if blocks.replays else None
+    turns = _turns(watch, call, given, True)
+    output = _with_turns(watch.taps, turns, stock, decoder, *args, **kwargs)
+    # Keeping its result keeps the op in the graph.
+    blocks.receipt = _finish_op(torch.stack(_chosen(watch, turns, call.device, True)), *arguments)
+    return output
+
+
+@torch.compiler.disable
+def _before(watch: Watch, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+    blocks, is_repeat = watch.local.blocks, running_node() is not None
+    if is_repeat and watch.repeats.has_given:
+        raise RuntimeError("moe_ops cannot replay routing in a checkpoint of the whole model; checkpoint its layers")
+    if torch.is_grad_enabled():
+        watch.follow_checkpoints()
+    if is_repeat or not blocks.is_open:
+        watch.unwatched_calls += not is_repeat
+        return None, None, [FREE] * len(watch.taps), next_node()
+    call, _ = _call_of(watch, args, kwargs)
+    if all(block.is_aside(call) for block in (*blocks.recorders, *blocks.replayers[-1:])):
+        return None, None, [FREE] * len(watch.taps), next_node()
+    given = blocks.replayers[-1].given(call) if blocks.replays else None
+    return call, given, _turns(watch, call, given, False), next_node()
+
+
+@torch.compiler.disable
+def _after(watch: Watch, output: Any, call: Call | None, given: Tensor | None, turns: list[Turn], first: int) -> None:
+    results = output.values() if isinstance(output, dict) else output
+    if torch.is_grad_enabled():
+        span = Span(given, range(first, next_node()))
+        watch.repeats.spans.add(weakref.ref(span, watch.repeats.spans.discard))
+        for result in results:
+            for each in result if isinstance(result, tuple) else (result,):
+                if (node := getattr(each, "grad_fn", None)) is not None:
+                    node.metadata[_WATCH] = span
+    if call is not None:
+        blocks, chosen = watch.local.blocks, _chosen(watch, turns, call.device, False)
+        if call.cache is None:
+            call = call._replace(cache=next((each for each in results if isinstance(each, Cache)), None))
+        # A CUDA graph writes over its results in its next run.
+        is_kept = not blocks.recorders or all([turn.eager_runs for turn in turns])
+        _finish(blocks, call, chosen if is_kept else torch.stack(chosen))
+
+
+def _routed(stock: Callable[..., Any], decoder: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    watch = decoder.__dict__.get(_WATCH)
+    if watch is None or watch.decoder is not decoder:  # a copy, or a replica
+        return stock(decoder, *args, **kwargs)
+    if torch.compiler.is_dynamo_compiling():
+        return _traced(watch, stock, args, kwargs)
+    state = _before(watch, args, kwargs)
+    output = _with_turns(watch.taps, state[2], stock, decoder, *args, **kwargs)
+    _after(watch, output, *state)
+    return output
