@@ -37,7 +37,7 @@ class Turn:
         elif self.buffer is None:
             self.chosen = ids
         else:
-            self.buffer.copy_(ids)
+            self.buffer.data.copy_(ids)  # a checkpoint in the graph may check that its inputs are unchanged
 
 
 FREE = Turn(None, None, False)

@@ -61,7 +61,8 @@ class Watch(Transient):
 
     def attach(self, who: str) -> None:
         """For each block, as wrappers and patches may have come or gone since the last."""
-        found, outer = [], {}
+        found = []
+        outer: dict[Any, list[Tap]] = {}
         for tap in self.taps:
             module = self.decoder
             for part in tap.name.split("."):
@@ -175,7 +176,8 @@ _op = functools.partial(torch.library.custom_op, mutates_args=(), tags=[torch.Ta
 
 
 def _described(tokens: Tensor, key: int, past: int, counted: Any, mask: Any, positions: Any, is_open: bool) -> Any:
-    call = Call(*tokens.shape[:2], past if counted is None else counted, mask, positions, tokens.device, is_open, None)
+    batch, size = tokens.shape[:2]
+    call = Call(batch, size, past if counted is None else counted, mask, positions, tokens.device, is_open, None)
     return _WATCHES[key].local.blocks, call._replace(cache=is_open or None)
 
 
@@ -211,7 +213,7 @@ def _turns(watch: Watch, call: Call, given: Tensor | None, is_traced: bool) -> l
     shape, is_buffered = (call.batch * call.size, watch.layout.k), torch.is_grad_enabled()
     is_buffered = is_buffered or (is_traced and watch.decoder.training)
     return [
-        Turn(each, torch.empty(shape, dtype=torch.int64, device=call.device) if is_buffered else None, True)
+        Turn(each, torch.full(shape, -1, dtype=torch.int64, device=call.device) if is_buffered else None, True)
         for each in ([None] * len(watch.taps) if given is None else given.unbind())
     ]
 
@@ -224,8 +226,9 @@ def _chosen(watch: Watch, turns: list[Turn], device: torch.device, is_traced: bo
     chosen = []
     for tap, turn in zip(watch.taps, turns, strict=True):
         ids: Any = turn.buffer if turn.chosen is None else turn.chosen
-        is_unwritten = ids is None or (ids is turn.buffer and not is_traced and not version_of(ids))
-        if is_unwritten or turn.eager_runs > 1:
+        # The version spares a wait for the device, where the compiler's backend has moved it.
+        may_be_unwritten = ids is not None and ids is turn.buffer and not is_traced and not version_of(ids)
+        if ids is None or turn.eager_runs > 1 or (may_be_unwritten and (ids < 0).any()):
             _refuse(tap)
         chosen.append(ids if ids.device == device else ids.to(device))
     return chosen
