@@ -1,6 +1,12 @@
 """The switch that makes a token's result independent of its batch where that has a price."""
 
+import contextlib
+import threading
+from collections.abc import Iterator
+
 _is_on = False
+_LOCK = threading.Lock()
+_holds: list["batch_invariant"] = []
 
 
 def is_on() -> bool:
@@ -26,3 +32,15 @@ class batch_invariant:
     def __exit__(self, *error: object) -> None:
         global _is_on
         _is_on = self._earlier
+
+
+@contextlib.contextmanager
+def held() -> Iterator[None]:
+    """On until the last such block ends. Those of several threads may end in any order."""
+    with _LOCK:
+        _holds.append(batch_invariant())
+    try:
+        yield
+    finally:
+        with _LOCK:
+            _holds.pop().__exit__()

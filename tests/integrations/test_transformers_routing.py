@@ -15,6 +15,7 @@ from torch.distributed.algorithms._checkpoint import checkpoint_wrapper as wrapp
 
 transformers = pytest.importorskip("transformers")
 
+from moe_ops._runtime import invariance  # noqa: E402
 from moe_ops.integrations.transformers import optimize, record_routing, replay_routing, unoptimize  # noqa: E402
 from moe_ops.integrations.transformers._routing import record, replay  # noqa: E402
 
@@ -294,6 +295,15 @@ def test_threads_have_their_own_blocks(pair):
     assert_same_gradients(model, stock)
     with pytest.warns(UserWarning, match="own thread"), replay_routing(model, cases[0]), ThreadPoolExecutor() as pool:
         pool.submit(model, x).result()
+
+
+def test_blocks_hold_the_same_bits_until_the_last_ends(pair):
+    first, second = record_routing(pair[0]), replay_routing(pair[0], some_ids(1, 1))
+    for step in (first.__enter__, second.__enter__, lambda: first.__exit__(None, None, None)):
+        step()
+        assert invariance.is_on()
+    second.__exit__(None, None, None)
+    assert not invariance.is_on()
 
 
 def test_under_peft(pair):

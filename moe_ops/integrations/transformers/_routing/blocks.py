@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import nn
 
+from ...._runtime import invariance
 from .._compat import model_inside
 from . import generation
 from .record import RecordedRouting, Recorder
@@ -30,7 +31,8 @@ def _opened(watch: Watch, block: Recorder | Replayer) -> Iterator[None]:
     everywhere.append(entry := (watch.decoder, block))
     blocks.update()
     try:
-        yield
+        with invariance.held():
+            yield
     finally:
         own.remove(block)
         everywhere.remove(entry)

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 from transformers import Cache
 
+from ...._runtime import invariance
 from ...._runtime.compat import next_node, running_node, version_of
 from ..._patching import patch_forward, unpatch_forwards
 from .._compat import CACHE_NAMES, CHECKPOINT
@@ -121,6 +122,8 @@ class _Checkpoint(functools.partial):  # type: ignore[type-arg]
     @torch.compiler.disable
     def __call__(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         turns = [tap.local.place.turn for tap in self.taps]
+        if turns[0] is not None and turns[0].reports:
+            function = invariance.held()(function)
         return self.stock(functools.partial(_with_turns, self.taps, turns, function), *args, **kwargs)
 
 
