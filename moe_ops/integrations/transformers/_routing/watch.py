@@ -230,7 +230,7 @@ def _chosen(watch: Watch, turns: list[Turn], device: torch.device, is_traced: bo
     for tap, turn in zip(watch.taps, turns, strict=True):
         ids: Any = turn.buffer if turn.chosen is None else turn.chosen
         # The version spares a wait for the device, where the compiler's backend has moved it.
-        may_be_unwritten = ids is not None and ids is turn.buffer and not is_traced and not version_of(ids)
+        may_be_unwritten = turn.chosen is None and ids is not None and not is_traced and not version_of(ids)
         if ids is None or turn.eager_runs > 1 or (may_be_unwritten and (ids < 0).any()):
             _refuse(tap)
         chosen.append(ids if ids.device == device else ids.to(device))
