@@ -6,12 +6,23 @@ grouping matters, and `silu(gate)` equals `gate * sigmoid(gate)`.
 
 import itertools
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from torch.fx import Node
 
-from .nodes import bind, either_order, is_tensor, name_of, peel, static_int, takes_all, value_of, wide_cast_source
+from .nodes import (
+    bind,
+    either_order,
+    has_shape,
+    is_tensor,
+    name_of,
+    peel,
+    static_int,
+    takes_all,
+    value_of,
+    wide_cast_source,
+)
 
 # A term is a number, the name of some columns, or a tuple of a function's name, a product and constants.
 _Product = frozenset[tuple[Any, int]]
@@ -63,6 +74,8 @@ class Activation(NamedTuple):
     limit: float
     # What the factors of the result that were set aside stand for.
     extras: list[Node]
+    # The gate, if it is a matrix of its own. `hidden` is then the other half.
+    gate: Node | None = None
 
     def arguments(self) -> dict[str, Any]:
         """Under the names that our ops give them."""
@@ -103,8 +116,9 @@ def _columns(node: Node) -> tuple[Node, str] | None:
 
 
 class _Reader:
-    def __init__(self, extra: Callable[[Node], Node | None]) -> None:
-        self.extra = extra
+    def __init__(self, extra: Callable[[Node], Node | None], halves: Sequence[Node] = ()) -> None:
+        """`halves` are two matrices that count as the first and the second half of one."""
+        self.extra, self.halves = extra, dict(zip(halves, ("first", "second"), strict=False))
         self.sources: set[Node] = set()
         self.numbers: list[float] = []
 
@@ -119,6 +133,8 @@ class _Reader:
         node = peel(node, wide_cast_source)
         if terms := self._call(node, lambda argument: self.terms(argument, depth + 1)):
             return terms
+        if self.halves:
+            return [self.halves.get(node)]
         source, columns = _columns(node) or (node, "all")
         self.sources.add(peel(source, wide_cast_source))
         return [columns]
@@ -143,17 +159,31 @@ class _Reader:
         return None
 
 
-def match_activation(result: Node, extra: Callable[[Node], Node | None] = lambda node: None) -> Activation | None:
-    """Read `result` as a named activation of a matrix, times any factors for which `extra` gives a node."""
-    reader = _Reader(extra)
-    terms = reader.terms(result)
+def _named(reader: _Reader, terms: list[Any], hidden: Node, gate: Node | None = None) -> Activation | None:
     extras = [term for term in terms if isinstance(term, Node)]
     product = _product(*(term for term in terms if not isinstance(term, Node)))
-    if len(reader.sources) != 1 or value_of(hidden := reader.sources.pop()).ndim != 2:
-        return None
     if product in _NAMES:
-        return Activation(hidden, _NAMES[product], _ALPHA, _LIMIT, extras)
+        return Activation(hidden, _NAMES[product], _ALPHA, _LIMIT, extras, gate)
     for alpha, limit in itertools.product(reader.numbers, repeat=2):
         if limit > 0 and (name := _clamped(alpha, limit).get(product)):
-            return Activation(hidden, name, float(alpha) if "oss" in name else _ALPHA, float(limit), extras)
+            return Activation(hidden, name, float(alpha) if "oss" in name else _ALPHA, float(limit), extras, gate)
+    return None
+
+
+def match_activation(
+    result: Node, extra: Callable[[Node], Node | None] = lambda node: None, *, takes_two: bool = False
+) -> Activation | None:
+    """Read `result` as a named activation of a matrix, times any factors for which `extra` gives a node.
+
+    With `takes_two`, gate and up may be two matrices.
+    """
+    terms = (reader := _Reader(extra)).terms(result)
+    sources = sorted(reader.sources)
+    if not all(value_of(each).ndim == 2 and has_shape(each, value_of(sources[0]).shape) for each in sources):
+        return None
+    if len(sources) == 1:
+        return _named(reader, terms, sources[0])
+    for gate, up in itertools.permutations(sources) if takes_two and len(sources) == 2 else ():
+        if found := _named(reader := _Reader(extra, (gate, up)), reader.terms(result), up, gate):
+            return found
     return None

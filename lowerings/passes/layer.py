@@ -42,6 +42,8 @@ class Layer:
     x: Node
     up: Product
     down: Product
+    # If it is a product of its own.
+    gate: Product | None = None
     activation: Activation
 
     def __init__(self, unpermuted: Callable[[Node], Node | None]) -> None:
@@ -66,11 +68,20 @@ class Layer:
 
     def read_activation(self) -> Node:
         """Its input."""
-        activation = match_activation(self.down.x, self._row_probs)
+        activation = match_activation(self.down.x, self._row_probs, takes_two=True)
         if activation is None:
-            raise Declined("what precedes the down projection is not a named activation of one product")
+            raise Declined("what precedes the down projection is not a named activation of one product or two")
         self.activation = activation
         return activation.hidden
+
+    def add_gate(self, gate: Product) -> None:
+        """It must have the rows and the groups of the up projection."""
+        up, rows = self.up, [peel(each.x, cast_source) for each in (gate, self.up)]
+        if rows[0] is not rows[1] or value_of(gate.x).dtype != value_of(up.x).dtype or gate.offsets is not up.offsets:
+            raise Declined("its gate and its up projection do not multiply the same rows")
+        if (gate.bias is None) != (up.bias is None) or value_of(gate.w).dtype != value_of(up.w).dtype:
+            raise Declined("its gate and its up projection differ in their dtype or in having a bias")
+        self.gate = gate
 
     @property
     def probs(self) -> Node | None:
@@ -83,7 +94,13 @@ class Layer:
         """
         if len(self.activation.extras + self.late) > 1:
             raise Declined("probabilities are applied more than once")
-        weights = self.up.w, self.up.bias, self.down.w, self.down.bias
+        weights = (
+            self.up.w,
+            self.up.bias,
+            self.down.w,
+            self.down.bias,
+            *((self.gate.w, self.gate.bias) if self.gate else ()),
+        )
         steps = steps_to(results[-1], self.x, self.probs, *weights, *routing)
         casts = {value_of(node).dtype for node in filter(cast_source, steps)}
         is_promoted = any(value_of(node).dtype != dtype for node in results)
@@ -96,8 +113,10 @@ class Layer:
     ) -> dict[str, Any]:
         """Those of the fused op. The separate steps save copies of most, and it saves the tensors or their casts."""
         w_up, w_down = (rewrite.call(torch.ops.aten.transpose.int, each.w, 1, 2) for each in (self.up, self.down))
-        return dict(
-            x=rewrite.kept(x, was_saved=value_of(x).dtype != dtype, is_read=needs_grad(w_up)),
+        arguments = dict(
+            x=rewrite.kept(
+                x, was_saved=value_of(x).dtype != dtype, is_read=needs_grad(w_up, self.gate and self.gate.w)
+            ),
             probs=rewrite.kept(probs, was_saved=saved_probs),
             w_up=rewrite.kept(w_up, was_saved=value_of(w_up).dtype != dtype or needs_grad(x), is_read=False),
             w_down=rewrite.kept(w_down, was_saved=value_of(w_down).dtype != dtype or needs_grad(self.down.x)),
@@ -106,6 +125,13 @@ class Layer:
             **self.activation.arguments(),
             value=rewrite.empty(value_of(rewrite.last).shape, dtype),
         )
+        if self.gate:
+            w_gate = rewrite.call(torch.ops.aten.transpose.int, self.gate.w, 1, 2)
+            is_saved = value_of(w_gate).dtype != dtype or needs_grad(x)
+            arguments["w_gate"] = rewrite.kept(w_gate, was_saved=is_saved, is_read=False)
+            if self.gate.bias:
+                arguments["up_bias"] = rewrite.call(torch.ops.aten.cat.default, [self.gate.bias, self.up.bias], 1)
+        return arguments
 
     def finish(self, rewrite: Rewrite, fused: Node) -> str:
         rewrite.finish(rewrite.cast(fused, value_of(rewrite.last).dtype))
@@ -136,6 +162,11 @@ def fuse_layer(last: Node) -> str | None:
         raise Declined("its steps do not share one routing")
     if up["fp8"] != down["fp8"] or up["out_dtype"] or down["out_dtype"]:
         raise Declined("its products set out_dtype or differ in fp8")
+    if layer.activation.gate:
+        gate = op_arguments(layer.activation.gate, "grouped_mm")
+        if gate is None or gate["out_dtype"] or gate["fp8"] or up["fp8"]:
+            raise Declined("its gate is not a product without out_dtype and fp8")
+        layer.add_gate(Product(gate["x"], gate["w"], gate["offsets"], gate["bias"]))
 
     dtype = value_of(hidden).dtype
     rewrite = layer.rewrite([rows, last], dtype, *maps.values(), up["offsets"])

@@ -93,6 +93,20 @@ def _placed(node: Any) -> dict[str, Any] | None:
     return call if has_shape(call["source"], value_of(call["input"]).shape) else None
 
 
+def _tallied(counts: Any, experts: Any) -> Node | None:
+    """What `bincount` or a sum of `one_hot` counts. With an id out of range, the stock layer raises."""
+    if call := bind(counts, "bincount", lambda input, weights=None, minlength=0: None):
+        return call["input"] if call["weights"] is None and _same(call["minlength"], experts) else None
+    total = bind(counts, "sum", lambda input, dim, *, dtype=None: None)
+    call = bind(_uncast(total["input"]), "one_hot", lambda input, num_classes=-1: None) if total else None
+    if total is None or call is None or not _same(call["num_classes"], experts) or value_of(counts).dtype not in _WIDE:
+        return None
+    rank, dims = value_of(total["input"]).ndim, total["dim"]
+    dims = dims if isinstance(dims, (tuple, list)) else [dims]
+    is_whole = all(type(dim) is int for dim in dims) and sorted(dim % rank for dim in dims) == [*range(rank - 1)]
+    return call["input"] if is_whole else None
+
+
 class Sort:
     """A sort of the slots by their expert."""
 
@@ -154,11 +168,26 @@ class Sort:
         """
         total = bind(node := _uncast(offsets), "cumsum", lambda input, dim, dtype=None: None)
         counts = _uncast(total["input"]) if total and value_of(node).dtype in _WIDE else None
+        ids = self._binned(counts, experts) or _tallied(counts, experts)
+        return ids is not None and (self.is_sorted_ids(ids) or self._holds_the_ids(ids))
+
+    def _holds_the_ids(self, node: Node) -> bool:
+        """In any shape, so another view may be counted than the one that is sorted."""
+        if _uncast(node) is self.ids:
+            return True
+        source = peel(self.ids, reshape_source, _cast_source)
+        views = source, *steps_to(node, source), node, *steps_to(self.ids, source), self.ids
+        return peel(node, reshape_source, _cast_source) is source and not any(
+            may_be_written(each, after=source) for each in views
+        )
+
+    def _binned(self, counts: Any, experts: Any) -> Node | None:
+        """What `histc` counts. If its bins reach up to `E`, the last would also take that id, so there must be none."""
         call = bind(counts, "histc", lambda input, bins=100, min=0, max=0: None)
         if call is None or not 1 < (static_int(experts) or 0) <= _MOST_BINS:
-            return False
-        is_exact = _same(call["bins"], experts) and _same(call["min"], 0) and _same(call["max"], experts - 1)
-        return is_exact and (_uncast(call["input"]) is self.ids or self.is_sorted_ids(call["input"]))
+            return None
+        is_exact = _same(call["max"], experts - 1) or (_same(call["max"], experts) and self._come_from_top_k(experts))
+        return call["input"] if is_exact and _same(call["bins"], experts) and _same(call["min"], 0) else None
 
     def is_tail(self, mask: Any, experts: Any) -> bool:
         """Whether `mask` is a column that marks the rows whose id is too large."""
@@ -172,8 +201,13 @@ class Sort:
             return False
         return _same(call["max"], experts - 1) and self.is_sorted_ids(call["input"])
 
-    def has_no_negative_id(self) -> bool:
+    def _come_from_top_k(self, experts: Any = None) -> bool:
+        """Among so many scores, if that is given."""
         source = peel(self.ids, reshape_source, _cast_source)
-        if result_of(source, "topk", 1) is None:
+        call = bind(result_of(source, "topk", 1), "topk", lambda input, k, dim=-1, *others, **options: None)
+        if call is None or not (experts is None or _same(value_of(call["input"]).shape[call["dim"]], experts)):
             return False
         return not any(may_be_written(node, after=source) for node in (source, *steps_to(self.ids, source), self.ids))
+
+    def has_no_negative_id(self) -> bool:
+        return self._come_from_top_k()

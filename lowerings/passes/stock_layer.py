@@ -95,6 +95,8 @@ class _StockLayer(Layer):
         self.down = self._projection(projected, zeroes_tail=bool(self._masks))
         # The down projection skips the tail, whatever stands there.
         self.up = self._projection(peel(self.read_activation(), self._unmasked), zeroes_tail=True)
+        if self.activation.gate:
+            self.add_gate(self._projection(peel(self.activation.gate, self._unmasked), zeroes_tail=True))
         gather = gather_of(peel(self.up.x, cast_source, self._unmasked))
         divisor = self.sort.top_k(gather[1]) if gather and value_of(gather[0]).ndim == 2 else None
         if gather is None or divisor is None or not same_shape([value_of(divisor)], [value_of(self.top_k)]):
@@ -108,7 +110,7 @@ class _StockLayer(Layer):
         offsets, experts = self.up.offsets, value_of(self.up.w).shape[0]
         is_searched = self.sort.is_searched(offsets, experts)
         if offsets is not self.down.offsets or not (is_searched or self.sort.is_counted(offsets, experts)):
-            raise Declined("its offsets are not proved to end each expert's rows; make them by searchsorted or histc")
+            raise Declined("its offsets are not proved to end each expert's rows; see the manual for the spellings")
         if not all(self.sort.is_tail(mask, experts) for mask in self._masks):
             raise Declined("it masks other rows than those that have no expert")
         clamps = is_searched and not self.sort.has_no_negative_id()

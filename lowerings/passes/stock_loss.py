@@ -37,6 +37,8 @@ from .nodes import (
 from .rewrite import Declined, Rewrite
 
 _aten, _moe = torch.ops.aten, torch.ops.moe
+# Rows whose width is a multiple of this stay aligned for the kernels' widest loads.
+_ALIGNMENT = 16
 
 
 class _Head(NamedTuple):
@@ -46,6 +48,13 @@ class _Head(NamedTuple):
     # Whether `w` is `[H, V]`.
     transposed: bool
     product: Node
+    # A second product that is added to it, as LoRA's is, and that one's scale.
+    adapter: "_Head | None" = None
+    scale: float = 1.0
+
+    @property
+    def operands(self) -> tuple[Node | None, ...]:
+        return self.x, self.w, self.bias, *(self.adapter.operands if self.adapter else ())
 
 
 def _linear_head(node: Any) -> _Head | None:
@@ -69,6 +78,29 @@ def _biased_head(node: Node) -> _Head | None:
         if head and not head.bias and has_shape(bias, value_of(product).shape[-1:]) and value_of(bias).dtype in FLOATS:
             return head._replace(bias=bias)
     return _linear_head(node)
+
+
+def _adapted_head(node: Node) -> _Head | None:
+    """A head, to which a narrower product without a bias may be added."""
+    for first, second in either_order(node, "add"):
+        product, scale = _scaling(second) or (second, 1.0)
+        head, adapter = _biased_head(first) if is_tensor(first) else None, _linear_head(product)
+        if head and adapter and not adapter.bias and has_shape(product, value_of(first).shape):
+            rank, width = (static_int(value_of(each.x).shape[-1]) for each in (adapter, head))
+            if rank and (width is None or rank <= width):
+                return head._replace(adapter=adapter, scale=scale)
+    return _biased_head(node)
+
+
+def _joined(rewrite: Rewrite, head: _Head, adapter: _Head, dtype: torch.dtype) -> tuple[Node, Node]:
+    """The operands of one product that makes both. Merging the weights would round a small update away."""
+    columns = [rewrite.cast(head.x, dtype), rewrite.cast(rewrite.call(_aten.mul.Tensor, adapter.x, head.scale), dtype)]
+    rows = [rewrite.call(_aten.t.default, each.w) if each.transposed else each.w for each in (head, adapter)]
+    padding, joined = [0, -value_of(adapter.x).shape[-1] % _ALIGNMENT], []
+    for wide, narrow in (columns, [rewrite.cast(each, dtype) for each in rows]):
+        narrow = rewrite.call(_aten.constant_pad_nd.default, narrow, padding)
+        joined.append(rewrite.call(_aten.cat.default, [wide, narrow], -1))
+    return joined[0], joined[1]
 
 
 def _slices(node: Any) -> tuple[tuple[Any, ...], slice] | None:
@@ -202,7 +234,7 @@ def fuse_loss(last: Node, frame: Frame) -> str | None:
         return None
     logits = classes_last or logits
     cut = peel(logits, _elementwise_source, reshape_source)
-    head = _biased_head(first := peel(cut, _elementwise_source, _slice_source))
+    head = _adapted_head(first := peel(cut, _elementwise_source, _slice_source))
     if head is None:
         _decline_step(first)
         return None
@@ -210,19 +242,25 @@ def fuse_loss(last: Node, frame: Frame) -> str | None:
         raise Declined("its classes are not the head's outputs")
     if not _has_plain_options(call):
         raise Declined("its target is not class indices, or its options are not constants")
-    steps = steps_to(last, head.x, head.w, head.bias, call["target"], call["weight"])
+    steps = steps_to(last, *head.operands, call["target"], call["weight"])
     dtype = value_of(head.product).dtype
     if not all(holds(value_of(node).dtype, dtype) for node in steps):
         raise Declined("it casts the logits to a lower precision")
-    shaping = _scale_and_cap(steps)
+    if head.adapter and value_of(head.adapter.product).dtype != dtype:
+        raise Declined("its adapter multiplies in another dtype than its head")
+    shaping = _scale_and_cap([node for node in steps if node > first])
     if not _has_fixed_widths(last, head, frame):
         raise Declined(VARYING)
     rewrite = Rewrite(last, steps, head.x, advice=_advice, across_autocast=True)
 
-    # A product saves each operand only for the other's gradient, and under autocast it saves a cast.
-    x = rewrite.kept(head.x, was_saved=needs_grad(head.w) or value_of(head.x).dtype != dtype)
-    w = rewrite.kept(head.w, was_saved=needs_grad(head.x) or value_of(head.w).dtype != dtype)
-    w, bias = rewrite.call(_aten.t.default, w) if head.transposed else w, rewrite.kept(head.bias)
+    if head.adapter:
+        x, w = _joined(rewrite, head, head.adapter, dtype)
+    else:
+        # A product saves each operand only for the other's gradient, and under autocast it saves a cast.
+        x = rewrite.kept(head.x, was_saved=needs_grad(head.w) or value_of(head.x).dtype != dtype)
+        w = rewrite.kept(head.w, was_saved=needs_grad(head.x) or value_of(head.w).dtype != dtype)
+        w = rewrite.call(_aten.t.default, w) if head.transposed else w
+    bias = rewrite.kept(head.bias)
     for tokens, classes in filter(None, (_slices(node) for node in steps if node <= cut)):
         x = rewrite.call(operator.getitem, x, tokens)
         if not takes_all([classes]):

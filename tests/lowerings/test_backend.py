@@ -104,6 +104,26 @@ return v6""",
     )
 
 
+@pytest.mark.parametrize("mixed", [False, True])
+def test_the_loss_of_a_head_with_lora(plain, mixed):
+    peft = pytest.importorskip("peft")
+    config = peft.LoraConfig(r=3, lora_alpha=5, target_modules=["head"], init_lora_weights=False)
+    head = peft.inject_adapter_in_model(config, torch.nn.ModuleDict({"head": torch.nn.Linear(16, 40)}))["head"]
+
+    def loss(x, target):
+        with torch.autocast("cpu", enabled=mixed):
+            return F.cross_entropy((head(x)[:, :-1] / 2).flatten(0, 1).float(), target[:, 1:].flatten())
+
+    (x, _, target), function = head_inputs("cpu"), Rewritten(loss, stock=True)
+    results, leaves = (
+        (function(x, target), loss(x, target)),
+        [x, head.lora_A.default.weight, head.lora_B.default.weight],
+    )
+    for ours, theirs in [results, *zip(*(torch.autograd.grad(each, leaves) for each in results), strict=True)]:
+        assert_near(ours, theirs, 2e-2 if mixed else 1e-5)
+    assert function.rewrites == [LOSS] and function.after.count("linear(") == 1
+
+
 def shifted(x, w, target):
     logits = F.linear(x, w, w[:, 0])[..., :-1, :].contiguous()
     return torch.nn.CrossEntropyLoss()(logits.view(-1, 40), target[:, 1:].reshape(-1).to(logits.device))

@@ -203,6 +203,18 @@ def test_left_alone(plain, by, reason):
     torch.testing.assert_close(*gradients)
 
 
+def test_gate_and_up_as_two_products(plain):
+    def function(x, ids, probs, w_up, w_down):
+        routing = moe_ops.route(ids, 4)
+        rows = moe_ops.permute(x, routing)
+        gate, up = (moe_ops.grouped_mm(rows, w.mT, routing.offsets) for w in w_up.chunk(2, 1))
+        return moe_ops.unpermute(moe_ops.grouped_mm(F.silu(gate) * up, w_down.mT, routing.offsets), routing, probs)
+
+    layer = Rewritten(function)
+    assert_matches(layer, reference.experts, layer_inputs("cpu", torch.float32), tolerance=2e-5)
+    assert layer.rewrites == ["expert layer (swiglu) -> one fused op"]
+
+
 def test_two_layers_share_a_routing(plain):
     def function(x, ids, probs, w_up, w_down):
         routing = moe_ops.route(ids, 4)

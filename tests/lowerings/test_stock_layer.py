@@ -74,6 +74,14 @@ def written(x, ids, probs, w_up, w_down, bias, *, change):
     if change == "argsort":
         experts, order = flat[order := flat.argsort()], order
     counts = torch.histc(experts.float(), E, 0, E + 2 if change == "other bins" else E - 1)
+    tallies = {
+        "one_hot": lambda: F.one_hot(flat, E).sum(0),
+        "one_hot of the matrix": lambda: F.one_hot(ids, num_classes=E).float().sum(dim=(0, 1)),
+        "one_hot of other ids": lambda: F.one_hot(E - 1 - flat, E).sum(0),
+        "bincount": lambda: torch.bincount(flat, minlength=E),
+        "bins up to E": lambda: torch.histc(flat.float(), E, 0, E),
+    }
+    counts = tallies[change]() if change in tallies else counts
     if change == "counts overwritten":
         counts[:2] = counts[:2].flip(0)
     offsets = counts.cumsum(0).int()
@@ -88,12 +96,21 @@ def written(x, ids, probs, w_up, w_down, bias, *, change):
     rows = x.index_select(0, tokens)
     if change == "tokens overwritten":
         x.detach().mul_(1)
-    hidden = F.grouped_mm(rows, w_up.mT, offs=offsets)
+    hidden = rows if change.startswith("two products") else F.grouped_mm(rows, w_up.mT, offs=offsets)
     if change == "other mask":
         hidden.masked_fill_((experts >= E - 1)[:, None], 0)
     elif change == "written through a view":
         hidden[:, :4].mul_(2)
-    activated = swiglu(hidden).tanh() if change == "other activation" else swiglu(hidden)
+    if change.startswith("two products"):
+        others = rows.flip(0) if change.endswith("other rows") else rows
+        up, gate = (
+            F.grouped_mm(each, w.mT, offs=offsets) for each, w in zip((rows, others), w_up.chunk(2, 1), strict=True)
+        )
+        if change.endswith("biases"):
+            up, gate = (each + b[:, :1].repeat(1, up.shape[1])[experts] for each, b in ((up, bias), (gate, -bias)))
+        activated = up * F.silu(gate)
+    else:
+        activated = swiglu(hidden).tanh() if change == "other activation" else swiglu(hidden)
     column = probs.flatten()[order.flip(0) if change == "other probabilities" else order].unsqueeze(1)
     if change in ("early", "early with a bias", "weighted twice"):
         activated = (activated * column).bfloat16()
@@ -129,6 +146,11 @@ def compared_with_eager(change):
     "change",
     [
         "argsort",
+        "one_hot",
+        "one_hot of the matrix",
+        "bincount",
+        "two products",
+        "two products with biases",
         "bias",
         "early",
         "early with a bias",
@@ -148,6 +170,9 @@ def test_spellings(plain, change):
 NEAR_MISSES = {
     "descending": None,
     "other bins": "offsets are not proved",
+    "one_hot of other ids": "offsets are not proved",
+    "bins up to E": "offsets are not proved",
+    "two products of other rows": "the same rows",
     "searched from the left": "offsets are not proved",
     "searched": "a negative id",
     "other tokens": "not the tokens",
@@ -168,10 +193,20 @@ NEAR_MISSES = {
 @pytest.mark.parametrize("change", NEAR_MISSES)
 def test_near_misses_keep_all_but_their_products(plain, change):
     layer = compared_with_eager(change)
-    assert layer.rewrites == ["F.grouped_mm -> moe_ops.grouped_mm"] * 2
+    assert layer.rewrites == ["F.grouped_mm -> moe_ops.grouped_mm"] * (3 if change.startswith("two") else 2)
     calls = [[line.split("(")[0].split()[-1] for line in text.splitlines()] for text in (layer.before, layer.after)]
     assert calls[0] == [name.replace("moe.", "_") for name in calls[1]]
     assert NEAR_MISSES[change] is None or NEAR_MISSES[change] in layer.declined[0]
+
+
+def test_bins_up_to_e_are_exact_for_ids_from_top_k(plain):
+    def layer(x, scores, *others):
+        return written(x, scores.topk(k).indices, *others, None, change="bins up to E")
+
+    x, _, *others = inputs_of()
+    ours, scores = Rewritten(layer, stock=True), torch.randn(13, E)
+    assert_near(ours(x, scores, *others), layer(x, scores, *others), TOLERANCE)
+    assert ours.rewrites == [FUSED]
 
 
 def transformers_model(family, dtype):
