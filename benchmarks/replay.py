@@ -1,7 +1,7 @@
 """Recording and replaying routing: what they cost on a GPU, and what replay gains on a real checkpoint.
 
     python -m benchmarks replay
-    python -m benchmarks.replay [--batch 8] [--tokens 64]
+    python -m benchmarks.replay [--batch 8] [--tokens 48]
 
 The second samples continuations of Python's reference manual in bf16, and scores them again without a cache, in
 batches of two, as a trainer does. It runs on the GPU if there is one.
@@ -129,7 +129,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--model", default="ibm-granite/granite-3.1-1b-a400m-instruct", help="a name or a folder")
     parser.add_argument("--batch", type=int, default=8, help="sequences, each with a prompt of 32 tokens")
-    parser.add_argument("--tokens", type=int, default=64, help="to sample for each")
+    parser.add_argument("--tokens", type=int, default=48, help="to sample for each")
     options = parser.parse_args()
     optimize(model := AutoModelForCausalLM.from_pretrained(options.model, **LOADING))
     torch.manual_seed(0)
