@@ -10,7 +10,23 @@ from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
 import torch
 
-from . import growth, head, invariance, kernels, layer, lora, loss, plain, quantized, replay, router, sft, small, timing
+from . import (
+    growth,
+    head,
+    invariance,
+    kernels,
+    layer,
+    lora,
+    loss,
+    offload,
+    plain,
+    quantized,
+    replay,
+    router,
+    sft,
+    small,
+    timing,
+)
 from .shapes import HEADS, LAYERS, Row
 
 JOBS: dict[str, Callable[[], Iterator[Row]]] = small.JOBS | sft.JOBS
@@ -24,11 +40,12 @@ JOBS |= {
         ("fp8-gemm", kernels.scaled_grouped_mm, LAYERS),
         ("movement", kernels.movement, ["qwen3-30b", "fine-7b"]),
         ("growth", growth.ten_times, ["qwen3-30b"]),
-        ("cold", layer.first_step, ["qwen3-30b"]),
+        ("cold", "offload", layer.first_step, ["qwen3-30b"]),
     )
     for shape in shapes
 }
 JOBS |= head.JOBS | invariance.JOBS | lora.JOBS | plain.JOBS | quantized.JOBS | replay.JOBS | router.JOBS
+JOBS |= offload.JOBS
 
 
 def fill_caches(names: list[str], workers: int) -> None:
@@ -43,7 +60,7 @@ def fill_caches(names: list[str], workers: int) -> None:
         )
 
     with ThreadPoolExecutor(workers) as pool:
-        list(pool.map(run, [name for name in names if not name.startswith(("cold", "quantized/gpt-oss"))]))
+        list(pool.map(run, [name for name in names if not name.startswith(("cold", "offload", "quantized/gpt-oss"))]))
 
 
 def _rows(name: str, once: bool) -> list[Row]:

@@ -122,10 +122,8 @@ def variants() -> Iterator[Row]:
 
 def _gpt_oss(device: str, **settings: Any) -> Any:
     """As `load_packed` leaves it, but with random weights. The configuration's defaults are gpt-oss-120b's."""
-    from peft import LoraConfig, get_peft_model
     from transformers import AutoModelForCausalLM, GptOssConfig
 
-    from moe_ops.integrations.transformers import optimize
     from moe_ops.integrations.transformers._packed import pack, usual_storage
 
     names = ("gate_up_proj", "down_proj")
@@ -140,21 +138,30 @@ def _gpt_oss(device: str, **settings: Any) -> Any:
     for name, parameter in model.named_parameters():
         if parameter.dtype == torch.uint8:
             parameter.random_(*((256,) if name.endswith("_blocks") else (118, 121)))
+    return with_adapters(model)
+
+
+def with_adapters(model: Any) -> Any:
+    """Optimised and checkpointed, with LoRA on every expert."""
+    from peft import LoraConfig, get_peft_model
+
+    from moe_ops.integrations.transformers import optimize
+
     report = optimize(model)
     if not all(entry.optimized for entry in report.entries):
         raise AssertionError(str(report))
     model.gradient_checkpointing_enable({"use_reentrant": False})
-    targets = [f"experts.{name}" for name in names]
-    with torch.device(device):
+    targets = ["experts.gate_up_proj", "experts.down_proj"]
+    with torch.device(model.device):
         return get_peft_model(model, LoraConfig(r=RANK, target_modules=[], target_parameters=targets)).train()
 
 
-def _trainer(model: Any, tokens: int) -> Callable[[], Tensor]:
+def trainer(model: Any, batch: tuple[int, int]) -> Callable[[], Tensor]:
     optimizer = torch.optim.AdamW([each for each in model.parameters() if each.requires_grad], 1e-4, fused=True)
-    ids = torch.randint(model.config.vocab_size, (1, tokens), device=model.device)
+    ids = torch.randint(model.config.vocab_size, batch, device=model.device)
 
     def train() -> Tensor:
-        loss = model(input_ids=ids, labels=ids).loss
+        loss = model(input_ids=ids, labels=ids, use_cache=False).loss
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
@@ -166,7 +173,7 @@ def _trainer(model: Any, tokens: int) -> Callable[[], Tensor]:
 def fine_tuning(tokens: int = 2048) -> Iterator[Row]:
     """Whole steps after `optimize`: checkpointed layers, eager attention, and AdamW on PEFT's fp32 adapters."""
     model = _gpt_oss("cuda")
-    train = _trainer(model, tokens)
+    train = trainer(model, (1, tokens))
     torch.cuda.reset_peak_memory_stats()
     first = float(train())
     ms, last = compare_ms({"step": train}, runs=2, rounds=1)["step"], float(train())

@@ -80,3 +80,18 @@ def onednn_multiplies(dtype: torch.dtype) -> bool:
         return False
     ops = torch.ops.mkldnn
     return ops._is_mkldnn_bf16_supported() if dtype == torch.bfloat16 else ops._is_mkldnn_fp16_supported()
+
+
+def is_in_backward() -> bool:
+    """Also while a checkpoint repeats its forward."""
+    return torch._C._current_graph_task_id() != -1
+
+
+def saved_tensors_hooks() -> Any:
+    """The pair that is in force, or `None`. A new pair takes its place, and does not add to it."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(False)
+
+
+def without_modes() -> Any:
+    """A context whose ops no dispatch mode sees."""
+    return torch._C._DisableTorchDispatch()

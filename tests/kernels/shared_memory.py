@@ -16,7 +16,8 @@ os.environ["TRITON_INTERPRET"] = "0"
 import torch
 
 import moe_ops
-from moe_ops._runtime.launch import Pointer
+from moe_ops._kernels.routing import fetch
+from moe_ops._runtime.launch import Launch, Pointer
 from moe_ops._runtime.runner import map_parts
 
 from ..support.ahead_of_time import CARDS, compile_for, name_of, planning, skip_optimising
@@ -82,6 +83,9 @@ def head(function, dtype=BF16, **options):
 ROW, BLOCK = ((1, -1), (-1, 1)), ((1, 128), (128, 128))
 # A forward and a backward of every public op. `test_other_cards.py` checks that no kernel is missing.
 QUICK = {
+    "offloaded experts": lambda: fetch.launch_for(
+        *[[torch.empty(8, 4096, dtype=torch.uint8)]] * 2, torch.arange(4), 16
+    ),
     "layer": lambda: layer(inner=2048, master=FP32),
     "a small step": lambda: layer(tokens=100),
     "one token": lambda: layer(tokens=1, trained=False, up_bias=meta(E, 512), down_bias=meta(E, H)),
@@ -178,7 +182,8 @@ def main(arguments):
         card, seen = CARDS[capability], set()
         for title, case in (QUICK if quick else QUICK | OTHERS).items():
             with planning(card, tunes=not quick and "--defaults" not in arguments) as launches:
-                case()
+                unplanned = case()
+            launches += [unplanned] if isinstance(unplanned, Launch) else []
             assert launches, title
             for launch in launches:
                 if quick and variant_of(launch) in seen:

@@ -11,7 +11,7 @@ from transformers import activations
 from ... import _functions as functions
 from ..._ops.common.adapters import adapters_of
 from ..._ops.layer.routed import run_layer
-from ..._ops.layer.steps import Options
+from ..._ops.layer.steps import Options, Parameters
 from ..._values.activations import ACTIVATIONS
 from ..._values.operands import LoRA, Maps
 from .._declining import Arguments, Declined, warn_once
@@ -19,7 +19,8 @@ from .._modules import are_bare
 from .._patching import LibraryPatch, Undo
 from . import _compat
 from ._gates import swiglu_variant
-from ._packed import has_plain_fp8_gate
+from ._offload.modules import run_offloaded
+from ._packed import has_plain_fp8_gate, host_layer
 from ._weights import parameters_of, quantized_weights
 
 NAME = "moe_ops"
@@ -111,8 +112,23 @@ def _forward(
             raise NotImplementedError("moe_ops cannot run adapted or quantised experts in this call: " + obstacle)
         warn_once("moe_ops leaves a call to transformers' own experts, because " + obstacle)
         return type(module).forward.__wrapped__(module, hidden_states, top_k_index, top_k_weights, *further, **keywords)
-    parameters, named = parameters_of(module), named_activation(module)
-    w_up, w_down, up_bias, down_bias = parameters
+    call = module, hidden_states, top_k_index, top_k_weights, fp8, up_lora, down_lora
+    if host_layer(module) is not None:
+        return run_offloaded(module, hidden_states, top_k_index, functools.partial(_run, *call))
+    return _run(*call, parameters_of(module))
+
+
+def _run(
+    module: Any,
+    hidden_states: Tensor,
+    top_k_index: Tensor,
+    top_k_weights: Tensor,
+    fp8: str | None,
+    up_lora: LoRA | None,
+    down_lora: LoRA | None,
+    parameters: Parameters,
+) -> Tensor:
+    (w_up, w_down, up_bias, down_bias), named = parameters, named_activation(module)
     if named is not None:
         layer = (hidden_states, top_k_index, top_k_weights, w_up, w_down)
         y = functions.experts(

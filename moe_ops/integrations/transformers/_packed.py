@@ -86,6 +86,15 @@ def _from_bits(bits: Tensor, dtype: torch.dtype) -> Tensor:
     return bits if bits.dtype == dtype else bits.view(dtype)
 
 
+def part_names(module: Any) -> list[str]:
+    return [name + suffix for name, storage in module.packed_weights.items() for suffix in storage.dtypes]
+
+
+def host_layer(module: Any) -> Any:
+    """What fetches the module's parts, if `offload` keeps them on the host. The empty `w` is on the card even then."""
+    return getattr(module, "host_layer", None)
+
+
 class _KeepBits:
     """Stands in for a module's `_apply`, through which `Module.type` would convert integers too."""
 
@@ -102,6 +111,8 @@ class _KeepBits:
             result = function(tensor)
             return result if tensor.is_floating_point() or result.dtype == tensor.dtype else tensor.to(result.device)
 
+        if (layer := host_layer(self.module())) is not None:
+            layer.streamer.release()
         return type(self.module())._apply(self.module(), keeping, *args, **kwargs)
 
 
@@ -139,6 +150,7 @@ def unpack(module: Any, name: str, dense: Tensor) -> None:
     """Undoes `pack`. `dense` is `[E, out, in]`."""
     for suffix in module.packed_weights.pop(name).dtypes:
         delattr(module, name + suffix)
+    vars(module).pop("host_layer", None)
     setattr(module, name, nn.Parameter((dense.mT if module.is_transposed else dense).contiguous(), requires_grad=False))
 
 
@@ -148,6 +160,11 @@ def packed_weight(module: Any, name: str, get: Callable[[Any, str], Tensor] = ge
     parts = [_from_bits(get(module, name + suffix), dtype) for suffix, dtype in storage.dtypes.items()]
     zero_point = parts.pop() if storage.zero_points else None
     return QuantizedWeight(storage.format, *parts, zero_point=zero_point, transposed=storage.transposed)
+
+
+def on_its_device(module: Any, name: str, w: QuantizedWeight) -> QuantizedWeight:
+    """Where the module computes, even if the weight is offloaded."""
+    return w if host_layer(module) is None else w.to(getattr(module, name).device)
 
 
 def has_plain_fp8_gate(module: Any) -> bool:

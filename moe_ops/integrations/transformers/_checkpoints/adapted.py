@@ -14,6 +14,7 @@ from transformers.core_model_loading import revert_weight_conversion
 from ...._formats.encoded import QuantizedWeight
 from ...._values.operands import LoRA
 from .._compat import model_inside
+from .._packed import on_its_device
 from .._weights import is_dense, projections_of, uses_interface
 from .files import empty
 from .places import Place, Places
@@ -149,6 +150,7 @@ class Adapted:
         if w is None:
             w = whole(layer.module, name)
             w = w.mT if layer.module.is_transposed else w
+        w = on_its_device(layer.module, name, w)
         unmerged = [
             (each, name)
             for each in self.tuners_of(key)

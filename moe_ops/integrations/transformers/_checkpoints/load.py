@@ -11,8 +11,10 @@ from transformers.utils import ADAPTER_CONFIG_NAME, CONFIG_NAME, GENERATION_CONF
 
 from ...._formats.quantized import FORMATS
 from ...._ops.common.checks import Checks
+from .._packed import usual_storage
 from .ahead import read_ahead
 from .files import FINDING, SETTINGS_FILES, WHO, Source
+from .offloading import Offload, choose_layers, offload_of, read_layers
 from .places import Places
 from .plan import plan_dense, plan_own, plan_published
 from .precision import usual_dtype, wider_tensors
@@ -58,7 +60,7 @@ def _dtype(options: dict[str, Any]) -> torch.dtype | None:
     return named
 
 
-def _load(source: Source, quantize: str | None, options: dict[str, Any]) -> tuple[Any, Any]:
+def _load(source: Source, quantize: str | None, offload: Offload | None, options: dict[str, Any]) -> tuple[Any, Any]:
     remote = _among(options, "trust_remote_code")
     config, dtype = AutoConfig.from_pretrained(source.name, **source.finding, **remote), _dtype(options)
     # `from_pretrained` applies such settings only to a config that it reads itself.
@@ -71,6 +73,8 @@ def _load(source: Source, quantize: str | None, options: dict[str, Any]) -> tupl
         )
     if not settings and quantize is None and config.model_type.startswith("inkling2_loop"):
         settings = {"quant_method": "fp8"}  # its config does not say
+    if offload is not None and not settings and quantize is None:
+        raise ValueError(f"{WHO}: offload needs frozen, packed experts, got a dense checkpoint; set quantize")
     is_own = settings.get("quant_method") == METHOD
     reader = None if is_own or quantize is not None else reader_for(settings, config.model_type)
     dtype = dtype or config.dtype
@@ -98,12 +102,19 @@ def _load(source: Source, quantize: str | None, options: dict[str, Any]) -> tupl
             quantize,
             wider_tensors(skeleton, plan.dtypes, dtype),
         )
+        on_host = {}
+        if offload is not None:
+            rounded = dict.fromkeys(places.experts, usual_storage(quantize, dtype)) if quantize else None
+            names = choose_layers(offload, places, rounded or plan.storages, {"": dtype} | origin.wider, bool(rounded))
+            origin.offloaded, options["device_map"] = dict.fromkeys(names, offload.device), offload.device
+            on_host = plan.take_parts(names)
         packed = PackedConfig({key: each._asdict() for key, each in plan.storages.items()}, origin)
         options |= dict(experts_implementation=METHOD, output_loading_info=True, quantization_config=packed)
         with read_ahead(plan.state, plan.unwanted) as state:
             model, report = type(skeleton).from_pretrained(
                 None, config=skeleton.config, state_dict=state, dtype=dtype, **options
             )
+        read_layers(model, list(origin.offloaded), on_host)
     # transformers would leave them uninitialised.
     if missing := sorted(key for key in report["missing_keys"] if key.startswith(tuple(places.experts))):
         raise ValueError(
@@ -117,12 +128,17 @@ def _load(source: Source, quantize: str | None, options: dict[str, Any]) -> tupl
     return model, report
 
 
-def load_packed(name_or_path: str | os.PathLike[str], *, quantize: str | None = None, **options: Any) -> Any:
+def load_packed(
+    name_or_path: str | os.PathLike[str], *, quantize: str | None = None, offload: bool | str = False, **options: Any
+) -> Any:
     """`from_pretrained` of the checkpoint's own class, with the experts quantised and on these ops.
 
     The checkpoint is quantised in one of the layouts that the manual lists, or was saved from a packed model. Or it is
     dense, and `quantize` names the format of `quantize_weight` to which each layer's experts are rounded as they are
     read. All other layers are dense. Given an adapter's folder, it loads that adapter's base, and then the adapter.
+
+    With `offload=True` the packed experts stay in host memory, and visit the GPU a layer at a time. A size such as
+    `"12GiB"` keeps that much of them on the GPU.
     """
     if quantize is not None:
         Checks(WHO.removeprefix("moe_ops.")).option("quantize", quantize, FORMATS)
@@ -130,6 +146,7 @@ def load_packed(name_or_path: str | os.PathLike[str], *, quantize: str | None = 
         raise TypeError(f"{WHO}: {name} is set by this function, and cannot be passed")
     for name in _among(options, *_UNSUPPORTED):
         raise NotImplementedError(f"{WHO}: {name} is not supported")
+    offloading = offload_of(offload, options)
     prepare_process()
     source = base = Source(os.fspath(name_or_path), _among(options, *FINDING))
     adapter, adapter_name = source.json(ADAPTER_CONFIG_NAME), options.pop("adapter_name", "default")
@@ -138,7 +155,8 @@ def load_packed(name_or_path: str | os.PathLike[str], *, quantize: str | None = 
             raise ValueError(f"{WHO}: the adapter in {source.name} does not name its base model")
         shared = _among(source.finding, *set(FINDING) - {"revision", "subfolder"})
         base = Source(adapter["base_model_name_or_path"], shared | {"revision": adapter.get("revision")})
-    model, report = _load(base, quantize, {name: each for name, each in options.items() if name not in FINDING})
+    rest = {name: each for name, each in options.items() if name not in FINDING}
+    model, report = _load(base, quantize, offloading, rest)
     if adapter:
         loaded = model.load_adapter(source.name, adapter_name, adapter_kwargs=dict(source.finding))
         if strays := sorted({*loaded.missing_keys, *loaded.unexpected_keys}):

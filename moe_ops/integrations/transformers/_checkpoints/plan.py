@@ -44,6 +44,11 @@ class Plan:
             bits = bits_of(torch.empty(part.shape, dtype=part.dtype, device="meta"))
             self.state[key + suffix] = part.viewed(bits.shape, bits.dtype)
 
+    def take_parts(self, modules: list[str]) -> dict[str, Stored]:
+        """Removes the parts of these modules' packed weights from the state."""
+        keys = [key for key in self.storages if key.rpartition(".")[0] in modules]
+        return {key + suffix: self.state.pop(key + suffix) for key in keys for suffix in self.storages[key].dtypes}
+
     def add_dense(self, name: str, tensor: Stored, place: Place | None, places: Places, resizes: bool) -> None:
         if place is not None and not place.steps and tensor.shape != (wanted := places.wanted[place.key].shape):
             if resizes and not places.is_experts(place.key):

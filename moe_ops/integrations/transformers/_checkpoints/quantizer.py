@@ -12,9 +12,10 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from ...._formats.encoded import quantize_weight
 from .._experts import FP8_OF, runs_on_ours
-from .._packed import Storage, bits_of, pack, packed_weight, parts_of, unpack, usual_storage
+from .._packed import Storage, bits_of, on_its_device, pack, packed_weight, parts_of, unpack, usual_storage
 from .._register import register
 from .files import WHO, Source
+from .offloading import leave_on_host
 from .places import weights_of_experts
 from .precision import keep_wider
 from .save import METHOD, save_pretrained_atomically
@@ -33,6 +34,8 @@ class Origin:
     quantize: str | None = None
     # The tensors that stay in more bits than the others.
     wider: dict[str, torch.dtype] = field(default_factory=dict)
+    # The experts modules whose parts stay on the host, each with the device that it runs on.
+    offloaded: dict[str, torch.device] = field(default_factory=dict)
 
 
 @register_quantization_config(METHOD)
@@ -73,7 +76,12 @@ class _Quantize(ConversionOps):
             dense, (path, _, name) = value[0] if isinstance(value, list) else value, key.rpartition(".")
             module = context["model"].get_submodule(path)
             w = quantize_weight(dense.mT if module.is_transposed else dense, module.packed_weights[name].format)
-            loaded |= {key: dense.new_empty(0)} | {each: bits_of(part) for each, part in parts_of(key, w).items()}
+            loaded[key] = dense.new_empty(0)
+            for each, part in parts_of(name, w).items():
+                if each in vars(module):  # it is offloaded
+                    vars(module)[each].copy_(bits_of(part))
+                else:
+                    loaded[f"{path}.{each}"] = bits_of(part)
         return loaded
 
 
@@ -101,6 +109,7 @@ class _Quantizer(HfQuantizer):
             }
         for key, fields in config.weights.items():
             pack(*weights[key], Storage(**fields))
+        leave_on_host({model.get_submodule(path): device for path, device in config.origin.offloaded.items()})
         keep_wider(model, config.origin.wider, model.config.dtype)
         self.wanted = {key: (each.shape, each.is_floating_point()) for key, each in model.state_dict().items()}
 
@@ -141,7 +150,7 @@ class _Quantizer(HfQuantizer):
 
     def _dequantize(self, model: Any, dtype: Any = None) -> Any:
         weights = [(module, name) for module in model.modules() for name in vars(module).get("packed_weights", ())]
-        dense = [packed_weight(*each).dequantize(dtype) for each in weights]
+        dense = [on_its_device(*each, packed_weight(*each)).dequantize(dtype) for each in weights]
         for module, name in weights:
             unpack(module, name, dense.pop(0))
         vars(model).pop("unquantized_parts", None)

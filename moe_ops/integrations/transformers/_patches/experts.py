@@ -12,6 +12,7 @@ from ..._patching import Undo, wraps_stock
 from ..._pickling import Redo, Unstored
 from .._compat import IMPLEMENTATION, experts_implementation, is_dispatcher
 from .._experts import FP8_OF, NAME, REGISTRATION, named_activation, runs_on_ours
+from .._packed import host_layer
 from .._weights import quantized_weights, uses_interface
 from . import experts_adapters
 from .base import Patch, check_unquantised, find_outermost
@@ -55,7 +56,8 @@ def _check(model: Any, wrapped: Any) -> str:
     is_fused = named_activation(experts) is not None
     runs_on = "moe_ops.experts" if is_fused else "moe_ops.grouped_mm, around the model's own activation"
     fp8 = FP8_OF.get(experts_implementation(experts) if runs_on_ours(experts) else NAME)
-    return runs_on + (f", on {' and '.join(formats)} weights" if formats else "") + (f", with {fp8=}" if fp8 else "")
+    weights = f", on {' and '.join(formats)} weights" + (" from host memory" if host_layer(experts) else "")
+    return runs_on + (weights if formats else "") + (f", with {fp8=}" if fp8 else "")
 
 
 def _check_all(model: Any) -> None:

@@ -53,9 +53,11 @@ def _showing_shapes(get_param: Callable[..., Tensor]) -> Callable[..., Tensor]:
         w = weight_of(module, self.parameter_name)
         # `save_pretrained` leaves the dtype's name in the config.
         dtype = getattr(torch, str(module.config.dtype or torch.float32).removeprefix("torch."))
-        if self.parameter_name in getattr(module, "packed_weights", ()):  # its empty parameter follows casts
-            dtype = getattr(module, self.parameter_name).dtype
-        like = torch.empty((), dtype=dtype, device=w.device).expand(w.shape)
+        like = torch.empty((), dtype=dtype, device=w.device)
+        if self.parameter_name in getattr(module, "packed_weights", ()):  # its empty parameter follows casts and moves
+            empty = getattr(module, self.parameter_name)
+            like = torch.empty((), dtype=empty.dtype, device=empty.device)
+        like = like.expand(w.shape)
         return like.mT if module.is_transposed else like
 
     return shown
