@@ -90,6 +90,7 @@ _PAGES = {
     "README.md": _model,
     "fine-tuning.md": _checkpoints,
     "from-trl.md": _training,
+    "offloading.md": _checkpoints,
     "parallelism.md": _one_rank,
     "quantized.md": _checkpoints,
     "reinforcement-learning.md": _model,

@@ -592,3 +592,5 @@ def test_a_layer_never_waits_for_the_card_and_can_be_captured(kernels, large, to
             argument.copy_(new)
         graph.replay()
         assert torch.equal(out, theirs(*arguments))
+    with mock.patch("torch.cuda.is_current_stream_capturing"), pytest.raises(NotImplementedError, match="CUDA graph"):
+        ours(*arguments)

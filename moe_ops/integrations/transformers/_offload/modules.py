@@ -51,6 +51,8 @@ def run_offloaded(module: Any, x: Tensor, expert_ids: Tensor, run: Callable[[Par
     if torch.compiler.is_exporting():
         raise NotImplementedError("moe_ops: a model that was loaded with offload= cannot be exported")
     if torch.is_grad_enabled():
+        if x.is_cuda and torch.cuda.is_current_stream_capturing():
+            raise NotImplementedError("moe_ops: a CUDA graph can hold offloaded experts only without gradients")
         for name in module.packed_weights:
             if getattr(module, name).requires_grad:
                 raise NotImplementedError(
