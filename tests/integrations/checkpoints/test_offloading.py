@@ -468,6 +468,7 @@ def test_torch_compile_runs_the_experts_between_its_graphs(default, folders):
     with traffic_of(model) as traffic:
         assert_same_step(model, resident, torch.compile(model, backend="eager"))
     assert traffic.whole == [0, 1, 2, 0]
+    assert resident.hf_quantizer.is_compileable and not model.hf_quantizer.is_compileable
 
 
 def test_what_cannot_work_is_refused_by_name(folders):
@@ -574,7 +575,9 @@ def test_each_stream_waits_for_the_other(kernels, large, slow):
 @pytest.mark.gpu
 @pytest.mark.parametrize("tokens", [1, 64])
 def test_a_layer_never_waits_for_the_card_and_can_be_captured(kernels, large, tokens):
-    ours, theirs = map(experts_of, pair(large, adapted=False))
+    models, unused = pair(large, adapted=False), host.pinned_empty((8,), torch.uint8, torch.device("cuda"))
+    ours, theirs = map(experts_of, models)
+    gc.collect()
     make = lambda: [  # noqa: E731
         torch.randn(tokens, 512, device="cuda", dtype=torch.bfloat16),
         *moe_ops.top_k(torch.randn(tokens, 16, device="cuda"), 2),
@@ -582,11 +585,13 @@ def test_a_layer_never_waits_for_the_card_and_can_be_captured(kernels, large, to
     arguments, graph = make(), torch.cuda.CUDAGraph()
     with torch.no_grad():
         ours(*arguments)
+        ours.host_layer.streamer.release()
         torch.cuda._sleep(2_000_000_000)
         slept = torch.cuda.current_stream().record_event()
         ours(*arguments)
         assert not slept.query()
         with torch.cuda.graph(graph):
+            del unused
             out = ours(*arguments)
         for argument, new in zip(arguments, make(), strict=True):
             argument.copy_(new)

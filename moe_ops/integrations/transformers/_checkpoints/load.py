@@ -106,7 +106,7 @@ def _load(source: Source, quantize: str | None, offload: Offload | None, options
         if offload is not None:
             rounded = dict.fromkeys(places.experts, usual_storage(quantize, dtype)) if quantize else None
             names = choose_layers(offload, places, rounded or plan.storages, {"": dtype} | origin.wider, bool(rounded))
-            origin.offloaded, options["device_map"] = dict.fromkeys(names, offload.device), offload.device
+            origin.offloaded, origin.device, options["device_map"] = tuple(names), offload.device, offload.device
             on_host = plan.take_parts(names)
         packed = PackedConfig({key: each._asdict() for key, each in plan.storages.items()}, origin)
         options |= dict(experts_implementation=METHOD, output_loading_info=True, quantization_config=packed)
@@ -114,7 +114,7 @@ def _load(source: Source, quantize: str | None, offload: Offload | None, options
             model, report = type(skeleton).from_pretrained(
                 None, config=skeleton.config, state_dict=state, dtype=dtype, **options
             )
-        read_layers(model, list(origin.offloaded), on_host)
+        read_layers(model, origin.offloaded, on_host)
     # transformers would leave them uninitialised.
     if missing := sorted(key for key in report["missing_keys"] if key.startswith(tuple(places.experts))):
         raise ValueError(

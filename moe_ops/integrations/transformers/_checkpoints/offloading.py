@@ -16,7 +16,7 @@ from .files import WHO, Stored
 from .places import Places
 from .stacks import upright_shape
 
-_AUTOMATIC = (None, "auto", "balanced", "balanced_low_0", "sequential", "cuda")
+_AUTOMATIC = (None, "auto", "balanced", "balanced_low_0", "sequential")
 
 
 class Offload(NamedTuple):
@@ -26,14 +26,14 @@ class Offload(NamedTuple):
 
 
 def _device(device_map: Any) -> torch.device:
-    if device_map in _AUTOMATIC and torch.cuda.is_available():
-        return torch.device("cuda", int(os.environ.get("LOCAL_RANK", torch.cuda.current_device())))
-    if device_map in _AUTOMATIC[:-1]:
-        return torch.device("cpu")
+    if device_map in _AUTOMATIC:
+        device_map = "cuda" if torch.cuda.is_available() else "cpu"
     given = device_map.values() if isinstance(device_map, dict) else [device_map]
     devices = {torch.device("meta" if each == "disk" else each) for each in given}
     if len(devices) != 1 or (device := devices.pop()).type not in ("cuda", "cpu"):
         raise NotImplementedError(f"{WHO}: offload needs the rest of the model on one GPU, got {device_map=}")
+    if device == torch.device("cuda"):
+        return torch.device("cuda", int(os.environ.get("LOCAL_RANK", torch.cuda.current_device())))
     return device
 
 
@@ -118,19 +118,19 @@ def _side_by_side(threads: int, function: Callable[[Any], None], items: Iterable
         pool.shutdown(cancel_futures=True)
 
 
-def leave_on_host(devices: dict[Any, torch.device]) -> None:
+def leave_on_host(modules: Iterable[Any], device: torch.device) -> None:
     """Hides the parts of these packed and still empty modules from transformers' loader, which would move them."""
 
     def allocate(module: Any) -> None:
         for name in part_names(module):
             like = getattr(module, name)
             delattr(module, name)
-            setattr(module, name, host.pinned_empty(like.shape, like.dtype, devices[module]))
+            setattr(module, name, host.pinned_empty(like.shape, like.dtype, device))
 
-    _side_by_side(8, allocate, devices)
+    _side_by_side(8, allocate, modules)
 
 
-def read_layers(model: Any, names: list[str], parts: dict[str, Stored]) -> None:
+def read_layers(model: Any, names: Iterable[str], parts: dict[str, Stored]) -> None:
     """Fills the host's tensors that the loader has not, straight from the files, and starts streaming."""
 
     def read(key: str) -> None:

@@ -34,8 +34,9 @@ class Origin:
     quantize: str | None = None
     # The tensors that stay in more bits than the others.
     wider: dict[str, torch.dtype] = field(default_factory=dict)
-    # The experts modules whose parts stay on the host, each with the device that it runs on.
-    offloaded: dict[str, torch.device] = field(default_factory=dict)
+    # The experts modules whose parts stay on the host, and the device that they run on.
+    offloaded: tuple[str, ...] = ()
+    device: Any = None
 
 
 @register_quantization_config(METHOD)
@@ -109,7 +110,7 @@ class _Quantizer(HfQuantizer):
             }
         for key, fields in config.weights.items():
             pack(*weights[key], Storage(**fields))
-        leave_on_host({model.get_submodule(path): device for path, device in config.origin.offloaded.items()})
+        leave_on_host(map(model.get_submodule, config.origin.offloaded), config.origin.device)
         keep_wider(model, config.origin.wider, model.config.dtype)
         self.wanted = {key: (each.shape, each.is_floating_point()) for key, each in model.state_dict().items()}
 
@@ -169,4 +170,5 @@ class _Quantizer(HfQuantizer):
 
     @property
     def is_compileable(self) -> bool:
-        return True
+        """Whether `generate` should compile unasked. Offloaded experts would break its graph in each layer."""
+        return not self.quantization_config.origin.offloaded

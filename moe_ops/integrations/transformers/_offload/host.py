@@ -16,6 +16,8 @@ from torch import Tensor
 # Every card may copy from the memory, and kernels may read it.
 _PORTABLE_AND_MAPPED = 3
 _CGROUP = Path("/sys/fs/cgroup")
+# Pages that no tensor needs, and that are still pinned.
+_dead: list[tuple["_Pages", int, torch.device]] = []
 
 
 class _Pages(mmap.mmap):
@@ -37,10 +39,15 @@ class _Pages(mmap.mmap):
         self.pinned = address, device, os.getpid()
 
     def __del__(self, is_finalizing: Any = sys.is_finalizing) -> None:
-        if self.pinned is not None and not is_finalizing() and self.pinned[2] == os.getpid():
-            torch.cuda.synchronize(self.pinned[1])  # a copy may still read them
+        if self.pinned is None or is_finalizing() or self.pinned[2] != os.getpid():
+            return
+        _dead.append((self, *self.pinned[:2]))
+        # A collection may come at any time, and a wait would spoil a graph that is being captured.
+        while _dead and not torch.cuda.is_current_stream_capturing():
+            _pages, address, device = _dead.pop()
+            torch.cuda.synchronize(device)  # a copy may still read them
             runtime: Any = torch.cuda.cudart()
-            runtime.cudaHostUnregister(self.pinned[0])
+            runtime.cudaHostUnregister(address)
 
 
 def pinned_empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -52,6 +59,8 @@ def pinned_empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device)
     with torch.inference_mode(False):
         tensor = torch.frombuffer(pages, dtype=dtype).view(*shape).detach()
     if device.type == "cuda":
+        # Threads fault pages in side by side, where the driver would take them one after the other.
+        tensor.view(-1)[:: mmap.PAGESIZE // dtype.itemsize].zero_()
         pages.pin(tensor.data_ptr(), device)
     return tensor
 

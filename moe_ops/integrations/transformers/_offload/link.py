@@ -71,7 +71,7 @@ class _StreamLink(Link):
 
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)
-        self.stream, self.readers = torch.cuda.Stream(device), set[torch.cuda.Stream]()
+        self.stream, self.readers = torch.cuda.Stream(device, priority=-1), set[torch.cuda.Stream]()
 
     @contextlib.contextmanager
     def _on_stream(self) -> Iterator[None]:
