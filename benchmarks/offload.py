@@ -74,6 +74,9 @@ def load(model: Model, device: str) -> Any:
             tensors[key + end] = Stored.written_by(functools.partial(Tensor.copy_, other=part), part.shape, part.dtype)
     storage = usual_storage(model.format, torch.bfloat16)._asdict()
     config.quantization_config = {"quant_method": "moe_ops", "weights": dict.fromkeys(weights, storage)}
+    if device == "cuda":  # the dense experts that were rounded are no part of a real load
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
     with (
         tempfile.TemporaryDirectory() as folder,
         mock.patch.object(Source, "tensors", return_value=contextlib.nullcontext(tensors)),
