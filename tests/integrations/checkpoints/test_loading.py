@@ -75,7 +75,7 @@ def test_the_benchmarks_gpt_oss_learns(plain):
 
     sizes = dict(num_hidden_layers=1, hidden_size=64, intermediate_size=64, num_local_experts=4, vocab_size=64)
     model = quantized._gpt_oss("cpu", num_attention_heads=2, num_key_value_heads=2, **sizes)
-    train = quantized._trainer(model, 16)
+    train = quantized.trainer(model, (1, 16))
     assert train() > train() and detail_of_experts(model) == "moe_ops.experts, on mxfp4 weights"
 
 
