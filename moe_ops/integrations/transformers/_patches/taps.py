@@ -5,7 +5,7 @@ Dynamo traces all that a router does here but `Repeats.recall`, and the layers o
 
 import threading
 import weakref
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -91,6 +91,11 @@ class Tap(Transient):
 
     def __init__(self, name: str, layer: int, repeats: Repeats) -> None:
         self.name, self.layer, self.repeats, self.local = name, layer, repeats, _PerThread()
+
+    def refuse(self) -> NoReturn:
+        raise RuntimeError(
+            "moe_ops cannot record or replay this call: " + self.name + " did not run once on moe_ops.top_k"
+        )
 
     def turn(self) -> Turn:
         turn = self.local.place.turn

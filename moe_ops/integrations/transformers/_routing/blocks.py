@@ -28,7 +28,7 @@ def _opened(watch: Watch, block: Recorder | Replayer) -> Iterator[None]:
     blocks, everywhere, unwatched = watch.local.blocks, generation.OPEN.blocks, watch.unwatched_calls
     own: list[Any] = blocks.recorders if isinstance(block, Recorder) else blocks.replayers
     own.append(block)
-    everywhere.append(entry := (watch.decoder, block))
+    everywhere.append(entry := (watch, block))
     blocks.update()
     try:
         with invariance.held():

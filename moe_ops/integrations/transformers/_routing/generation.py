@@ -19,7 +19,7 @@ from .replay import Replayer
 
 class _Open(threading.local):
     def __init__(self) -> None:
-        self.blocks: list[tuple[Any, Block]] = []  # each with its decoder
+        self.blocks: list[tuple[Any, Block]] = []  # each with its model's watch
 
 
 OPEN = _Open()
@@ -76,11 +76,13 @@ def _following(stock: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(stock)
     def generate(model: Any, /, *args: Any, **kwargs: Any) -> Any:
-        blocks = [block for decoder, block in OPEN.blocks if any(each is decoder for each in model.modules())]
-        if not blocks:
+        found = [(watch, block) for watch, block in OPEN.blocks if watch.decoder in model.modules()]
+        if not found:
             return stock(model, *args, **kwargs)
+        blocks = [block for _, block in found]
         before = [(block, block.generation, len(block.runs)) for block in blocks]
-        for block in blocks:
+        for watch, block in found:
+            watch.local.blocks.steps = None
             block.generation = Generation(1 if block.generation is None else block.generation.depth + 1)
         try:
             return _followed(stock, model, dict(**dict(zip(names, args, strict=False)), **kwargs), blocks)
@@ -91,6 +93,8 @@ def _following(stock: Callable[..., Any]) -> Callable[..., Any]:
         finally:
             for block, generation, _ in before:
                 block.generation = generation
+            for watch, _ in found:
+                watch.local.blocks.steps = None
 
     return generate
 

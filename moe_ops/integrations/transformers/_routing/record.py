@@ -27,6 +27,11 @@ class _Recorded(Run):
         self.pieces: list[Tensor] = []  # each [L, batch, positions, k]
         self.steps: list[list[Tensor]] = []  # single positions after those, each [batch, k] for every layer
 
+    def add_step(self, chosen: list[Tensor]) -> None:
+        self.steps.append(chosen)
+        if len(self.steps) == STEPS:
+            self.gather_steps()
+
     def gather_steps(self) -> None:
         if self.steps:
             ids = torch.stack([each for step in self.steps for each in step]).to(_STORED)
@@ -65,9 +70,7 @@ class Recorder(Block):
         if isinstance(chosen, Tensor):
             self._write(run, call, place.past, chosen, is_later)
         elif is_later and call.size == 1 and place.past == run.length:
-            run.steps.append(chosen)
-            if len(run.steps) == STEPS:
-                run.gather_steps()
+            run.add_step(chosen)
         else:
             self._write(run, call, place.past, torch.stack(chosen), is_later)
         self.enter(run, call, place)
@@ -117,7 +120,7 @@ class RecordedRouting:
     @property
     def expert_ids(self) -> Tensor:
         """int64 `[batch, positions, L, k]`, and -1 at padding. Each new batch's rows follow those before it."""
-        if self._cached is None or self._cached[0] != self._recorder.version:
+        if self._cached is None or self._cached[0] != self._recorder.version or self._recorder.generation:
             runs = self._runs()
             length = max(each.shape[1] for each in runs)
             ids = torch.cat([F.pad(each, (0, 0, 0, 0, 0, length - each.shape[1]), value=-1) for each in runs])

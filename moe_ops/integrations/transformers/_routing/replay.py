@@ -53,7 +53,8 @@ class _Replayed(Run):
         """`ids` is `[batch, positions, L, k]`, and `stop` the first row of the block's ids that is left."""
         super().__init__(len(ids))
         self.ids, self.stop, self.is_generated = ids, stop, is_generated
-        self.first_step, self.steps = 0, ids[:0].unbind()
+        self.first_step = 0
+        self.steps: list[tuple[Tensor, ...]] = []
 
     def cut(self, start: int, size: int, order: tuple[int, ...]) -> Tensor:
         """A copy, so that what the user does to the ids cannot reach a repeat in backward. It is -1 past their end."""
@@ -62,9 +63,12 @@ class _Replayed(Run):
             known = F.pad(known, (0, 0, 0, 0, 0, size - known.shape[1]), value=-1)
         return known.permute(order).to(torch.int64, copy=True, memory_format=torch.contiguous_format)
 
-    def step(self, position: int) -> Tensor:
+    def step(self, position: int) -> tuple[Tensor, ...]:
+        """`[batch, k]` for each layer."""
         if not 0 <= position - self.first_step < len(self.steps):
-            self.first_step, self.steps = position, self.cut(position, STEPS, (1, 2, 0, 3)).unbind()
+            size = min(STEPS, max(self.ids.shape[1] - position, 0) or STEPS)
+            parts, layers = self.cut(position, size, (1, 2, 0, 3)).flatten(0, 1).unbind(), self.ids.shape[2]
+            self.first_step, self.steps = position, [parts[at : at + layers] for at in range(0, len(parts), layers)]
         return self.steps[position - self.first_step]
 
     def check_reached(self, end: int) -> None:
@@ -142,8 +146,6 @@ class Replayer(Block):
             return None
         run = place.run or self._start(call, place.past)
         self._pending = place, run
-        if call.size == 1 and place.run is not None:
-            return run.step(place.past)
         return run.cut(place.past, call.size, (2, 0, 1, 3)).flatten(1, 2)
 
     def commit(self, call: Call) -> None:

@@ -23,6 +23,7 @@ from .calls import Call
 from .record import Recorder
 from .replay import Layout, Replayer
 from .routers import find_routers, layout_of, patched_copies
+from .steps import Steps
 
 _KIND, _WATCH = "routing", "_moe_ops_watch"
 _LOCK = threading.RLock()
@@ -38,9 +39,11 @@ class Blocks:
         self.replayers: list[Replayer] = []
         self.is_open = self.replays = False
         self.receipt: Tensor | None = None
+        self.steps: Steps | None = None
 
     def update(self) -> None:
         self.is_open, self.replays = bool(self.recorders or self.replayers), bool(self.replayers)
+        self.steps = None
 
 
 class _PerThread(threading.local):
@@ -166,6 +169,7 @@ def _call_of(watch: Watch, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tup
 
 
 def _finish(blocks: Blocks, call: Call, chosen: Tensor | list[Tensor]) -> None:
+    blocks.steps = None
     if blocks.replays:
         blocks.replayers[-1].commit(call)
     for recorder in blocks.recorders:
@@ -221,10 +225,6 @@ def _turns(watch: Watch, call: Call, given: Tensor | None, is_traced: bool) -> l
     ]
 
 
-def _refuse(tap: Tap) -> None:
-    raise RuntimeError("moe_ops cannot record or replay this call: " + tap.name + " did not run once on moe_ops.top_k")
-
-
 def _chosen(watch: Watch, turns: list[Turn], device: torch.device, is_traced: bool) -> list[Tensor]:
     chosen = []
     for tap, turn in zip(watch.taps, turns, strict=True):
@@ -232,7 +232,7 @@ def _chosen(watch: Watch, turns: list[Turn], device: torch.device, is_traced: bo
         # The version spares a wait for the device, where the compiler's backend has moved it.
         may_be_unwritten = turn.chosen is None and ids is not None and not is_traced and not version_of(ids)
         if ids is None or turn.eager_runs > 1 or (may_be_unwritten and (ids < 0).any()):
-            _refuse(tap)
+            tap.refuse()
         chosen.append(ids if ids.device == device else ids.to(device))
     return chosen
 
@@ -253,6 +253,16 @@ def _traced(watch: Watch, stock: Callable[..., Any], args: tuple[Any, ...], kwar
     return output
 
 
+def _steps_after(watch: Watch, call: Call, kwargs: dict[str, Any]) -> Steps | None:
+    blocks, runs = watch.local.blocks, []
+    for block in (*blocks.recorders, *blocks.replayers[-1:]):
+        if block.generation is None or block.is_aside(call):
+            return None
+        runs.append(block.generation.run)
+    name, replayed = CACHE_NAMES[CACHE_NAMES[1] in kwargs], runs.pop() if blocks.replays else None
+    return Steps(call, name, watch.taps, runs, replayed)
+
+
 @torch.compiler.disable
 def _before(watch: Watch, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
     blocks, is_repeat = watch.local.blocks, running_node() is not None
@@ -271,7 +281,15 @@ def _before(watch: Watch, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tupl
 
 
 @torch.compiler.disable
-def _after(watch: Watch, output: Any, call: Call | None, given: Tensor | None, turns: list[Turn], first: int) -> None:
+def _after(
+    watch: Watch,
+    output: Any,
+    kwargs: dict[str, Any],
+    call: Call | None,
+    given: Tensor | None,
+    turns: list[Turn],
+    first: int,
+) -> None:
     results = output.values() if isinstance(output, dict) else output
     if torch.is_grad_enabled():
         span = Span(given, range(first, next_node()))
@@ -285,8 +303,10 @@ def _after(watch: Watch, output: Any, call: Call | None, given: Tensor | None, t
         if call.cache is None:
             call = call._replace(cache=next((each for each in results if isinstance(each, Cache)), None))
         # A CUDA graph writes over its results in its next run.
-        is_kept = not blocks.recorders or all([turn.eager_runs for turn in turns])
-        _finish(blocks, call, chosen if is_kept else torch.stack(chosen))
+        is_eager = all([turn.eager_runs for turn in turns])
+        _finish(blocks, call, chosen if is_eager or not blocks.recorders else torch.stack(chosen))
+        if is_eager and call.size == 1 and call.cache is not None and not torch.is_grad_enabled():
+            blocks.steps = _steps_after(watch, call, kwargs)
 
 
 def _routed(stock: Callable[..., Any], decoder: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -295,7 +315,9 @@ def _routed(stock: Callable[..., Any], decoder: Any, args: tuple[Any, ...], kwar
         return stock(decoder, *args, **kwargs)
     if torch.compiler.is_dynamo_compiling():
         return _traced(watch, stock, args, kwargs)
+    if (steps := watch.local.blocks.steps) is not None and not args and steps.serves(kwargs):
+        return steps.take(stock, decoder, kwargs)
     state = _before(watch, args, kwargs)
     output = _with_turns(watch.taps, state[2], stock, decoder, *args, **kwargs)
-    _after(watch, output, *state)
+    _after(watch, output, kwargs, *state)
     return output
