@@ -133,10 +133,13 @@ def window_experts(experts: int, expert_bytes: int) -> int:
 def _streaming_tiles(problem: Problem, card: Card, rows: int) -> Tiles:
     """Tiles of two warps, whose products take both operands from registers, and of which many share an SM."""
     packed, long = FORMATS[problem.encoding or ""].packing > 1, problem.K >= 1024
+    few_slots = rows == 8 and problem.rows <= 8
     if packed and rows > 8:
         cols, K = 128, 128
     else:
         cols, K = 32 if long and not packed else 64, 256 if long else 128
+    if problem.invariant and few_slots:
+        cols = 32  # decoding in order is more work, which more CTAs share
     run = 32 if packed and problem.K > 64 else 0
     lines = packed and architecture_of(card).whole_lines and not problem.kind.startswith("few_")
     return Tiles(rows, cols, K, 2, 3 if long or rows > 8 else 4, residents=8, waves=4, run=run, whole_lines=lines)

@@ -31,9 +31,8 @@ class Microscaled(Quantized):
 
     @staticmethod
     def tile_factors(scales: tl.tensor) -> tl.tensor:
-        code = scales.to(tl.int32)
-        bits = (code << 7) | tl.where((code == 0) | (code == 255), 64, 0)
-        return bits.to(tl.uint16).to(tl.bfloat16, bitcast=True)
+        powers = tl.maximum(scales.to(tl.int32) << 7, 64).to(tl.uint16).to(tl.bfloat16, bitcast=True)
+        return powers * 0 + powers  # the largest code is infinite until here
 
 
 class Mxfp4(Microscaled, E2m1):

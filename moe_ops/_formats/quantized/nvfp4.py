@@ -29,4 +29,4 @@ class Nvfp4(E2m1):
 
     @staticmethod
     def tile_factors(scales: tl.tensor) -> tl.tensor:
-        return widen(scales, True).to(tl.float32).to(tl.bfloat16)
+        return widen(scales, True)

@@ -36,13 +36,19 @@ _NF4, _NF4_LEVELS = _shuffles(LEVELS), tl.constexpr(LEVELS)
 
 
 @triton.jit
-def _side_by_side(first: tl.tensor, second: tl.tensor) -> tl.tensor:
+def side_by_side(first: tl.tensor, second: tl.tensor) -> tl.tensor:
     return tl.reshape(tl.join(first, second), (first.shape[0], 2 * first.shape[1]))
 
 
 @triton.jit
+def halved(words: tl.tensor, HALF: tl.constexpr) -> tl.tensor:
+    """Twice as many integers of half the width, as they lie in memory."""
+    return side_by_side(words.to(HALF), (words >> HALF.primitive_bitwidth).to(HALF))
+
+
+@triton.jit
 def _bf16_pairs(words: tl.tensor) -> tl.tensor:
-    values = _side_by_side(words.to(tl.uint16), (words >> 16).to(tl.uint16)).to(tl.bfloat16, bitcast=True)
+    values = halved(words, tl.uint16).to(tl.bfloat16, bitcast=True)
     if HAS_PTX:  # shows LLVM that each word is a pair, which it would otherwise split, compute by halves and pack again
         values = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [values], tl.bfloat16, True, 2)
     return values
@@ -81,6 +87,6 @@ def nf4_tile(stored: tl.tensor) -> tl.tensor:
             high = tl.where(stored >> 4 == code, _NF4_LEVELS[code], high)
     # Triton deals a thread eight neighbouring weights only if they are joined as 16-bit values. LLVM undoes the detour.
     first, second = high.to(tl.uint32, bitcast=True), low.to(tl.uint32, bitcast=True)
-    tops = _side_by_side((first >> 16).to(tl.uint16), (second >> 16).to(tl.uint16)).to(tl.uint32)
-    bottoms = _side_by_side(first.to(tl.uint16), second.to(tl.uint16)).to(tl.uint32)
+    tops = side_by_side((first >> 16).to(tl.uint16), (second >> 16).to(tl.uint16)).to(tl.uint32)
+    bottoms = side_by_side(first.to(tl.uint16), second.to(tl.uint16)).to(tl.uint32)
     return (tops << 16 | bottoms).to(tl.float32, bitcast=True)

@@ -11,8 +11,9 @@ from ..._formats.fp8 import WHOLE
 from ..._runtime.runner import Runner
 from ..._runtime.scoping import constants_key, device_function
 from ..common import codes
-from ..common.tiles import HAS_PTX, as_fp32, below, finished
+from ..common.tiles import as_fp32, below, finished
 from .loading import Operands, Right, Tile, load_rows, tile_columns
+from .ordering import in_order, rows_by_fours, values_by_fours
 
 # A block's side that no weight exceeds.
 _ENDLESS = 2**30
@@ -92,19 +93,23 @@ def decode_block(
     DTYPE: tl.constexpr,
     BY_ROWS: tl.constexpr,
     Q: tl.constexpr,
+    BY_FOURS: tl.constexpr = False,
 ) -> tl.tensor:
     """The `start`-th run of `COLS` weights in the stored `rows`, which lack their rows' scales unless `BY_ROWS`.
 
     Rows that are not `live` are zeros. Columns past the end hold what the code 0 means.
     """
-    BYTES: tl.constexpr = COLS // Q.PER_BYTE
-    places = (start * BYTES + tl.arange(0, BYTES))[None, :]
     data = w.data + expert * Q.DATA_EXPERT
-    if w.data.dtype.element_ty == tl.int32:
-        pointers = data.to(tl.pointer_type(tl.uint8)) + rows.to(tl.int64) * Q.DATA_ROW * 4 + places
+    if BY_FOURS:
+        values = values_by_fours(data + rows.to(tl.int64) * Q.DATA_ROW, live, start, COLS, Q)
     else:
-        pointers = data + rows.to(tl.int64) * Q.DATA_ROW + places.to(tl.int64) * Q.DATA_COL
-    values = Q.VALUES(tl.load(pointers, live & below(places, Q.IN // Q.PER_BYTE, BYTES), other=0.0))
+        BYTES: tl.constexpr = COLS // Q.PER_BYTE
+        places = (start * BYTES + tl.arange(0, BYTES))[None, :]
+        if w.data.dtype.element_ty == tl.int32:
+            pointers = data.to(tl.pointer_type(tl.uint8)) + rows.to(tl.int64) * Q.DATA_ROW * 4 + places
+        else:
+            pointers = data + rows.to(tl.int64) * Q.DATA_ROW + places.to(tl.int64) * Q.DATA_COL
+        values = Q.VALUES(tl.load(pointers, live & below(places, Q.IN // Q.PER_BYTE, BYTES), other=0.0))
     if BY_ROWS or w.row_scales is None:
         values = raised(values, Q.EXPONENT)
     RUN: tl.constexpr = Q.BLOCK_COLS if Q.BLOCK_COLS < COLS else COLS
@@ -122,7 +127,7 @@ def decode_block(
         if BY_ROWS and w.row_scales is not None:
             factors = factors.to(tl.float32) * _row_factors(w, expert, rows, live, Q)
         elif w.row_scales is not None and Q.EXPONENT:
-            factors = raised(factors, Q.EXPONENT - _LATE)
+            factors = raised(factors.to(tl.float32).to(values.dtype), Q.EXPONENT - _LATE)
         values, factors = for_product(values, factors, DTYPE)
         values = values * _spread(factors, COLS)
     elif BY_ROWS:
@@ -155,19 +160,6 @@ def _dealt_rows(operands: Operands, tile: Tile, k: tl.tensor, P: tl.constexpr) -
 
 
 @triton.jit
-def _in_order(tile: tl.tensor, P: tl.constexpr) -> tl.tensor:
-    """Reorders the columns so that each instruction of a warp's product takes the next 16 of `tile`.
-
-    Triton deals two runs of `DEALT` columns to each of four threads, and instruction `j` takes pair `j` of every run.
-    """
-    if HAS_PTX and P.DEALT:
-        # A run of 16 is four threads' two pairs.
-        pairs = tl.reshape(tile, (tile.shape[0], tile.shape[1] // (8 * P.DEALT), P.DEALT // 2, 4, 2, 2))
-        tile = tl.reshape(tl.permute(pairs, (0, 1, 4, 3, 2, 5)), tile.shape)
-    return tile
-
-
-@triton.jit
 def multiply_decoding(total: tl.tensor, operands: Operands, tile: Tile, P: tl.constexpr) -> tl.tensor:
     """Adds a tile of `x @ w`. Rows' scales that wait for the sums multiply `total` too."""
     DTYPE: tl.constexpr = operands.x.data.dtype.element_ty
@@ -187,11 +179,13 @@ def multiply_decoding(total: tl.tensor, operands: Operands, tile: Tile, P: tl.co
         rows, live = tl.reshape(cols, (P.BN,))[:, None], tl.reshape(inside, (P.BN,))[:, None]
         total = tl.trans(total) if P.BIAS_FIRST else tl.zeros((P.BN, P.BM), P.SUM)
         for step in range(STEPS):
-            left = decode_block(operands.w, expert, rows, live, step, P.BK, DTYPE, P.AS_DENSE, Q)
+            left = decode_block(operands.w, expert, rows, live, step, P.BK, DTYPE, P.AS_DENSE, Q, P.BY_FOURS)
             if P.RUN:
                 left, right = _dealt(left, P), _dealt_rows(operands, tile, step * P.BK, P)
+            elif P.BY_FOURS:
+                left, right = in_order(left, P), in_order(rows_by_fours(operands, tile, step * P.BK, P), P)
             else:
-                left, right = _in_order(left, P), _in_order(load_rows(operands, tile, step * P.BK, P), P)
+                left, right = in_order(left, P), in_order(load_rows(operands, tile, step * P.BK, P), P)
             total = finished(tl.dot(left, tl.trans(right), total, input_precision=P.PRECISION, out_dtype=P.SUM))
         if operands.w.row_scales is not None and not P.AS_DENSE:
             total = raised(total, _LATE if Q.EXPONENT else 0)

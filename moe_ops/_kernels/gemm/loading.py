@@ -71,10 +71,11 @@ class Product(NamedTuple):
     RUN: int = 0
     # Whether the sums start from the bias, as those of the warp-specialised kernels do.
     BIAS_FIRST: bool = False
-    # Whether a decoding product gives the bits of a dense one, and for that, the neighbours along K that Triton deals
-    # to a thread, or 0 if it keeps their order.
+    # Whether a decoding product gives the bits of a dense one. For that, the neighbours along K that Triton deals to a
+    # thread, or 0 if it keeps their order, and whether the operands can be loaded four values to an element.
     AS_DENSE: bool = False
     DEALT: int = 0
+    BY_FOURS: bool = False
 
     @property
     def cache_key(self) -> str:

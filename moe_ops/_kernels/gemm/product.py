@@ -23,6 +23,7 @@ from . import loading
 from .decoding import coding_of, encoded_operand, multiply_decoding
 from .expanding import windows
 from .loading import Left, Operands, Product, Right, Tile, add_adapter, load_rows, source_rows, tile_columns
+from .ordering import dealing
 
 
 @triton.jit
@@ -194,13 +195,6 @@ class Multiplication:
         is_stacked = self.weight.bias is not None and len(self.weight.data.shape) == 3
         return is_stacked and self.rows.data.element_size() == 2 and not is_scaled_late
 
-    def _dealt(self, tiles: Tiles) -> int:
-        """For a warp's own product, Triton gives a thread the weights in 32 bits of the stored data."""
-        by_warpgroups = architecture_of(self.run.card).warpgroup_products and tiles.warps % 4 == tiles.cols % 64 == 0
-        if self.encoded is None or not self.as_dense or by_warpgroups or self.rows.data.element_size() != 2:
-            return 0
-        return 8 if self.encoded._coding.packing > 1 else 4
-
     def constants(self, tiles: Tiles, *, tma_store: bool = False, tma_loads: bool = True) -> Product:
         x, format, order = self.rows.data, self.weight.format, self._weight_order()
         # Making a descriptor would take a short-lived CTA longer than its loads and stores.
@@ -208,6 +202,7 @@ class Multiplication:
         reads_weights = tma_loads and (order == "nk" or (order == "kn" and not self.paired))
         reads_weights &= self.weight.gate is None  # a tile is one load, which no descriptor spreads over two tensors
         joined = reads_weights and self._joins(order)
+        dealt, by_fours = dealing(self.run, x, self.encoded, tiles) if self.encoded and self.as_dense else (0, False)
         return Product(
             E=self.experts,
             K=self.K,
@@ -235,7 +230,8 @@ class Multiplication:
             RUN=tiles.run,
             BIAS_FIRST=self._starts_from_bias(),
             AS_DENSE=self.as_dense,
-            DEALT=self._dealt(tiles),
+            DEALT=dealt,
+            BY_FOURS=by_fours,
         )
 
     def configs(self, choice: Choice, *, tma_store: bool = False) -> list[Config]:

@@ -29,8 +29,8 @@ BF16 = torch.bfloat16
 
 
 def assert_sharded(model):
-    parts = [each for name, each in model.named_parameters() if name.endswith(("_blocks", "_scales"))]
-    assert len(parts) == 4 and all(len(each.to_local()) < len(each) for each in parts)
+    parts = [each for name, each in model.named_parameters() if name.endswith(("_blocks", "_scales", "_points"))]
+    assert len(parts) >= 4 and all(len(each.to_local()) < len(each) for each in parts)
 
 
 def sharded(model, layers):
@@ -62,8 +62,9 @@ def by_hand(rank, dense, folder, format, dtype):
             assert_near(ours.grad.full_tensor(), theirs.grad, 1e-2)
 
 
-def saved_packed(dense, folder):
-    model = load_packed(dense, quantize="int4", dtype=BF16)
+def saved_packed(folder):
+    """With zero points."""
+    model = load_packed(Path(__file__).parents[2] / "fixtures" / "published" / "awq", dtype=BF16)
     state = copy.deepcopy(model.state_dict())
     save_packed(sharded(model, model.model.layers), folder)
     torch.testing.assert_close(load_packed(folder).state_dict(), state, rtol=0, atol=0)
@@ -105,7 +106,7 @@ def main(dense, folder):
         torch.manual_seed(0)
         for format, dtype in [("nf4", torch.float32), ("fp8", BF16), ("nvfp4", BF16), ("int4", BF16)]:
             by_hand(rank, dense, folder / format, format, dtype)
-        saved_packed(dense, folder / "packed")
+        saved_packed(folder / "packed")
         by_sft_trainer(dense, folder / "sft")
 
     torch.set_num_threads(1)

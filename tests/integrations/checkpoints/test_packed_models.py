@@ -16,7 +16,7 @@ pytest.importorskip("transformers")
 
 import transformers
 
-from moe_ops.integrations.transformers import load_packed, save_packed
+from moe_ops.integrations.transformers import load_packed, save_merged, save_packed
 
 from ...ops.gemm.test_quantized import FORMATS
 from ...parallel.scenarios.launch import LOOPBACK
@@ -126,6 +126,23 @@ def test_compiled_kernels_read_the_bits_as_floats(dense, format):
 def test_it_exports(plain, dense):
     model, tokens = load_packed(dense, quantize="int4", dtype=BF16), batch()["input_ids"]
     assert torch.equal(torch.export.export(model, (tokens,)).module()(tokens).logits, model(tokens).logits)
+
+
+def test_zero_points_go_wherever_the_model_does(plain, tmp_path):
+    source = Path(__file__).parents[2] / "fixtures" / "published" / "awq"
+    model, tokens = load_packed(source, dtype=torch.float32), torch.arange(12).view(2, 6)
+    expected, state = model(tokens).logits, copy.deepcopy(model.state_dict())
+    experts_of(model).down_proj_zero_points.zero_()
+    assert not torch.allclose(model(tokens).logits, expected)
+    model.load_state_dict(state)
+    model.save_pretrained(tmp_path / "packed")
+    exported = torch.export.export(model, (tokens,)).module()
+    for same in (pickle.loads(pickle.dumps(model)).double().float(), load_packed(tmp_path / "packed"), exported):
+        assert torch.equal(same(tokens).logits, expected)
+    tuned = with_lora(model)
+    save_merged(tuned, tmp_path / "merged", dtype=torch.float32)
+    stock = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "merged", experts_implementation="eager")
+    assert_near(stock(tokens).logits, tuned(tokens).logits, 1e-5)
 
 
 @pytest.mark.parametrize("merge", ["merge_and_unload", "merge_adapter"])
