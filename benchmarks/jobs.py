@@ -19,6 +19,7 @@ from . import (
     lora,
     loss,
     offload,
+    parallel,
     plain,
     quantized,
     replay,
@@ -45,7 +46,7 @@ JOBS |= {
     for shape in shapes
 }
 JOBS |= head.JOBS | invariance.JOBS | lora.JOBS | plain.JOBS | quantized.JOBS | replay.JOBS | router.JOBS
-JOBS |= offload.JOBS
+JOBS |= offload.JOBS | parallel.JOBS
 
 
 def fill_caches(names: list[str], workers: int) -> None:

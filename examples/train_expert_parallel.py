@@ -65,15 +65,14 @@ def shard(model: Model, args: argparse.Namespace) -> None:
     everyone = init_device_mesh(args.device, (ranks,))
     expert_ranks = args.expert_ranks or ranks
     mesh = init_device_mesh(args.device, (ranks // expert_ranks, expert_ranks), mesh_dim_names=("dp", "ep"))
-    # Casting the inputs would round the router's fp32 probabilities.
-    policy = MixedPrecisionPolicy(getattr(torch, args.dtype), reduce_dtype=torch.float32, cast_forward_inputs=False)
+    policy = MixedPrecisionPolicy(getattr(torch, args.dtype), reduce_dtype=torch.float32)
     for block in model.blocks:
-        parallelize_module(block.moe, mesh["ep"], ExpertParallel())
+        parallelize_module(block.moe, mesh["ep"], ExpertParallel(exchange=args.exchange))
         if args.compile:
-            # FSDP's hooks sit on the experts and must stay outside the graph.
-            block.moe.experts.forward = torch.compile(block.moe.experts.forward, fullgraph=True)
-        fully_shard(block.moe.experts, mesh=mesh["dp"], mp_policy=policy)
-        fully_shard(block, mesh=everyone, mp_policy=policy)
+            # FSDP's hooks must stay outside the graph, and on torch 2.11 the experts have their own.
+            part = block if torch.__version__ >= "2.12" else block.moe.experts
+            part.forward = torch.compile(part.forward, fullgraph=True)
+        moe_ops.parallel.fully_shard(block, mesh=everyone, expert_mesh=mesh["dp"], mp_policy=policy)
     fully_shard(model, mesh=everyone, mp_policy=policy)
 
 
@@ -145,7 +144,8 @@ def parse(argv: list[str] | None = None) -> argparse.Namespace:
     parser.add_argument("--expert-ranks", type=int, help="the ranks that share the experts (default: all)")
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--dtype", choices=["bfloat16", "float32"], default="bfloat16")
-    parser.add_argument("--compile", action="store_true", help="compile the experts, with their exchange")
+    parser.add_argument("--compile", action="store_true", help="compile each block, with its exchange")
+    parser.add_argument("--exchange", choices=["all_to_all", "symmetric"], default="all_to_all")
     parser.add_argument("--batch", type=int, default=16, help="sequences in a step, over all ranks")
     parser.add_argument("--length", type=int, default=32)
     parser.add_argument("--layers", type=int, default=2)

@@ -1,7 +1,7 @@
 """Inductor lowerings for the inner ops. An op with a kernel program is lowered by running that program."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import sympy
 import torch
@@ -10,6 +10,7 @@ from torch._inductor.virtualized import V
 from torch.utils import _pytree
 
 from moe_ops._ops.common.library import INNER_OPS
+from moe_ops._ops.parallel.symmetric import EXCHANGES
 from moe_ops._runtime import devices
 from moe_ops._runtime.dtypes import FP8_DTYPES
 from moe_ops._runtime.guard import guarded
@@ -54,6 +55,20 @@ def _lower_cast(w: ir.TensorBox, dtype: torch.dtype) -> ir.TensorBox:
     return ir.TensorBox(ir.ExternKernel.require_contiguous(copy))
 
 
+def _in_order(op: Any) -> Callable[..., Any]:
+    """Ranks may hold graphs for other sizes, and Inductor's own order of independent calls depends on the sizes."""
+    call_op = lowering.fallback_handler(op, add_to_fallback_set=False)
+
+    def lower(*arguments: Any) -> Any:
+        results = call_op(*arguments)
+        *earlier, own = (each for each in V.graph.operations if getattr(each, "op_overload", None) in EXCHANGES)
+        if earlier:
+            V.graph.additional_buffer_deps[own.get_operation_name()].add(cast(Any, earlier[-1]).get_name())
+        return results
+
+    return lower
+
+
 def install() -> None:
     if devices.has_triton():
         from . import runner  # noqa: F401  (fails now, rather than in a compilation, if Inductor has changed)
@@ -64,3 +79,5 @@ def install() -> None:
             _program_lowering(name)
         )
     lowering.register_lowering(torch.ops.moe._cast.default, type_promotion_kind=None)(_lower_cast)
+    for op in EXCHANGES:
+        lowering.register_lowering(op, type_promotion_kind=None)(_in_order(op))

@@ -7,9 +7,9 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from . import gemm, head, layer, quant, routing
+    from . import gemm, head, layer, parallel, quant, routing
 
-__all__ = ["gemm", "head", "layer", "quant", "routing"]
+__all__ = ["gemm", "head", "layer", "parallel", "quant", "routing"]
 
 if not TYPE_CHECKING:
 

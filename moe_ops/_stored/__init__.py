@@ -3,6 +3,6 @@
 `tests/test_released.py` runs files of each format version.
 """
 
-from . import head, layer, pickles
+from . import head, layer, parallel, pickles
 
-__all__ = ["head", "layer", "pickles"]
+__all__ = ["head", "layer", "parallel", "pickles"]

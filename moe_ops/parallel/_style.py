@@ -1,6 +1,6 @@
 """`ExpertParallel`, for `parallelize_module`."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -14,7 +14,8 @@ from .._ops.common.checks import Checks
 from .._ops.common.dtensor import divide_gradient, is_dtensor
 from .._ops.parallel.dispatch import check_division
 from ..nn import Experts, MoE
-from ._experts import experts
+from ._exchange import Exchange
+from ._experts import exchange_of, experts
 
 _OP = "parallel.ExpertParallel"
 
@@ -25,6 +26,8 @@ class _ShardedLayer:
 
     rows_per_pair: int | None
     average_gradients: bool
+    exchange: str | Exchange = "all_to_all"
+    dropped: Tensor | None = None
 
     def __call__(
         self, x: Tensor, expert_ids: Tensor, probs: Tensor, weights: dict[str, Any], options: dict[str, Any]
@@ -61,12 +64,13 @@ class _ShardedLayer:
 
         options = options | {name: with_factors(options[name], own_share) for name in ("up_lora", "down_lora")}
         return experts(
-            x, expert_ids, probs, **local, num_experts=w_up.shape[0], group=mesh, rows_per_pair=self.rows_per_pair,
-            **options,
+            x, expert_ids, probs, **local, num_experts=w_up.shape[0], group=mesh, exchange=self.exchange,
+            rows_per_pair=self.rows_per_pair, dropped=self.dropped, **options,
         )  # fmt: skip
 
     def __repr__(self) -> str:
-        return f"ExpertParallel(rows_per_pair={self.rows_per_pair}, average_gradients={self.average_gradients})"
+        exchange = exchange_of(_OP, self.exchange, self.rows_per_pair)
+        return f"ExpertParallel(exchange={exchange}, average_gradients={self.average_gradients})"
 
 
 class ExpertParallel(ParallelStyle):
@@ -76,14 +80,22 @@ class ExpertParallel(ParallelStyle):
     each rank's own tokens. A router and shared experts are left to data parallelism, like the rest of the model.
 
     With `average_gradients`, the experts' gradients are those of the mean of the ranks' losses, as FSDP and DDP make
-    the other parameters'; without it, of their sum. `rows_per_pair` is that of `moe_ops.parallel.experts`.
+    the other parameters'; without it, of their sum. `exchange` and `rows_per_pair` are those of
+    `moe_ops.parallel.experts`. The experts' new attribute `dropped` counts the slots that `rows_per_pair` has dropped.
     """
 
-    def __init__(self, *, rows_per_pair: int | None = None, average_gradients: bool = True) -> None:
+    def __init__(
+        self,
+        *,
+        exchange: str | Exchange = "all_to_all",
+        rows_per_pair: int | None = None,
+        average_gradients: bool = True,
+    ) -> None:
         super().__init__()
         if rows_per_pair is not None:
             Checks(_OP).at_least("rows_per_pair", rows_per_pair, 1)
-        self._layer = _ShardedLayer(rows_per_pair, average_gradients)
+        exchange_of(_OP, exchange, rows_per_pair)
+        self._layer = _ShardedLayer(rows_per_pair, average_gradients, exchange)
 
     def _apply(self, module: torch.nn.Module, device_mesh: DeviceMesh) -> torch.nn.Module:
         target = module.experts if isinstance(module, MoE) else module
@@ -109,7 +121,11 @@ class ExpertParallel(ParallelStyle):
         }
         for name, shard in shards.items():
             target.register_parameter(name, torch.nn.Parameter(shard, weights[name].requires_grad))
-        target._sharded = self._layer
+        # It is no buffer, which `to_empty` would fill with noise and DDP overwrite with another rank's.
+        target.dropped = torch.zeros((), dtype=torch.int64, device=device_mesh.device_type)
+        torch._dynamo.mark_static_address(target.dropped)  # a compiled CUDA graph may write only to such an input
+        drops = getattr(exchange_of(_OP, self._layer.exchange, self._layer.rows_per_pair), "rows_per_pair", None)
+        target._sharded = replace(self._layer, dropped=target.dropped if drops else None)
         return module
 
     def __repr__(self) -> str:

@@ -21,7 +21,7 @@ from moe_ops._runtime.launch import Launch, Pointer
 from moe_ops._runtime.runner import map_parts
 
 from ..support.ahead_of_time import CARDS, compile_for, name_of, planning, skip_optimising
-from . import head_cases, lora_cases, quant_cases, router_cases
+from . import exchange_cases, head_cases, lora_cases, quant_cases, router_cases
 
 BF16, FP32, FP8 = torch.bfloat16, torch.float32, torch.float8_e4m3fn
 T, H, E, V = 8192, 1024, 8, 32001
@@ -127,7 +127,7 @@ OTHERS = {
     "layer, block recipe": lambda: layer(fp8="block"),
     "fp8, one token": lambda: layer(tokens=1, fp8="row", trained=False),
 }
-for cases in (head_cases, lora_cases, quant_cases, router_cases):
+for cases in (exchange_cases, head_cases, lora_cases, quant_cases, router_cases):
     QUICK |= cases.QUICK
     OTHERS |= cases.OTHERS
 # What a kernel's PTX shows of how it multiplies and loads.

@@ -48,6 +48,16 @@ def test_eager(kernels, rows_per_pair, exchanges):
     step(kernels, rows_per_pair=rows_per_pair, tokens=0)
 
 
+def test_fp8_on_the_wire(kernels):
+    step(kernels, fp8="block", tolerance=0.15, exchange=parallel.AllToAll(chunks=2))
+    kernels.assert_ran("dequantize")
+
+
+def test_fp16(kernels):
+    experts.check([TOKENS], device=kernels.device, dtype=torch.float16, widths=WIDTHS, bias=True)
+    kernels.assert_ran(*PRODUCTS)
+
+
 def test_compiled_kernels_take_unbacked_row_counts(kernels):
     compiled = torch.compile(parallel.experts, fullgraph=True)
     with generated_code() as codes:

@@ -1,6 +1,8 @@
 """`moe_ops.parallel` on 1, 2 and 4 gloo processes. The scenarios are in `tests/parallel/scenarios`."""
 
+import importlib.util
 import json
+import os
 import re
 import subprocess
 import sys
@@ -13,6 +15,8 @@ if not dist.is_available():
 
 import moe_ops
 
+from ..support import HAS_GPU, HAS_TRITON
+from . import on_kernels
 from .scenarios import SCENARIOS
 from .scenarios.launch import GROUP_TIMEOUT, GROUPS, cpu_environment
 from .scenarios.modules import EXAMPLE
@@ -48,6 +52,23 @@ def failures(request, tmp_path_factory):
 @pytest.mark.parametrize(("ranks", "name"), CASES)
 def test_on_every_rank(failures, ranks, name):
     assert not failures[str(ranks)][name], failures[str(ranks)][name]
+
+
+@pytest.mark.timeout(on_kernels.SECONDS + 120)
+@pytest.mark.skipif(not HAS_TRITON, reason="needs Triton")
+@pytest.mark.parametrize("ranks", [2, 4] if HAS_GPU else [2])
+def test_the_exchanges_on_the_kernels(tmp_path, ranks):
+    command = [sys.executable, "-m", on_kernels.__name__, str(ranks), tmp_path]
+    environment = {**os.environ, "PYTHONPATH": cpu_environment()["PYTHONPATH"]}
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=on_kernels.SECONDS + 60)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert not HAS_GPU or "a batch exceeds the symmetric buffers" in done.stdout + done.stderr
+
+
+@pytest.mark.skipif(importlib.util.find_spec("torchtitan") is None, reason="needs torchtitan")
+def test_torchtitan_trains_as_on_its_own_experts(tmp_path):
+    command = [sys.executable, "-m", "tests.parallel.titan", tmp_path]
+    subprocess.run(command, env=cpu_environment(), check=True, timeout=GROUP_TIMEOUT + 120)
 
 
 @pytest.mark.one_version  # a scenario runs the example too

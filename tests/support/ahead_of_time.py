@@ -64,6 +64,14 @@ class _TuningPlanner(Planner):
             super().launch(kernel, arguments, [config])
 
 
+_planning = []
+
+
+def plan(program, *arguments):
+    """Inside `planning`, adds the launches of a program that no op names."""
+    _planning[-1](lambda run, given: program(run, *given), arguments)
+
+
 @contextlib.contextmanager
 def planning(card, *, tunes=False):
     """Yields a list that collects what ops on meta tensors would launch on `card`, forward and backward."""
@@ -73,18 +81,22 @@ def planning(card, *, tunes=False):
         is_tensor = isinstance(each, torch.Tensor)
         return Described("", each.shape, each.stride(), each.dtype, True) if is_tensor else each
 
+    def add(program, arguments):
+        planner = (_TuningPlanner if tunes else Planner)(torch.device("meta"), card)
+        program(planner, [*map(described, arguments)])
+        launches.extend(planner.launches)
+
     class Mode(TorchDispatchMode):
         def __torch_dispatch__(self, op, types, args=(), kwargs=None):
             inner = library.INNER_OPS.get(op.overloadpacket.__name__) if op.namespace == "moe" else None
             if inner is not None and inner.has_program:
-                planner = (_TuningPlanner if tunes else Planner)(torch.device("meta"), card)
-                inner.program(planner, [*map(described, args)])
-                launches.extend(planner.launches)
+                add(inner.program, args)
             elif inner is not None:
                 # Its loop calls other ops, which may have programs.
                 with self:
                     return inner.in_pytorch(args)
             return op(*args, **(kwargs or {}))
 
+    _planning[:] = [add]
     with Mode():
         yield launches

@@ -1,5 +1,5 @@
 """The parts of expert and vocabulary parallelism that are ops."""
 
-from . import dispatch, sharded_loss
+from . import dispatch, fp8, sharded_loss, symmetric
 
-__all__ = ["dispatch", "sharded_loss"]
+__all__ = ["dispatch", "fp8", "sharded_loss", "symmetric"]

@@ -1,6 +1,7 @@
 """Functional collectives with the gradients that this package needs."""
 
 import importlib
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -30,6 +31,45 @@ def peers_in(group: Any) -> Peers:
 def all_to_all(rows: Tensor, sent: list[int], received: list[int], peers: Peers) -> Tensor:
     """Send `sent[r]` rows to rank `r`, and get `received[r]` rows from it. The gradient goes the other way."""
     return _functional.wait_tensor(_functional.all_to_all_single(rows.contiguous(), received, sent, peers.name))
+
+
+class _Leave(torch.autograd.Function):
+    """Stands where a transfer starts, which is where backward waits for the gradient's."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor) -> Tensor:
+        return rows.new_empty(()).expand(rows.shape)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        return _functional.wait_tensor(grad)
+
+
+class _Arrive(torch.autograd.Function):
+    """Stands where a transfer ends, which is where backward starts the gradient's."""
+
+    @staticmethod
+    def forward(ctx: Any, left: Tensor, pending: list[Tensor], way_back: tuple[Any, ...]) -> Tensor:
+        ctx.way_back = way_back
+        return _functional.wait_tensor(pending[0]).detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return _functional.all_to_all_single(grad.contiguous(), *ctx.way_back), None, None
+
+
+def start_all_to_all(rows: Tensor, sent: list[int], received: list[int], peers: Peers) -> Callable[[], Tensor]:
+    """`all_to_all` in two halves. Work between them overlaps the transfer, and its backward the gradient's.
+
+    PyTorch's own gradient waits at once. Traced code keeps it, since an export would lose ours, and a compiler moves
+    the waits as it sees fit.
+    """
+    if torch.compiler.is_compiling() or not (rows.requires_grad and torch.is_grad_enabled()):
+        pending = _functional.all_to_all_single(rows.contiguous(), received, sent, peers.name)
+        return lambda: _functional.wait_tensor(pending)
+    left = _Leave.apply(rows)
+    pending = _functional.all_to_all_single(rows.detach().contiguous(), received, sent, peers.name)
+    return lambda: _Arrive.apply(left, [pending], (sent, received, peers.name))
 
 
 class _Gather(torch.autograd.Function):

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from transformers import activations
 
 from ... import _functions as functions
-from ..._ops.common.adapters import adapters_of
+from ..._ops.common.adapters import Adapters, adapters_of
 from ..._ops.layer.routed import run_layer
 from ..._ops.layer.steps import Options, Parameters
 from ..._values.activations import ACTIVATIONS
@@ -143,10 +143,15 @@ def _run(
         return y.to(hidden_states.dtype)
 
     *maps, _ = functions.route(top_k_index, w_up.shape[0])
+    options = unfused_options(module, fp8, adapters_of("experts", up_lora, down_lora))
+    return run_layer("experts", hidden_states, Maps(*maps), top_k_weights, parameters, options).to(hidden_states.dtype)
+
+
+def unfused_options(module: Any, fp8: str | None, adapters: Adapters | None = None) -> Options:
+    """With the module's own activation, and its norm after the experts if it has one."""
     activation = _compat.gate_of(module) if module.has_gate else module.act_fn
     finish = functools.partial(_normalise, module) if getattr(module, "has_post_expert_norm", False) else None
-    options = Options(activation, 0.0, 0.0, fp8, finish=finish, adapters=adapters_of("experts", up_lora, down_lora))
-    return run_layer("experts", hidden_states, Maps(*maps), top_k_weights, parameters, options).to(hidden_states.dtype)
+    return Options(activation, 0.0, 0.0, fp8, finish=finish, adapters=adapters)
 
 
 def _normalise(module: Any, rows: Tensor, offsets: Tensor) -> Tensor:

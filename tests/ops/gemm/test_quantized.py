@@ -301,9 +301,6 @@ ERRORS = {
     "pass w.mT": lambda: _product(QuantizedWeight("int8", _INT8, torch.ones(2, 8, 1))),
     "is frozen": lambda: _product(QuantizedWeight("int8", _INT8, torch.ones(2, 8, 1, requires_grad=True)).mT),
     "needs weights of the format 'fp8'": lambda: _product(quantize_weight(torch.ones(2, 8, 64), "nf4").mT, fp8="row"),
-    "parallel.experts: the weights must be dense": lambda: moe_ops.parallel.experts(
-        *torch.ones(3, 1, 1), *[quantize_weight(torch.ones(2, 8, 8), "int8")] * 2, num_experts=2
-    ),
     "QuantizedWeight' as parameter 'w_up'": lambda: setattr(
         moe_ops.nn.Experts(2, 8, 4), "w_up", quantize_weight(torch.ones(2, 8, 8), "int8")
     ),

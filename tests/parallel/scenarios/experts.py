@@ -9,7 +9,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch.distributed.device_mesh import init_device_mesh
 from torch.utils.checkpoint import checkpoint
 
-from moe_ops import parallel
+from moe_ops import LoRA, parallel, quantize_weight
 
 from ...support import reference
 from ...support.compare import TOLERANCE, assert_near
@@ -33,7 +33,7 @@ def within_rows(ids, ranks, rows_per_pair):
 
 def check(
     tokens, layer=parallel.experts, *, ids_in=(-1, E + 1), dtype=torch.float32, weight_dtype=None, bias=False,
-    device="cpu", frozen=(), tolerance=None, widths=(H, I), **options,
+    device="cpu", frozen=(), tolerance=None, widths=(H, I), gate=False, rank_of_lora=0, packed=None, **options,
 ):  # fmt: skip
     """One step with `tokens[r]` tokens on rank `r`. Ids repeat within a token, and by default some name no expert."""
     rank, ranks, (hidden, inner) = dist.get_rank(), dist.get_world_size(), widths
@@ -41,21 +41,32 @@ def check(
     up = inner if options.get("activation") in ("relu2", torch.tanh) else 2 * inner
     shapes = {"w_up": (E, up, hidden), "w_down": (E, hidden, inner)}
     shapes |= {"up_bias": (E, up), "down_bias": (E, hidden)} if bias else {}
+    shapes |= dict.fromkeys(("w_gate", "w_up"), (E, inner, hidden)) if gate else {}
+    shapes |= {"a": (E, rank_of_lora, hidden), "b": (E, up, rank_of_lora)} if rank_of_lora else {}
     weights = {name: (torch.randn(shape) / hidden**0.5).to(weight_dtype or dtype) for name, shape in shapes.items()}
     xs, upstreams = ([torch.randn(count, hidden).to(dtype) for count in tokens] for _ in range(2))
     ids, probs = [torch.randint(*ids_in, (count, K)) for count in tokens], [torch.rand(count, K) for count in tokens]
 
     own = {"x": xs[rank], "probs": probs[rank], **{name: weight[share] for name, weight in weights.items()}}
     own = {name: value.to(device, copy=True).requires_grad_(name not in frozen) for name, value in own.items()}
-    y = layer(expert_ids=ids[rank].to(device), **own, num_experts=E, **options)
+    given = dict(own)
+    for name in ("w_up", "w_down") if packed else ():
+        given[name] = quantize_weight(own.pop(name).detach(), packed)
+        weights[name] = quantize_weight(weights[name].to(device), packed).dequantize(torch.float32).cpu()
+    if rank_of_lora:
+        given["up_lora"] = LoRA(given.pop("a"), given.pop("b"), 2.0)
+    y = layer(expert_ids=ids[rank].to(device), **given, num_experts=E, **options)
     y.backward(upstreams[rank].to(device, y.dtype))
 
     wide = {name: weight.double().requires_grad_() for name, weight in weights.items()}
     xs, probs = ([each.double().requires_grad_() for each in tensors] for tensors in (xs, probs))
     if rows_per_pair := options.pop("rows_per_pair", None):
         ids = [within_rows(each, ranks, rows_per_pair) for each in ids]
-    options.pop("group", None)
-    expected = [reference.experts(*routed, **wide, **options) for routed in zip(xs, ids, probs, strict=True)]
+    options = {name: value for name, value in options.items() if name not in ("group", "exchange", "dropped")}
+    merged = dict(wide)
+    if rank_of_lora:
+        merged["w_up"] = merged["w_up"] + 2 * merged.pop("b") @ merged.pop("a")
+    expected = [reference.experts(*routed, **merged, **options) for routed in zip(xs, ids, probs, strict=True)]
     torch.autograd.backward(expected, [upstream.double() for upstream in upstreams])
 
     tolerance = tolerance or TOLERANCE[y.dtype]
@@ -71,14 +82,67 @@ def check(
     return y
 
 
-def check_every_load(layer=parallel.experts, **options):
-    """Uneven counts; a rank that receives nothing; nothing sent at all; a rank with no tokens, for two steps."""
+def check_every_load(layer=parallel.experts, scale=1, **options):
+    """Uneven counts; a rank that receives nothing; nothing sent at all; one expert for all; a rank without tokens."""
     ranks = dist.get_world_size()
-    check(uneven(), layer, **options)
-    check(uneven(), layer, ids_in=(E // ranks, E), **options)
-    check(uneven(), layer, ids_in=(-1, 0), **options)
+    for ids_in in ((-1, E + 1), (E // ranks, E), (-1, 0), (E - 1, E)):
+        check([scale * count for count in uneven()], layer, ids_in=ids_in, **options)
     for _ in range(2):
-        check([4, 0, 6, 0][:ranks], layer, **options)
+        check([4 * scale, 0, 6 * scale, 0][:ranks], layer, **options)
+
+
+def check_every_form(widths=(64, 64), **options):
+    options = dict(options, widths=widths, dtype=torch.bfloat16)
+    check(uneven(), gate=True, **options)
+    check(uneven(), packed="int8", rank_of_lora=3, **options)
+    check(uneven(), fp8="block", tolerance=0.15, **options)
+
+
+def check_fp16_terms(device="cpu", **options):
+    """Each rank's part of the result and of the tokens' gradient is beyond fp16, and the parts nearly cancel."""
+    ranks, rank = dist.get_world_size(), dist.get_rank()
+    like = dict(device=device, dtype=torch.float16)
+    w_up, w_down = torch.eye(16, **like).unsqueeze(0) * 256, torch.eye(16, **like).unsqueeze(0) * [512, -480][rank % 2]
+    ids, probs = torch.tensor([[0, 1]], device=device), torch.ones(1, 2, device=device)
+    for activation in ("relu", torch.relu):
+        x = torch.ones(1, 16, **like, requires_grad=True)
+        layer = functools.partial(parallel.experts, num_experts=ranks, activation=activation, **options)
+        y = layer(x, ids, probs, w_up, w_down)
+        assert y.dtype == torch.float16 and (y == 256 * 32).all()
+        if activation == "relu":  # a function's backward rounds each slot's gradient, on one rank too
+            assert (torch.autograd.grad(y.sum(), x)[0] == 256 * 32).all()
+
+
+def check_reuse(device="cpu", dtype=torch.float32, widths=(H, I), **options):
+    """Two micro-batches go through three layers, of which one is checkpointed, and then back in the same order."""
+    rank, ranks, (hidden, inner) = dist.get_rank(), dist.get_world_size(), widths
+    share = slice(rank * E // ranks, (rank + 1) * E // ranks)
+    weights = [(torch.randn(E, *shape) / hidden**0.5).to(dtype) for shape in ((2 * inner, hidden), (hidden, inner))]
+    batches = [
+        [
+            (torch.randn(count, hidden).to(dtype), torch.randint(E, (3, count, K)), torch.rand(count, K))
+            for count in counts
+        ]
+        for counts in (uneven(), [0, 3, 8, 0][:ranks])
+    ]
+
+    def loss(layer, weights, x, ids, probs):
+        x = x + layer(x, ids[0], probs, *weights)
+        x = x + checkpoint(layer, x, ids[1], probs, *weights, use_reentrant=False)
+        return (x + layer(x, ids[2], probs, *weights)).double().square().sum()
+
+    own = [each[share].to(device, copy=True).requires_grad_() for each in weights]
+    layer = functools.partial(parallel.experts, num_experts=E, **options)
+    inputs = [[each.to(device, copy=True) for each in batch[rank]] for batch in batches]
+    for each in [loss(layer, own, x.requires_grad_(), *choices) for x, *choices in inputs]:
+        each.backward()
+    wide = [each.double().requires_grad_() for each in weights]
+    for batch, (x, _, _) in zip(batches, inputs, strict=True):
+        xs = [each[0].double().requires_grad_() for each in batch]
+        sum(loss(reference.experts, wide, x, *each[1:]) for x, each in zip(xs, batch, strict=True)).backward()
+        assert_near(x.grad, xs[rank].grad, 3 * TOLERANCE[dtype], "x")
+    for ours, theirs in zip(own, wide, strict=True):
+        assert_near(ours.grad, theirs.grad[share], 3 * TOLERANCE[dtype], "weight")
 
 
 @scenario()
@@ -92,6 +156,53 @@ def experts_match_one_process(_):
 def experts_with_fixed_rows(_):
     check_every_load(bias=True, rows_per_pair=12 * K)
     check_every_load(rows_per_pair=3)
+
+
+@scenario(2)
+def dropped_slots_are_counted_once(_):
+    dropped, ids = torch.zeros((), dtype=torch.int64), torch.tensor([[0, 1, -1], [2, 7, E], [3, 0, 0]])
+    shapes = (3, H), (3, K), (E // 2, 2 * I, H), (E // 2, H, I)
+    x, *rest = (torch.randn(shape, requires_grad=True) for shape in shapes)
+    layer = functools.partial(parallel.experts, num_experts=E, rows_per_pair=2, dropped=dropped)
+    torch.compiler.reset()
+    compiled = torch.compile(layer, backend="aot_eager", fullgraph=True)
+    for calls, call in enumerate([layer, functools.partial(checkpoint, layer, use_reentrant=False), compiled], 1):
+        call(x, ids, *rest).sum().backward()
+        assert dropped == 4 * calls
+
+
+@scenario()
+def experts_in_chunks(_):
+    exchange = parallel.AllToAll(chunks=3)
+    check_every_load(bias=True, exchange=exchange)
+    check(uneven(), exchange=exchange, capacity=2)
+    check_reuse(exchange=exchange)
+
+
+@scenario(2)
+def a_chunk_travels_while_another_is_multiplied(_):
+    with Collectives(also=("wait_tensor", "_experts", "_experts_backward")) as seen:
+        check(uneven(), exchange=parallel.AllToAll(chunks=2))
+    in_flight, beside_products = 0, []
+    for name in seen.names:
+        in_flight += {"all_to_all_single": 1, "wait_tensor": -1}.get(name, 0)
+        beside_products += [in_flight] * name.startswith("_experts")
+    assert beside_products == [2, 1, 1, 2] and in_flight == 0
+
+
+@scenario(2)
+def every_form_crosses_ranks(_):
+    check_every_form()
+    check_every_form(rows_per_pair=20)
+    check_reuse()
+
+
+@scenario(2)
+def fp16_terms_do_not_overflow(_):
+    check_fp16_terms()
+    check_fp16_terms(rows_per_pair=2)
+    check(uneven(), dtype=torch.float16, bias=True)
+    check(uneven(), dtype=torch.float16, fp8="row", tolerance=0.15)
 
 
 @scenario()
@@ -109,7 +220,15 @@ def experts_take_the_options(_):
 @scenario(2)
 def experts_in_fp8(_):
     for recipe in ("tensor", "row", "block"):
-        check_every_load(fp8=recipe, dtype=torch.bfloat16, tolerance=0.15)
+        # A few tokens' errors scatter too widely for the bound.
+        check_every_load(fp8=recipe, dtype=torch.bfloat16, tolerance=0.15, scale=4)
+    with Collectives() as seen:
+        check(uneven(), fp8="block", dtype=torch.bfloat16, tolerance=0.15, widths=(160, 16), rows_per_pair=20)
+    # The choices, the tokens and their two scales, and then the results.
+    assert seen.bytes[:4] == [2 * 20 * each for each in (8, 160, 2 * 4, 2 * 160)]
+    torch.compiler.reset()
+    compiled = torch.compile(parallel.experts, backend="aot_eager", fullgraph=True)
+    check(uneven(), compiled, fp8="row", dtype=torch.bfloat16, tolerance=0.15, exchange=parallel.AllToAll(chunks=2))
 
 
 @scenario()
@@ -155,6 +274,10 @@ def bad_experts_are_refused_before_any_collective(_):
         ({"alpha": float("nan")}, ValueError, "alpha must be finite"),
         ({"alpha": torch.tensor(1.0)}, TypeError, "alpha must be a Python number"),
         ({"rows_per_pair": 0}, ValueError, "rows_per_pair must be at least 1"),
+        ({"exchange": "ring"}, ValueError, "exchange must be 'all_to_all', 'symmetric' or"),
+        ({"exchange": "symmetric", "rows_per_pair": 4}, ValueError, "rows_per_pair needs exchange='all_to_all'"),
+        ({"dropped": torch.zeros(())}, TypeError, "dropped must have one of the dtypes int64"),
+        ({"w_gate": torch.ones(share, I, H)}, ValueError, "w_up must have shape"),
         ({"capacity": -1}, ValueError, "capacity must be at least 0"),
         ({"group": flat}, ValueError, "group must be a one-dimensional mesh"),
         ({"group": [0, 1]}, TypeError, "group must be a ProcessGroup"),
@@ -162,6 +285,8 @@ def bad_experts_are_refused_before_any_collective(_):
         with Collectives() as seen, pytest.raises(error, match=f"moe_ops.parallel.experts: {words}"):
             parallel.experts(**good | change)
         assert not seen.names
+    with pytest.raises(RuntimeError, match="symmetric memory is unavailable, since it needs CUDA devices"):
+        parallel.experts(**good, exchange="symmetric")
 
 
 @scenario(2)

@@ -1,7 +1,9 @@
 """Modules under `ExpertParallel` and FSDP2, DTensor arguments, and checkpoints."""
 
 import copy
+import functools
 import operator
+import re
 import runpy
 import shutil
 from pathlib import Path
@@ -10,11 +12,13 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+from torch._dynamo.testing import CompileCounterWithBackend
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import parallelize_module
 from torch.nn.utils import parametrize
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import moe_ops
 from moe_ops import nn, parallel
@@ -24,6 +28,7 @@ from ...support.compare import TOLERANCE, assert_near
 from .registry import Collectives, scenario
 
 E, H, I = 8, 16, 24
+OLD_FSDP = torch.__version__ < "2.12.0a0"
 EXAMPLE = Path(__file__).parents[3] / "examples" / "train_expert_parallel.py"
 
 
@@ -64,10 +69,11 @@ def fully_sharded(expert_ranks, dtype, *, device="cpu", compiler=None, **style):
     mesh = init_device_mesh(device, (dist.get_world_size() // expert_ranks, expert_ranks), mesh_dim_names=("dp", "ep"))
     policy = MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
     parallelize_module(module.to(device), mesh["ep"], ExpertParallel(**style))
-    if compiler is not None:
+    if compiler is not None:  # FSDP's own function serves too
         module.experts.forward = compiler(module.experts.forward)
-    fully_shard(module.experts, mesh=mesh["dp"], mp_policy=policy)
-    fully_shard(module, mesh=everyone(device), mp_policy=policy)
+        fully_shard(module.experts, mesh=mesh["dp"], mp_policy=policy)
+        return fully_shard(module, mesh=everyone(device), mp_policy=policy), single
+    parallel.fully_shard(module, mesh=everyone(device), expert_mesh=mesh["dp"], mp_policy=policy)
     return module, single
 
 
@@ -177,6 +183,61 @@ def fsdp_with_compiled_experts(_):
     module, single = fully_sharded(2, torch.bfloat16, compiler=compiler)
     for _ in range(2):
         check_step(module, single, [7, 0, 5, 9], dtype=torch.bfloat16)
+
+
+class Checkpointed(torch.nn.Module):
+    def __init__(self, moe, **options):
+        super().__init__()
+        self.moe, self.options = moe, options
+
+    def forward(self, x):
+        return checkpoint(self.moe, x, use_reentrant=False, **self.options)
+
+
+@scenario()
+def fsdp_around_a_checkpointed_block(_):
+    """Two ranks compile it too, but not on torch 2.11, where FSDP's hooks on the experts lie inside the block."""
+    ranks, module, counter = dist.get_world_size(), layer(), CompileCounterWithBackend("aot_eager")
+    mesh, compiles = init_device_mesh("cpu", (ranks // 2, 2), mesh_dim_names=("dp", "ep")), ranks == 2 and not OLD_FSDP
+    kept = [*moe_ops.expert_ops(), torch.ops._c10d_functional.all_to_all_single.default]
+    single = copy.deepcopy(module).double()
+    block = Checkpointed(module, context_fn=functools.partial(create_selective_checkpoint_contexts, kept))
+    parallelize_module(module, mesh["ep"], ExpertParallel())
+    if compiles:
+        torch.compiler.reset()
+        block.forward = torch.compile(block.forward, backend=counter, fullgraph=True)
+    parallel.fully_shard(block, mesh=everyone(), expert_mesh=mesh["dp"], reshard_after_forward=True)
+    for _ in range(2):
+        check_step(block, single, [7, 3, 5, 9])
+    assert counter.frame_count == compiles
+
+
+@scenario(4)
+def the_manuals_muon_steps_each_matrix_alone(_):
+    (block,) = re.findall(r"```python\n([^`]*Muon[^`]*)```", (EXAMPLE.parents[1] / "docs/parallelism.md").read_text())
+    module, single = fully_sharded(2, torch.float32)
+    exec(block, names := dict(torch=torch, model=module, moe_ops=moe_ops))
+    check_step(module, single, [7, 12, 5, 9])
+    weights = [module.experts.w_up, module.experts.w_down]
+    before, gradients = (
+        [each.detach().full_tensor() for each in kind] for kind in (weights, [w.grad for w in weights])
+    )
+    names["muon"].step()
+    for weight, old, gradient, rows in zip(weights, before, gradients, (I, H), strict=True):
+        matrices = [each.clone() for each in old.view(-1, rows, old.shape[2])]
+        for matrix, each in zip(matrices, gradient.view(-1, rows, old.shape[2]), strict=True):
+            matrix.grad = each
+        torch.optim.Muon(matrices, lr=0.02).step()
+        assert_near(weight.full_tensor() - old, torch.stack(matrices).view_as(old) - old, 1e-5)
+
+
+@scenario(2)
+def style_counts_dropped_slots(_):
+    module = parallelize_module(nn.Experts(E, H, I, device="meta"), everyone(), ExpertParallel(rows_per_pair=4))
+    module = copy.deepcopy(module).to_empty(device="cpu")
+    module.reset_parameters()
+    module(torch.randn(5, H), torch.tensor([[0, 1]] * 5), torch.rand(5, 2))
+    assert module.dropped == 6
 
 
 @scenario(2)

@@ -1,0 +1,5 @@
+"""Moving rows between ranks."""
+
+from . import dequantize, symmetric
+
+__all__ = ["dequantize", "symmetric"]
