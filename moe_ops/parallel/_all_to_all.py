@@ -12,6 +12,7 @@ from .._formats.fp8 import FP8_BLOCK
 from .._ops.common.library import call, ops
 from .._ops.parallel.collectives import Peers, all_to_all, start_all_to_all
 from .._runtime.dtypes import term_dtype
+from .._values.operands import Maps
 from ._exchange import Arrival, Batch, Exchange, check_count
 
 
@@ -52,10 +53,13 @@ def _send_tokens(x: Tensor, way: _Way, batch: Batch) -> Callable[[], Tensor]:
 
 
 def _arrive(
-    choices: Callable[[], Tensor], tokens: Callable[[], Tensor], first_expert: int, num_slots: int, way: _Way
+    choices: Callable[[], Tensor], tokens: Callable[[], Tensor], batch: Batch, slots: int, way: _Way
 ) -> Arrival:
-    found = choices()
-    return Arrival(tokens(), found[:, 0::2].int() - (1 + first_expert), found[:, 1::2], num_slots, way)
+    # Ids of other ranks' experts fall outside the share, and drop. Sizing the rows by the slots that stay, rather than
+    # by all that came, spares up to `W` times the memory.
+    found, share = choices(), batch.num_experts // batch.peers.size
+    *maps, _ = ops._route(found[:, 0::2].int() - (1 + batch.peers.rank * share), share, slots, 1, slots)
+    return Arrival(tokens(), Maps(*maps), found[:, 1::2], None, way)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -95,11 +99,10 @@ class AllToAll(Exchange):
                 choices = ops.permute(choices.flatten(0, 1), row_of_slot.flatten().unsqueeze(1), slot_of_row)
             way = _Way(row_of_slot, slot_of_row, sent, received)
             waits = start_all_to_all(choices, sent, received, peers), _send_tokens(x, way, batch)
-            first_expert = peers.rank * batch.num_experts // peers.size
-            arrivals.append(functools.partial(_arrive, *waits, first_expert, slots, way))
+            arrivals.append(functools.partial(_arrive, *waits, batch, slots, way))
         return arrivals
 
-    def combine(self, batch: Batch, arrival: Arrival, results: Tensor) -> Callable[[], Tensor]:
+    def combine(self, batch: Batch, arrival: Arrival, results: Tensor, rows: Tensor | None) -> Callable[[], Tensor]:
         row_of_slot, slot_of_row, sent, received = arrival.way_back
         wait = start_all_to_all(results, received, sent, batch.peers)
         return lambda: ops.unpermute(wait(), row_of_slot, slot_of_row).to(batch.x.dtype)

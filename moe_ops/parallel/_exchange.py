@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from .._ops.parallel.collectives import Peers
+from .._values.operands import Maps
 
 
 class Batch(NamedTuple):
@@ -27,11 +28,11 @@ class Arrival(NamedTuple):
 
     # In fp32 where the batch is in fp16, since their gradient is a term of a sum over ranks. So are their results.
     tokens: Tensor
-    # They count within this rank's share. One that is out of range names none.
-    expert_ids: Tensor
+    # Of the slots that name this rank's experts. The others have no row.
+    maps: Maps
     probs: Tensor
-    # No more of the ids than this are in range.
-    num_slots: int
+    # That of the layer's `Options`, from an exchange that would rather sum the rows itself.
+    x_rows: Tensor | None
     # Whatever `combine` needs.
     way_back: Any
 
@@ -48,8 +49,11 @@ class Exchange(ABC):
         """One function for each chunk of consecutive tokens."""
 
     @abstractmethod
-    def combine(self, batch: Batch, arrival: Arrival, results: Tensor) -> Callable[[], Tensor]:
-        """From a row of `results` for each token that arrived, to the sums for this rank's own tokens of that chunk."""
+    def combine(self, batch: Batch, arrival: Arrival, results: Tensor, rows: Tensor | None) -> Callable[[], Tensor]:
+        """From a row of `results` for each token that arrived, to the sums for this rank's own tokens of that chunk.
+
+        If `rows` is a matrix, the layer has left its sums to the exchange, and `results` only takes the gradient.
+        """
 
 
 def check_count(op: str, name: str, value: int) -> None:

@@ -14,7 +14,7 @@ from .._ops.common.library import ops
 from .._ops.layer.routed import run_layer
 from .._ops.layer.steps import Options, Parameters
 from .._ops.parallel.dispatch import OP
-from .._values.operands import LoRA, Maps
+from .._values.operands import LoRA
 from ._all_to_all import AllToAll
 from ._exchange import Batch, Exchange
 from ._groups import Group, peers_of
@@ -61,10 +61,10 @@ def across_ranks(
     batch, returning = Batch(x, expert_ids, probs, num_experts, peers, options.fp8, dropped), []
     for arrive in exchange.dispatch(batch):
         arrival = arrive()
-        # Sizing the rows by the slots that stay, rather than by all that came, spares up to `W` times the memory.
-        *maps, _ = ops._route(arrival.expert_ids, num_experts // peers.size, arrival.num_slots, 1, arrival.num_slots)
-        results = run_layer(OP, arrival.tokens, Maps(*maps), arrival.probs, parameters, options, w_gate)
-        returning.append(exchange.combine(batch, arrival, results))
+        layer = arrival.tokens, arrival.maps, arrival.probs, parameters, options._replace(x_rows=arrival.x_rows), w_gate
+        made: Any = run_layer(OP, *layer)
+        results, rows = made if isinstance(made, tuple) else (made, None)
+        returning.append(exchange.combine(batch, arrival, results, rows))
     return returning[0]() if len(returning) == 1 else torch.cat([wait() for wait in returning])
 
 

@@ -3,9 +3,11 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from .._ops.common.library import call
+from .._values.operands import Maps
 from ._exchange import Arrival, Batch, Exchange, check_count
 
 
@@ -38,9 +40,11 @@ class Symmetric(Exchange):
             )
         slots = slots if self.max_slots is None else min(slots, self.max_slots)
         arrived = call("_symmetric_dispatch", batch.x, batch.expert_ids, batch.probs, *self._shape(batch), slots)
-        return [lambda: Arrival(arrived[0], arrived[1], arrived[2], slots, None)]
+        # Anomaly detection would take the unwritten rows of that gradient for a fault. It cannot see into a graph.
+        x_rows = arrived[2] if torch.compiler.is_compiling() or not torch.is_anomaly_enabled() else None
+        return [lambda: Arrival(arrived[0], Maps(*arrived[3:]), arrived[1], x_rows, None)]
 
-    def combine(self, batch: Batch, arrival: Arrival, results: Tensor) -> Callable[[], Tensor]:
-        ids = arrival.expert_ids, batch.expert_ids
-        y, _ = call("_symmetric_combine", results, batch.probs.new_empty(0), *ids, *self._shape(batch), batch.x.dtype)
+    def combine(self, batch: Batch, arrival: Arrival, results: Tensor, rows: Tensor | None) -> Callable[[], Tensor]:
+        sent = results, rows, arrival.maps.row_of_slot, arrival.probs.detach(), None
+        y, _ = call("_symmetric_combine", *sent, batch.expert_ids, *self._shape(batch), batch.x.dtype)
         return lambda: y

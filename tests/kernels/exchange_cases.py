@@ -18,7 +18,7 @@ def exchange():
     inbox = rows, ids, probs, meta(W, dtype=torch.int64)
     plan(symmetric.send, rows[:T], ids[:T].long(), probs[:T], 16, 3, *inbox)
     plan(symmetric.collect, rows.dtype, True, *inbox)
-    plan(symmetric.send_back, rows, ids, probs, 3, *inbox)
+    plan(symmetric.send_back, rows, ids, True, probs, probs, 3, *inbox)
     plan(symmetric.sum_up, ids[:T].long(), 16, rows.dtype, True, *inbox)
     plan(symmetric.agree, meta(1), inbox[3])
     torch.ops.moe._dequantize(meta(T, H, dtype=torch.float8_e4m3fn), meta(T, H // 128, dtype=None), 128, rows.dtype)

@@ -24,7 +24,7 @@ from moe_ops._ops.parallel import buffers
 
 from ..support import HAS_GPU, KERNEL_DEVICE, launches
 from ..support.gloo import LOOPBACK
-from ..support.paths import generated_code
+from ..support.paths import generated_code, running_on
 from .scenarios import experts, modules
 from .scenarios.experts import E, K
 
@@ -34,6 +34,7 @@ EXCHANGES = [SYMMETRIC, parallel.AllToAll(), parallel.AllToAll(chunks=2)] if HAS
 WIDTHS = (256, 128) if HAS_GPU else (24, 16)
 USUAL = dict(device=KERNEL_DEVICE, dtype=torch.bfloat16, widths=WIDTHS)
 CHECKS = {}
+WHOLLY_INTERPRETED = "every_load", "every_form", "fp16_terms", "compiled"
 
 
 def on_ranks(*sizes, needs_gpu=False):
@@ -112,7 +113,10 @@ def every_form():
     for exchange in EXCHANGES[:2]:
         experts.check_every_form(WIDTHS if HAS_GPU else (64, 64), exchange=exchange, device=KERNEL_DEVICE)
     experts.check(experts.uneven(), exchange=SYMMETRIC, frozen=("x", "probs"), **USUAL)
-    experts.check(experts.uneven(), exchange=SYMMETRIC, frozen=("x",), capacity=2, **USUAL)
+    experts.check(experts.uneven(), exchange=SYMMETRIC, frozen=("x",), capacity=2, bias=True, **USUAL)
+    experts.check(experts.uneven(), exchange=SYMMETRIC, activation=torch.tanh, bias=True, **USUAL)
+    with torch.autograd.set_detect_anomaly(True):
+        experts.check(experts.uneven(), exchange=SYMMETRIC, bias=True, **USUAL)
 
 
 @on_ranks(2)
@@ -127,8 +131,8 @@ def compiled():
     layer = torch.compile(parallel.experts, fullgraph=True, dynamic=False)
     with generated_code() as codes:
         experts.check([9, 0], layer, exchange=SYMMETRIC, **USUAL)
-    calls = [[code.count(f"_symmetric_{way}.default(") for way in ("dispatch", "combine")] for code in codes]
-    assert calls == [[1, 1], [1, 1]] and not any(".item()" in code for code in codes)
+    calls = [[code.count(f"_symmetric_{way}.default(") for way in ("dispatch", "spread", "combine")] for code in codes]
+    assert calls == [[1, 0, 1], [0, 1, 1]] and not any(".item()" in code for code in codes)
 
 
 @on_ranks(2)
@@ -137,15 +141,14 @@ def compiled_exchanges_keep_their_order():
 
     def two(x, ids, probs):
         shape = dist.group.WORLD.group_name, 2, E // 2, SYMMETRIC.max_tokens
-        first, second = (torch.ops.moe._symmetric_dispatch(x, ids, probs, *shape, slots) for slots in (10**6, 10**7))
-        return torch.ops.moe._symmetric_combine(second[0], probs.new_empty(0), second[1], ids, *shape, x.dtype)[
-            0
-        ], first
+        first, second = (torch.ops.moe._symmetric_dispatch(x, ids, probs, *shape, slots) for slots in (40, 50))
+        sent = second[0], None, second[3], None, None
+        return torch.ops.moe._symmetric_combine(*sent, ids, *shape, x.dtype)[0], first
 
     with generated_code() as codes, torch.no_grad():
         torch.compile(two, fullgraph=True)(*arguments(5)[:3])
     calls = re.findall(r"= torch.ops.moe._symmetric_\w+.default\(.*, ([\w.]+)\)", codes[0])
-    assert calls == [str(10**6), str(10**7), "torch.bfloat16"]
+    assert calls == ["40", "50", "torch.bfloat16"]
 
 
 @on_ranks(2, needs_gpu=True)
@@ -201,11 +204,11 @@ def serve(rank, ranks, directory, names):
         stack.enter_context(launches.watching_launches(lambda launch: launched.add(launch.name)))
         if not HAS_GPU:
             stack.enter_context(mock.patch.object(buffers, "allocate", functools.partial(_mapped, directory)))
-            stack.enter_context(launches.forcing_plain())
         for name in names:
             start = time.monotonic()
             torch.manual_seed(0)
-            with launches.poisoning_allocations():
+            # The interpreter is slow, so it gets the products too only where their rows go straight to the peers.
+            with running_on("triton" if HAS_GPU or name in WHOLLY_INTERPRETED else "plain", check=False):
                 CHECKS[name][0]()
             print(f"rank {rank} of {ranks} passed {name} in {time.monotonic() - start:.1f} s", flush=True)
     assert launched >= {"send", "collect", "return", "sum", "agree"}

@@ -59,10 +59,11 @@ def experts_backward(
     mlps: Mlps,
     targets: LayerTargets,
     adapted: tuple[Adapted, Adapted],
+    sums: bool = True,
 ) -> tuple[Tensor, ...]:
     """The gradients in the order of `targets`, and then the adapters'.
 
-    The rows of `x`'s go before the weights' come, which lowers the peak.
+    The rows of `x`'s go before the weights' come, which lowers the peak. Without `sums`, they are its gradient.
     """
     of_up, of_down = adapted
 
@@ -129,9 +130,10 @@ def experts_backward(
     if targets.probs:
         found["probs"] = run.empty(maps.row_of_slot.shape, targets.probs)
         job = SlotSums(terms, groups.offsets, found["probs"])
-    if maps.are_sorted:
+    if maps.are_sorted or not sums:
         found.setdefault("x", rows)
-    elif rows is not None or job:
+        rows = None
+    if rows is not None or job:
         found.setdefault("x", combine(run, rows, maps.row_of_slot, targets.x or x.dtype, job=job))
 
     if targets.up_bias:

@@ -37,6 +37,7 @@ def experts(
     save: bool,
     transposed: bool = False,
     out_dtype: torch.dtype | None = None,
+    sums: bool = True,
 ) -> tuple[Tensor | None, ...]:
     """The layer's output, the pre-activation if `save` asks for it, and what is kept of adapters if there are any."""
     num_rows, width, out_dtype = maps.num_rows(x), mlps.down.data.shape[2], out_dtype or x.dtype
@@ -64,5 +65,5 @@ def experts(
     weights = weights_of(run, late_probs if save and mlps.down.adapter else None, maps)
     inputs, weighted = project(groups, Rows(activated), mlps.down, weights=weights, num_slots=num_slots)
     rows = multiply_groups(Multiplication(run, inputs, mlps.down), groups, maps.rows_dtype(x.dtype))
-    out = rows if maps.are_sorted else unpermute(run, rows, maps.row_of_slot, late_probs, out_dtype)
+    out = rows if maps.are_sorted or not sums else unpermute(run, rows, maps.row_of_slot, late_probs, out_dtype)
     return out, hidden, *(of_adapters(up.rows.projected, weighted) if save else of_adapters(None, None))

@@ -102,46 +102,70 @@ def send_kernel(
 
 
 @triton.jit
-def _received(ids: tl.tensor, rows: tl.tensor, C: tl.constexpr) -> tl.tuple:
-    """The slots of these rows, which of them exist, their experts, and which rows have any."""
+def _received(places: tl.tensor, rows: tl.tensor, C: tl.constexpr) -> tl.tuple:
+    """The slots of these rows, their entries of `places`, which are -1 for other ranks', and which rows have any."""
     choices = tl.arange(0, C.BK)[None, :]
     slots, inside = rows[:, None] * C.TOP_K + choices, (rows < C.W * C.M)[:, None] & (choices < C.TOP_K)
-    experts = tl.load(ids + slots, inside, other=-1)
-    return slots, inside, experts, (tl.max(experts, 1) >= 0)[:, None]
+    found = tl.load(places + slots, inside, other=-1)
+    return slots, found, (tl.max(found, 1) >= 0)[:, None]
 
 
 @triton.jit
-def collect_kernel(inbox: Inbox, out: tl.tensor, ids: tl.tensor, probs: tl.tensor, C: tl.constexpr) -> None:
+def collect_kernel(inbox: Inbox, out: tl.tensor, probs: tl.tensor, C: tl.constexpr) -> None:
     """Empties the inbox, which the next exchange overwrites. A row in which no token came is zeros."""
     rows, cols, is_first = _own_tile(C)
-    slots, inside, experts, live = _received(inbox.ids, rows, C)
-    if is_first:
-        tl.store(ids + slots, experts, inside)
-        if probs is not None:
+    slots, experts, live = _received(inbox.ids, rows, C)
+    exists = (rows < C.W * C.M)[:, None]
+    if probs is not None:
+        if is_first:
+            inside = exists & (tl.arange(0, C.BK)[None, :] < C.TOP_K)
             tl.store(probs + slots, tl.load(inbox.probs + slots, experts >= 0, other=0.0), inside)
     places = rows[:, None] * C.H + cols
-    values = tl.load(inbox.rows + places, live & (cols < C.H), other=0.0)
-    tl.store(out + places, values, (rows < C.W * C.M)[:, None] & (cols < C.H))
+    tl.store(out + places, tl.load(inbox.rows + places, live & (cols < C.H), other=0.0), exists & (cols < C.H))
 
 
 @triton.jit(do_not_specialize=["rank"])
 def return_kernel(
-    source: tl.tensor, ids: tl.tensor, terms: tl.tensor, inbox: Inbox, rank: tl.tensor, C: tl.constexpr
+    source: tl.tensor,
+    row_of_slot: tl.tensor,
+    weights: tl.tensor,
+    terms: tl.tensor,
+    inbox: Inbox,
+    rank: tl.tensor,
+    SUM: tl.constexpr,
+    C: tl.constexpr,
 ) -> None:
-    """Neighbouring rows go to different ranks, so that all links are busy at once and no rank is everyone's target."""
+    """With a type to `SUM` in, `source` is in expert order, and each token's sum goes straight to its own rank.
+
+    Neighbouring CTAs write to different ranks, so that all links are busy at once and no rank is everyone's target.
+    """
     index, cols, is_first = _own_tile(C)
     peers, tokens = (index + rank) % C.W, index // C.W
     rows = tl.where(tokens < C.M, peers * C.M + tokens, C.W * C.M)
-    slots, _, experts, live = _received(ids, rows, C)
+    slots, found, live = _received(row_of_slot, rows, C)
+    own = found >= 0
     shift, places = tl.load(inbox.shifts + peers)[:, None], (rank.to(tl.int64) * C.M + tokens)[:, None]
     if terms is not None:
         if is_first:
             targets = _at_rank(inbox.probs, shift) + places * C.TOP_K + tl.arange(0, C.BK)[None, :]
-            tl.store(targets, tl.load(terms + slots, experts >= 0), experts >= 0)
+            tl.store(targets, tl.load(terms + slots, own), own)
     mask = live & (cols < C.H)
-    tl.store(
-        _at_rank(inbox.rows, shift) + places * C.H + cols, tl.load(source + rows[:, None] * C.H + cols, mask), mask
-    )
+    if SUM is None:
+        total = tl.load(source + rows[:, None] * C.H + cols, mask)
+    else:
+        UNROLL: tl.constexpr = C.BK if C.BK < 8 else 8
+        total = tl.zeros((C.BM, C.BN), SUM)
+        if weights is not None:
+            factors = tl.load(weights + slots, own, other=0.0).to(SUM)
+        for base in range(0, C.TOP_K, UNROLL):
+            for choice in tl.static_range(UNROLL):
+                chosen = tl.arange(0, C.BK)[None, :] == base + choice
+                row = tl.max(tl.where(chosen, found, -1), 1)[:, None]
+                values = tl.load(source + row.to(tl.int64) * C.H + cols, (row >= 0) & (cols < C.H), other=0.0).to(SUM)
+                if weights is not None:
+                    values *= tl.sum(tl.where(chosen, factors, 0.0), 1)[:, None]
+                total += values
+    tl.store(_at_rank(inbox.rows, shift) + places * C.H + cols, total, mask)
 
 
 @triton.jit(do_not_specialize=["num_tokens"])
@@ -196,17 +220,30 @@ def send(run: Runner, x: Tensor, ids: Tensor, probs: Tensor | None, share: int, 
     _launch(run, send_kernel, inbox, share, most, 2048, **given, num_tokens=x.shape[0], rank=rank)
 
 
-def collect(run: Runner, dtype: torch.dtype, with_probs: bool, *buffer: Tensor) -> tuple[Tensor, ...]:
+def collect(run: Runner, dtype: torch.dtype, with_probs: bool, *buffer: Tensor) -> tuple[Tensor, Tensor]:
     inbox = Inbox(*buffer)
-    out, ids = run.empty(inbox.rows.shape, dtype), run.empty(inbox.ids.shape, torch.int32)
-    probs = run.empty(inbox.probs.shape if with_probs else (0,), inbox.probs.dtype)
-    _launch(run, collect_kernel, inbox, 1, out.shape[0], 8192, out=out, ids=ids, probs=probs if with_probs else None)
-    return out, ids, probs
+    out, probs = (
+        run.empty(inbox.rows.shape, dtype),
+        run.empty(inbox.probs.shape if with_probs else (0,), inbox.probs.dtype),
+    )
+    _launch(run, collect_kernel, inbox, 1, out.shape[0], 8192, out=out, probs=probs if with_probs else None)
+    return out, probs
 
 
-def send_back(run: Runner, rows: Tensor, ids: Tensor, terms: Tensor | None, rank: int, *buffer: Tensor) -> None:
-    given = dict(source=run.contiguous(rows), ids=run.contiguous(ids), terms=run.dense(terms))
-    _launch(run, return_kernel, Inbox(*buffer), 1, rows.shape[0], 8192, **given, rank=rank)
+def send_back(
+    run: Runner,
+    source: Tensor,
+    row_of_slot: Tensor,
+    by_slot: bool,
+    weights: Tensor | None,
+    terms: Tensor | None,
+    rank: int,
+    *buffer: Tensor,
+) -> None:
+    given = dict(source=source, row_of_slot=row_of_slot, weights=weights, terms=terms)
+    arguments = {name: run.dense(each) for name, each in given.items()}
+    tile, summing = (1024, sum_type(source.dtype)) if by_slot else (8192, None)
+    _launch(run, return_kernel, Inbox(*buffer), 1, row_of_slot.shape[0], tile, **arguments, rank=rank, SUM=summing)
 
 
 def sum_up(

@@ -67,7 +67,8 @@ def _targets(
     "_experts_backward(Tensor grad, Tensor hidden, Tensor x, Tensor? row_of_slot, Tensor? slot_of_row, Tensor offsets,"
     " Tensor? probs, ScalarType? x_dtype, ScalarType? probs_dtype, ScalarType? up_dtype, bool up_transposed,"
     " ScalarType? down_dtype, bool down_transposed, ScalarType? up_bias_dtype, ScalarType? gate_dtype, int[] orders,"
-    " bool transposed, Tensor? up_packed_a, Tensor? up_packed_b, Tensor? up_projected, Tensor? down_packed_a,"
+    " bool transposed, bool sums,"
+    " Tensor? up_packed_a, Tensor? up_packed_b, Tensor? up_projected, Tensor? down_packed_a,"
     f" Tensor? down_packed_b, Tensor? down_projected, {WEIGHTS}, {ACTIVATION}, Tensor? clamp, Tensor? w_gate, {EXTRAS})"
     " -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
     plain=plain.experts_backward,
@@ -76,7 +77,14 @@ def _targets(
     bundles=dict(BUNDLES, mlps=_packed_mlps, adapted=_adapted, targets=_targets),
 )
 def _experts_backward(
-    x: Tensor, probs: Tensor | None, w_up: Tensor, w_down: Tensor, targets: LayerTargets, adapted: tuple[Adapted, ...]
+    x: Tensor,
+    hidden: Tensor,
+    sums: bool,
+    probs: Tensor | None,
+    w_up: Tensor,
+    w_down: Tensor,
+    targets: LayerTargets,
+    adapted: tuple[Adapted, ...],
 ) -> tuple[Tensor, ...]:
     """The gradients in the order of `LayerTargets`, and then the factors'. One without a dtype or an order is empty."""
 
@@ -87,7 +95,7 @@ def _experts_backward(
         return x.new_empty(0) if target is None else gradient(target.viewed(w).shape, target.dtype)
 
     return (
-        gradient(x.shape, targets.x),
+        gradient(((x if sums else hidden).shape[0], x.shape[1]), targets.x),
         gradient(probs is not None and probs.shape, targets.probs),
         of_weight(w_up, targets.up),
         of_weight(w_down, targets.down),
@@ -144,9 +152,11 @@ def _through_products(backward: Callable[[list[Any]], Any], arguments: Sequence[
     settings, wanted, x, probs, up, down = (named[each] for each in ("settings", "wanted", "x", "probs", "up", "down"))
     orders = {name: gradient_order(named[name], name, wanted) for name in FACTORS}
     adds_to_probs = _weights_bias(settings, probs, named["down_bias"])
+    of_x = next((each for each in ("x_rows", "x_master") if each in wanted), "x")
     named.update(
         orders=[dim for order in orders.values() for dim in order or (-1, -1, -1)],
-        x_dtype=term_dtype(x.dtype) if "x_master" in wanted else x.dtype if "x" in wanted else None,
+        sums=of_x != "x_rows",
+        x_dtype=None if of_x not in wanted else x.dtype if of_x == "x" else term_dtype(x.dtype),
         probs_dtype=None if "probs" not in wanted else sum_dtype(x.dtype) if adds_to_probs else probs.dtype,
         up_dtype=up.dtype if wanted & {"w_up", "up_master"} else None,
         up_transposed=up.transposed,
@@ -158,7 +168,7 @@ def _through_products(backward: Callable[[list[Any]], Any], arguments: Sequence[
         down_bias=None,
     )
     dx, d_probs, d_up, d_down, d_up_bias, d_gate, *d_factors = backward([named[each] for each in _BACKWARD.names])
-    found = {"x_master" if "x_master" in wanted else "x": dx, "probs": d_probs, "up_bias": d_up_bias}
+    found = {of_x: dx, "probs": d_probs, "up_bias": d_up_bias}
     for (name, order), stored in zip(orders.items(), d_factors, strict=True):
         if order:
             found[name] = folded(as_factor(stored, name, order), name, settings.foldings)
@@ -197,7 +207,7 @@ def _keep(
 ) -> None:
     if expert_ids is None:
         ctx.mark_non_differentiable(*output[1:])
-    made = () if not save else output[1:] if experts.is_adapted else output[1:2]
+    made = () if not save else output[1:-1] if experts.is_adapted else output[1:2]
     ctx.save_for_backward(x, probs, row_of_slot, slot_of_row, offsets, expert_ids, *experts.tensors(), *made)
     ctx.settings, ctx.numbers = settings_of(experts, masters, probs_first, transposed), (experts.alpha, experts.limit)
     ctx.is_unwatched = False
@@ -211,7 +221,7 @@ def _completed(arguments: tuple[Any, ...]) -> tuple[Any, ...]:
         maps = call("_route", ids, experts.w_up.shape[0], ids.numel(), 1, ids.numel())
         named.update(zip(Maps._fields, maps, strict=False), expert_ids=None)
     maps, first = Maps._make(named[each] for each in Maps._fields), named["probs_first"]
-    _, *made = call_experts(named["x"], maps, named["probs"], experts, Masters(), probs_first=first, save=True)
+    _, *made, _ = call_experts(named["x"], maps, named["probs"], experts, Masters(), probs_first=first, save=True)
     named["settings"] = named["settings"]._replace(transposed=experts.packs_transposed())
     return *(named[each] for each in _ARGUMENTS[: len(arguments)]), *made
 

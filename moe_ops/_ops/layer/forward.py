@@ -33,7 +33,7 @@ def _plain(
     out_dtype: torch.dtype,
 ) -> tuple[Tensor, ...]:
     results = plain.experts(x, maps, probs, experts.mlps(), probs_first, save, transposed, out_dtype)
-    return results if experts.is_adapted else (*results, *[x.new_empty(0) for _ in KEPT])
+    return *results, *[x.new_empty(0) for _ in range(1 if experts.is_adapted else 1 + len(KEPT))]
 
 
 def _program(
@@ -46,36 +46,44 @@ def _program(
     save: bool,
     transposed: bool,
     out_dtype: torch.dtype,
+    x_rows: Tensor | None,
 ) -> tuple[Tensor | None, ...]:
     program = _kernels.layer.forward.experts
-    results = program(run, x, maps, probs, experts.mlps(), probs_first, save, transposed, out_dtype)
-    return results if experts.is_adapted else (*results, *[run.empty((0,), x.dtype) for _ in KEPT])
+    out, *made = program(run, x, maps, probs, experts.mlps(), probs_first, save, transposed, out_dtype, x_rows is None)
+    made += [] if experts.is_adapted else [run.empty((0,), x.dtype) for _ in KEPT]
+    if x_rows is None:
+        return out, *made, run.empty((0,), x.dtype)
+    return run.empty((x.shape[0], x_rows.shape[1]), out_dtype), *made, out
 
 
 @inner(
     f"_experts(Tensor x, Tensor? row_of_slot, Tensor? slot_of_row, Tensor offsets, Tensor? probs, {WEIGHTS},"
     f" Tensor? up_master, Tensor? down_master, {ACTIVATION}, bool probs_first, bool save, Tensor? gate_master=None,"
-    f" bool transposed=False, Tensor? x_master=None, Tensor? clamp=None, Tensor? w_gate=None, {EXTRAS})"
-    " -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
+    f" bool transposed=False, Tensor? x_master=None, Tensor? x_rows=None, Tensor? clamp=None,"
+    f" Tensor? w_gate=None, {EXTRAS}) -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
     plain=_plain,
     program=lambda: _program,
-    varying=("x", "x_master", "row_of_slot", "slot_of_row", "probs", "alpha", "limit"),
-    bundles=dict(BUNDLES, out_dtype=lambda x, x_master: (x if x_master is None else x_master).dtype),
+    varying=("x", "x_master", "x_rows", "row_of_slot", "slot_of_row", "probs", "alpha", "limit"),
+    bundles=dict(
+        BUNDLES, out_dtype=lambda x, x_master, x_rows: next(e for e in (x_rows, x_master, x) if e is not None).dtype
+    ),
     check_values=_check_values,
 )
 def _experts(
-    x: Tensor, maps: Maps, experts: Experts, save: bool, transposed: bool, out_dtype: torch.dtype
+    x: Tensor, maps: Maps, experts: Experts, save: bool, transposed: bool, out_dtype: torch.dtype, x_rows: Tensor | None
 ) -> tuple[Tensor, ...]:
-    """The output, the pre-activation if `save` asks for it, and then `KEPT`, which is empty without an adapter.
+    """The output, the pre-activation if `save` asks for it, `KEPT`, which is empty without an adapter, and the rows.
 
     Tokens without maps are in expert order already, and have no probabilities. `transposed` is that of `Packed`.
-    `x_master` is a wider copy of `x`, which receives its gradient and gives the output its dtype.
+    `x_master` is a wider copy of `x`, which receives its gradient and gives the output its dtype. The rows are empty
+    without `x_rows`, which is that of `Options`, and only for the kernels.
     """
     pin(x.shape[1], maps.tokens(x).top_k)
     experts.pin()
     mlps, kept_rows = experts.mlps(), maps.num_rows(x) if save else 0
     kept = [each for adapter in experts.adapters() for each in kept_like(x, adapter, kept_rows, transposed)]
-    return x.new_empty(x.shape[0], mlps.down.cols, dtype=out_dtype), x.new_empty(kept_rows, mlps.up.cols), *kept
+    rows = x.new_empty(0) if x_rows is None else x_rows.new_empty(x_rows.shape)
+    return x.new_empty(x.shape[0], mlps.down.cols, dtype=out_dtype), x.new_empty(kept_rows, mlps.up.cols), *kept, rows
 
 
 def call_experts(
@@ -88,10 +96,11 @@ def call_experts(
     probs_first: bool,
     save: bool,
     x_master: Tensor | None = None,
+    x_rows: Tensor | None = None,
 ) -> tuple[Tensor, ...]:
     """The schema's order is that of its first release, with what came later at the end."""
     first = x, *maps, probs, *experts[:4], *masters[:2], *experts[4:7], probs_first, save
-    return call("_experts", *first, masters.gate_master, experts.packs_transposed(), x_master, *experts[7:])
+    return call("_experts", *first, masters.gate_master, experts.packs_transposed(), x_master, x_rows, *experts[7:])
 
 
 @inner(

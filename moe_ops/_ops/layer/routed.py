@@ -1,11 +1,13 @@
 """The layer on a given routing, written once for `experts`, `grouped_mlp`, expert parallelism and the passes."""
 
+import functools
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..._formats.encoded import Encoded
+from ..._runtime import devices
 from ..._values.operands import Maps
 from ..common.adapters import Adapters
 from ..common.checks import Checks, surely
@@ -26,14 +28,18 @@ def routed(
     probs_first: bool,
     fp8: str | None,
     narrow: torch.dtype | None = None,
-) -> Tensor:
-    """With a named activation, on checked arguments. `narrow` is that of `Options`."""
+    x_rows: Tensor | None = None,
+) -> Any:
+    """With a named activation, on checked arguments. `narrow` and `x_rows` are those of `Options`."""
     dtype, shapes = narrow or operand_dtype(x), (*experts.w_up.shape, *experts.w_down.shape)
     x = x if narrow or x.dtype == dtype else x.to(dtype)
     if fp8 is None and experts.can_fuse() and not (maps.are_sorted and any(surely(size == 0) for size in shapes)):
         save = needs_grad(x, probs, *experts.tensors())
         x, master = (x.detach().to(dtype), x) if narrow else (x, None)
         cast = experts.cast(dtype)
+        if x_rows is not None and devices.path_for(x.device).triton:
+            made = call_experts(x.detach(), maps, probs, *cast, probs_first=probs_first, save=save, x_rows=x_rows)
+            return made[0], made[-1]
         return call_experts(x, maps, probs, *cast, probs_first=probs_first, save=save, x_master=master)[0]
     adapters = Adapters(*experts[9:15]) if experts.is_adapted else None
     options = Options(*experts[4:7], fp8, probs_first, adapters=adapters, clamp=experts.clamp, narrow=narrow)
@@ -41,12 +47,15 @@ def routed(
     return stepwise("experts", x, maps, probs, parameters, options, experts.w_gate)
 
 
-@composite(
-    f"_routed_experts(Tensor x, Tensor? row_of_slot, Tensor? slot_of_row, Tensor offsets, Tensor? probs, {WEIGHTS},"
+_ROUTED = (
+    f"Tensor x, Tensor? row_of_slot, Tensor? slot_of_row, Tensor offsets, Tensor? probs, {WEIGHTS},"
     f" {ACTIVATION}, bool probs_first, str? fp8, Tensor? clamp=None, Tensor? w_gate=None, {EXTRAS},"
-    " ScalarType? narrow=None) -> Tensor",
-    bundles=BUNDLES,
+    " ScalarType? narrow=None"
 )
+
+
+@composite(f"_routed_experts({_ROUTED}) -> Tensor", bundles=BUNDLES)
+@composite(f"_routed_rows(Tensor x_rows, {_ROUTED}) -> (Tensor, Tensor)", bundles=BUNDLES)
 def _routed_experts(
     x: Tensor,
     maps: Maps,
@@ -55,18 +64,21 @@ def _routed_experts(
     probs_first: bool,
     fp8: str | None,
     narrow: torch.dtype | None,
-) -> Tensor:
+    x_rows: Tensor | None = None,
+) -> Any:
+    """Where `_routed_rows` has made the sums after all, its rows are `[0]`."""
     check = Checks("experts")
     check.tensor("x", x, None)
     check_frozen_weights(check, experts)
-    return routed(x, maps, probs, experts, probs_first=probs_first, fp8=fp8, narrow=narrow)
+    made = routed(x, maps, probs, experts, probs_first=probs_first, fp8=fp8, narrow=narrow, x_rows=x_rows)
+    return made if x_rows is None or isinstance(made, tuple) else (made, made.new_empty(0))
 
 
 def run_layer(
     op: str, x: Tensor, maps: Maps, probs: Tensor | None, parameters: Parameters, options: Options, w_gate: Any = None
 ) -> Tensor:
     """For Python code, which Dynamo may trace. `op` is the name under which errors are raised."""
-    activation, alpha, limit, fp8, probs_first, _, adapters, clamp, narrow = options
+    activation, alpha, limit, fp8, probs_first, _, adapters, clamp, narrow, x_rows = options
     w_up, w_down, up_bias, down_bias = parameters
     is_transposed = any(isinstance(w, Encoded) and w.transposed for w in (w_up, w_down))
     if callable(activation) or is_transposed or isinstance(w_gate, Encoded):
@@ -74,4 +86,5 @@ def run_layer(
     (w_up, of_up), (w_down, of_down) = stored_parts(w_up), stored_parts(w_down)
     first = x, *maps, probs, w_up, w_down, up_bias, down_bias, activation, alpha, limit, probs_first, fp8
     extras = *(Adapters() if adapters is None else adapters), *of_up, *of_down
-    return ops._routed_experts(*first, clamp, w_gate, *extras, **({} if narrow is None else {"narrow": narrow}))
+    layer = ops._routed_experts if x_rows is None else functools.partial(ops._routed_rows, x_rows)
+    return layer(*first, clamp, w_gate, *extras, **({} if narrow is None else {"narrow": narrow}))

@@ -42,6 +42,9 @@ class Options(NamedTuple):
     clamp: Tensor | None = None
     # The products' dtype, where `x` is in its `term_dtype`: the result and `x`'s gradient are then terms of a sum.
     narrow: torch.dtype | None = None
+    # Stands for `x` in expert order. With it, the kernels leave both sums over a token's slots to the caller: they
+    # return an unwritten result beside the unweighted rows, and `x_rows` receives the gradient in the place of `x`.
+    x_rows: Tensor | None = None
 
 
 def _activate_plainly(hidden: Tensor, *, activation: Activation) -> Tensor:

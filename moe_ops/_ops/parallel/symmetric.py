@@ -1,6 +1,6 @@
-"""The symmetric exchange's two ops, each of which is the other's gradient.
+"""The symmetric exchange's ops.
 
-Both write into the peers' inboxes, pass a barrier, read their own, and pass another barrier. So every inbox is free
+Each writes into the peers' inboxes, passes a barrier, reads its own, and passes another barrier. So every inbox is free
 between ops, in whatever order layers, micro-batches and recomputation call them.
 """
 
@@ -17,6 +17,8 @@ from .buffers import Buffer, Layout, buffer_for, too_many_tokens
 from .dispatch import OP
 
 _SHAPE = "str group, int ranks, int share, int max_tokens"
+Shape = tuple[str, int, int, int]
+_BUNDLES = dict(shape=lambda group, ranks, share, max_tokens: (group, ranks, share, max_tokens))
 
 
 def _executor(name: str, *varying: int) -> Executor:
@@ -29,6 +31,23 @@ def _executor(name: str, *varying: int) -> Executor:
 # An executor's first argument must be a tensor, so each gets the flag there.
 _send, _collect, _agree = _executor("send", 1, 2, 3), _executor("collect"), _executor("agree")
 _send_back, _sum_up = _executor("send_back"), _executor("sum_up", 1)
+
+
+def _opened(shape: Shape, rows: Tensor, ids: Tensor, probs: Tensor | None) -> tuple[Buffer, tuple[Tensor, ...]]:
+    group, ranks, _, max_tokens = shape
+    probs_dtype = torch.float32 if probs is None else probs.dtype
+    layout = Layout(ranks, max_tokens, rows.shape[1], ids.shape[1], rows.dtype, probs_dtype)
+    buffer = buffer_for(group, layout, rows.device, ids.shape[0])
+    return buffer, buffer.inbox(layout)
+
+
+def _spread(x: Tensor, ids: Tensor, probs: Tensor | None, shape: Shape) -> tuple[Buffer, Tensor, Tensor, Tensor]:
+    """Stops short of the second barrier: the tokens and probabilities are copies, but the ids are still the inbox's."""
+    buffer, inbox = _opened(shape, x, ids, probs)
+    _send(x.device, (buffer.flag, x, ids, probs, shape[2], buffer.rank, *inbox))
+    buffer.barrier()
+    tokens, found = _collect(x.device, (buffer.flag, term_dtype(x.dtype), probs is not None, *inbox))
+    return buffer, tokens, inbox[1], found
 
 
 def _refuse_on_every_rank(buffer: Buffer, tokens: int, max_tokens: int, max_slots: int) -> None:
@@ -45,114 +64,116 @@ def _refuse_on_every_rank(buffer: Buffer, tokens: int, max_tokens: int, max_slot
     )
 
 
-def _run_dispatch(
-    x: Tensor, ids: Tensor, probs: Tensor, group: str, ranks: int, share: int, max_tokens: int, max_slots: int | None
-) -> tuple[Tensor, ...]:
-    (tokens, width), device, is_forward = x.shape, x.device, max_slots is not None
-    layout = Layout(ranks, max_tokens, width, ids.shape[1], x.dtype, probs.dtype)
-    buffer = buffer_for(group, layout, device, tokens)
-    flag, inbox = buffer.flag, buffer.inbox(layout)
-    _send(device, (flag, x, ids, probs if is_forward else None, share, buffer.rank, *inbox))
+def _stand_in_for_rows(tokens: Tensor, num_rows: int) -> Tensor:
+    return tokens.new_empty_strided((num_rows, tokens.shape[1]), (0, 0))
+
+
+def _run_dispatch(x: Tensor, ids: Tensor, probs: Tensor, shape: Shape, max_slots: int) -> tuple[Tensor, ...]:
+    (_, _, share, max_tokens), count = shape, x.shape[0]
+    buffer, tokens, own_ids, found = _spread(x, ids, probs, shape)
+    *maps, counts = call("_route", own_ids, share, max_slots, 1, max_slots)
+    if count <= max_tokens and max_slots < own_ids.numel():
+        buffer.flag.copy_(counts.sum() <= max_slots)
+    else:
+        buffer.flag.fill_(count <= max_tokens)
     buffer.barrier()
-    received = _collect(device, (flag, term_dtype(x.dtype), is_forward, *inbox))
-    if max_slots is not None and tokens <= max_tokens and max_slots < received[1].numel():
-        flag.copy_((received[1] >= 0).sum() <= max_slots)
-    elif is_forward:
-        flag.fill_(tokens <= max_tokens)
-    buffer.barrier()
-    if max_slots is not None:
-        _refuse_on_every_rank(buffer, tokens, max_tokens, max_slots)
-    return received
+    _refuse_on_every_rank(buffer, count, max_tokens, max_slots)
+    return tokens, found, _stand_in_for_rows(tokens, max_slots), *maps
 
 
 @inner(
-    f"_symmetric_dispatch(Tensor x, Tensor ids, Tensor probs, {_SHAPE}, int? max_slots) -> (Tensor, Tensor, Tensor)",
+    f"_symmetric_dispatch(Tensor x, Tensor ids, Tensor probs, {_SHAPE}, int max_slots)"
+    " -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
     everywhere=_run_dispatch,
+    bundles=_BUNDLES,
 )
 def _symmetric_dispatch(
-    x: Tensor, ids: Tensor, probs: Tensor, ranks: int, max_tokens: int, max_slots: int | None
+    x: Tensor, ids: Tensor, probs: Tensor, ranks: int, share: int, max_tokens: int, max_slots: int
 ) -> tuple[Tensor, ...]:
-    """All ranks' tokens, ids and probabilities, with `max_tokens` rows for each rank. Tokens come in `term_dtype`.
+    """All ranks' tokens and probabilities, with `max_tokens` rows for each rank; the layer's `x_rows`; and its maps.
 
-    Ids count within this rank's share, and are -1 elsewhere. A token that has none of these is zeros. Backward
-    passes no `max_slots`: nothing is checked then, and of `probs` only the dtype matters.
+    Tokens come in `term_dtype`, and as zeros if they have no expert here. A gradient may reach them or `x_rows`.
     """
     pin(x.shape[1], ids.shape[1])
     slots = ranks * max_tokens, ids.shape[1]
-    return (
-        x.new_empty(slots[0], x.shape[1], dtype=term_dtype(x.dtype)),
-        ids.new_empty(slots, dtype=torch.int32),
-        probs.new_empty(0 if max_slots is None else slots),
-    )
+    tokens = x.new_empty(slots[0], x.shape[1], dtype=term_dtype(x.dtype))
+    maps = (ids.new_empty(each, dtype=torch.int32) for each in (slots, (max_slots,), (share,)))
+    return tokens, probs.new_empty(slots), _stand_in_for_rows(tokens, max_slots), *maps
+
+
+def _run_spread(x: Tensor, ids: Tensor, shape: Shape) -> Tensor:
+    buffer, tokens, _, _ = _spread(x, ids, None, shape)
+    buffer.barrier()
+    return tokens
+
+
+@inner(f"_symmetric_spread(Tensor x, Tensor ids, {_SHAPE}) -> Tensor", everywhere=_run_spread, bundles=_BUNDLES)
+def _symmetric_spread(x: Tensor, ranks: int, max_tokens: int) -> Tensor:
+    """The tokens of `_symmetric_dispatch` alone, for backward."""
+    return x.new_empty(ranks * max_tokens, x.shape[1], dtype=term_dtype(x.dtype))
 
 
 def _run_combine(
-    rows: Tensor,
-    terms: Tensor,
-    received_ids: Tensor,
+    results: Tensor,
+    rows: Tensor | None,
+    row_of_slot: Tensor,
+    weights: Tensor | None,
+    terms: Tensor | None,
     ids: Tensor,
-    group: str,
-    ranks: int,
-    share: int,
-    max_tokens: int,
+    shape: Shape,
     dtype: torch.dtype,
 ) -> tuple[Tensor, Tensor]:
-    device, with_terms = rows.device, terms.ndim == 2
-    layout = Layout(ranks, max_tokens, rows.shape[1], ids.shape[1], rows.dtype, terms.dtype)
-    buffer = buffer_for(group, layout, device, ids.shape[0])
-    flag, inbox = buffer.flag, buffer.inbox(layout)
-    _send_back(device, (flag, rows, received_ids, terms if with_terms else None, buffer.rank, *inbox))
+    source, by_slot = (rows, True) if rows is not None and rows.ndim == 2 else (results, False)
+    buffer, inbox = _opened(shape, source, ids, terms)
+    _send_back(source.device, (buffer.flag, source, row_of_slot, by_slot, weights, terms, buffer.rank, *inbox))
     buffer.barrier()
-    sums = _sum_up(device, (flag, ids, share, dtype, with_terms, *inbox))
+    sums = _sum_up(source.device, (buffer.flag, ids, shape[2], dtype, terms is not None, *inbox))
     buffer.barrier()
     return sums
 
 
 @inner(
-    f"_symmetric_combine(Tensor rows, Tensor terms, Tensor received_ids, Tensor ids, {_SHAPE}, ScalarType dtype)"
-    " -> (Tensor, Tensor)",
+    "_symmetric_combine(Tensor results, Tensor? rows, Tensor row_of_slot, Tensor? weights, Tensor? terms,"
+    f" Tensor ids, {_SHAPE}, ScalarType dtype) -> (Tensor, Tensor)",
     everywhere=_run_combine,
+    bundles=_BUNDLES,
 )
-def _symmetric_combine(rows: Tensor, terms: Tensor, ids: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """Each token's sum of its `rows` on all ranks, and each slot's entry of `terms`, unless that is `[0]`."""
-    return rows.new_empty(ids.shape[0], rows.shape[1], dtype=dtype), terms.new_empty(
-        ids.shape if terms.ndim == 2 else 0
-    )
+def _symmetric_combine(results: Tensor, terms: Tensor | None, ids: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """For this rank's tokens: the sum of their results on all ranks, and each slot's entry of `terms`.
+
+    `results` has a row for each token that arrived. If `rows` is a matrix, it only takes the gradient, and each of
+    its rows is made on the way, as the sum of that token's `rows` by their `weights`.
+    """
+    found = results.new_empty(0, dtype=torch.float32) if terms is None else terms.new_empty(ids.shape)
+    return results.new_empty(ids.shape[0], results.shape[1], dtype=dtype), found
 
 
-def _save_dispatch(
-    ctx: Any, output: Any, x: Tensor, ids: Tensor, group: str, ranks: int, share: int, max_tokens: int
-) -> None:
-    ctx.save_for_backward(output[1], ids)
-    ctx.shape, ctx.dtypes, ctx.width = (group, ranks, share, max_tokens), (x.dtype, output[2].dtype), x.shape[1]
+def _save_dispatch(ctx: Any, output: Any, x: Tensor, ids: Tensor, shape: Shape) -> None:
+    ctx.save_for_backward(output[3], ids)
+    ctx.shape, ctx.dtype = shape, x.dtype
 
 
 @backward_of("_symmetric_dispatch", setup=_save_dispatch)
-def _dispatch_gradient(ctx: Any, wanted: set[str], d_rows: Any, _: None, d_probs: Any) -> dict[str, Tensor]:
-    (received_ids, ids), (dtype, probs_dtype) = ctx.saved_tensors, ctx.dtypes
-    if d_rows is None:
-        d_rows = d_probs.new_zeros(received_ids.shape[0], ctx.width, dtype=term_dtype(dtype))
-    terms = d_rows.new_empty(0, dtype=probs_dtype) if d_probs is None else d_probs
-    dx, found = call("_symmetric_combine", d_rows, terms, received_ids, ids, *ctx.shape, dtype)
+def _dispatch_gradient(
+    ctx: Any, wanted: set[str], d_tokens: Any, d_probs: Any, d_rows: Any, *of_maps: None
+) -> dict[str, Tensor]:
+    (row_of_slot, ids), results = ctx.saved_tensors, d_tokens if d_rows is None else d_rows
+    dx, found = call("_symmetric_combine", results, d_rows, row_of_slot, None, d_probs, ids, *ctx.shape, ctx.dtype)
     return {"x": dx} if d_probs is None else {"x": dx, "probs": found}
 
 
-def _save_combine(
-    ctx: Any, output: Any, terms: Tensor, ids: Tensor, group: str, ranks: int, share: int, max_tokens: int
-) -> None:
+def _save_combine(ctx: Any, output: Any, ids: Tensor, shape: Shape) -> None:
     ctx.save_for_backward(ids)
     ctx.mark_non_differentiable(output[1])
-    ctx.shape, ctx.probs_dtype = (group, ranks, share, max_tokens), terms.dtype
+    ctx.shape = shape
 
 
 @backward_of("_symmetric_combine", setup=_save_combine)
 def _combine_gradient(ctx: Any, wanted: set[str], grad: Tensor, _: None) -> dict[str, Tensor]:
-    (ids,) = ctx.saved_tensors
-    no_probs = grad.new_empty(ids.shape, dtype=ctx.probs_dtype)
-    return {"rows": call("_symmetric_dispatch", grad, ids, no_probs, *ctx.shape, None)[0]}
+    return {"results": call("_symmetric_spread", grad, *ctx.saved_tensors, *ctx.shape)}
 
 
-EXCHANGES = ops._symmetric_dispatch.default, ops._symmetric_combine.default
+EXCHANGES = ops._symmetric_dispatch.default, ops._symmetric_spread.default, ops._symmetric_combine.default
 # The other ranks wait for these even if this rank has no tokens, and so no use for the results.
 for _op in EXCHANGES:
     torch.fx.node.has_side_effect(_op)
