@@ -104,15 +104,20 @@ def local_works(layer: Layer, ranks: int, max_slots: int | None) -> Iterator[dic
         }
 
 
-def local(shape: str, ranks: int) -> Iterator[Row]:
+def local(tokens: int, ranks: int, max_slots: int | None) -> Iterator[Row]:
     """Packing, products and combining, with local buffers in the place of the peers'."""
-    layer = LAYERS[shape]
-    with local_works(layer, ranks, None if ranks <= 8 else 2 * layer.T * layer.k) as works:
-        times = compare_ms(works)
-    yield {"table": "One rank's own work, step in ms", "shape": shape, "ranks": ranks, **times}
+    with local_works(LAYERS["qwen3-30b"]._replace(T=tokens), ranks, max_slots) as works:
+        if ranks > 8:  # more than one host holds
+            del works["symmetric"]
+        times = {"symmetric": None} | compare_ms(works)
+    yield {"table": "One rank's own work, step in ms", "ranks": ranks, "tokens": tokens, "max_slots": max_slots} | times
 
 
-JOBS = {f"parallel/{ranks}-ranks": functools.partial(local, "qwen3-30b", ranks) for ranks in (8, 64)}
+JOBS = {
+    "parallel/8-ranks": functools.partial(local, 16384, 8, 2 * 16384 * 8),
+    "parallel/any-routing": functools.partial(local, 8192, 8, None),
+    "parallel/64-ranks": functools.partial(local, 16384, 64, None),
+}
 
 
 def across_cards(layer: Layer, device: str, steps: int) -> Iterator[Row]:
