@@ -41,7 +41,7 @@ JOBS |= {
         ("fp8-gemm", kernels.scaled_grouped_mm, LAYERS),
         ("movement", kernels.movement, ["qwen3-30b", "fine-7b"]),
         ("growth", growth.ten_times, ["qwen3-30b"]),
-        ("cold", "offload", layer.first_step, ["qwen3-30b"]),
+        ("cold", layer.first_step, ["qwen3-30b"]),
     )
     for shape in shapes
 }
