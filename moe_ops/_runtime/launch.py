@@ -131,7 +131,10 @@ def bind(launches: Sequence[Launch], device: torch.device) -> None:
     with warnings.catch_warnings(), ThreadPoolExecutor(len(launches)) as pool:
         attempts = [pool.submit(load, launch) for launch in launches]
     for launch, attempt in zip(launches, attempts, strict=True):
-        if attempt.exception() is not None:  # some releases of Python's parser fail in threads
+        # The driver's error, as after an assertion on the card, leaves a kernel half loaded, and a retry hides it.
+        if type(error := attempt.exception()) is RuntimeError and "[CUDA]" in str(error):
+            raise error
+        if error is not None:  # some releases of Python's parser fail in threads
             load(launch)
 
 

@@ -168,13 +168,15 @@ def under_fsdp():
 
 @on_ranks(2, 4)
 def a_later_batch_that_is_too_large_raises_everywhere():
-    """On a GPU the assertion ends the process's use of it, so this comes last."""
+    """On a GPU the assertion ends the process's use of it, so this comes last, after a step that loads the kernels."""
     most, error, words = SYMMETRIC.max_tokens, RuntimeError, "assert" if HAS_GPU else "exceeds the symmetric"
     if dist.get_world_size() == 4:
         x, ids, *rest = arguments(4)
         given, exchange = (x, ids * 0, *rest), parallel.Symmetric(max_tokens=most, max_slots=16 * K - 1)
+        step((x, ids * 0 - 1, *rest), exchange)
     else:
         given, exchange = arguments(most + dist.get_rank()), SYMMETRIC
+        step(arguments(most))
         error, words = (ValueError, f"a rank has {most + 1} tokens") if dist.get_rank() else (error, words)
     with pytest.raises(error, match=words):
         step(given, exchange)[0].cpu()
