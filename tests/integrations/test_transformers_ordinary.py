@@ -38,7 +38,7 @@ from ..support.hf_models import (  # noqa: E402
 )
 
 ROOT = Path(__file__).parents[2]
-KINDS = ["experts", "router", "norm", "adapter", "mask", "loss"]
+KINDS = ["experts", "router", "norm", "adapter", "rotary", "attention", "padding", "mask", "loss"]
 pytestmark = pytest.mark.usefixtures("plain")
 
 
@@ -190,7 +190,7 @@ class Walk:
         self.has_trl = True
 
     def check(self):
-        expected = self.kinds - {"mask"} - (set() if self.has_peft else {"adapter"})
+        expected = self.kinds - {"rotary", "attention", "padding", "mask"} - (set() if self.has_peft else {"adapter"})
         assert kinds_that_run(self.model, self.stock, 1e-3) == expected
 
 

@@ -16,8 +16,10 @@ os.environ["TRITON_INTERPRET"] = "0"
 import torch
 
 import moe_ops
+from moe_ops._kernels.layer.rotary import rotary as rotate
 from moe_ops._kernels.routing import fetch
 from moe_ops._runtime.launch import Launch, Pointer
+from moe_ops._runtime.plan import Described, Planner
 from moe_ops._runtime.runner import map_parts
 
 from ..support.ahead_of_time import CARDS, compile_for, name_of, planning, skip_optimising
@@ -80,6 +82,13 @@ def head(function, dtype=BF16, **options):
     backward(*(result if isinstance(result, tuple) else [result]))
 
 
+def rotary():
+    """No op launches it."""
+    planner, tensors = Planner(torch.device("meta"), CARDS[80]), (meta(T, 32, 128), meta(T, 4, 128), *meta(2, T, 64))
+    rotate(planner, [*(Described("", each.shape, each.stride(), BF16, True) for each in tensors), True])
+    return planner.launches[0]
+
+
 ROW, BLOCK = ((1, -1), (-1, 1)), ((1, 128), (128, 128))
 # A forward and a backward of every public op. `test_other_cards.py` checks that no kernel is missing.
 QUICK = {
@@ -91,6 +100,7 @@ QUICK = {
     "one token": lambda: layer(tokens=1, trained=False, up_bias=meta(E, 512), down_bias=meta(E, H)),
     "separate gate": lambda: split_layer(activation="swiglu_clamp_after"),
     "movement": movement,
+    "rotary embedding": rotary,
     "fp32 results": lambda: product(FP32),
     "added gradient": lambda: moe_ops.grouped_mm_wgrad_(meta(E, H, H, dtype=FP32), meta(T, H), meta(T, H), ints(E)),
     "row recipe": lambda: product(fp8="row"),

@@ -6,7 +6,7 @@ import gc
 import re
 import weakref
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
 from torch import nn
@@ -18,10 +18,22 @@ from .._declining import Declined
 from .._patching import Undo
 from .._pickling import Redo, Unstored
 from ..peft import linears
-from . import _experts
+from . import _attention, _experts
 from ._compat import IMPLEMENTATION, model_inside
 from ._loss import model as loss
-from ._patches import adapters, blocks, experts, experts_adapters, masks, norms, routers
+from ._patches import (
+    adapters,
+    attention,
+    blocks,
+    experts,
+    experts_adapters,
+    graphs,
+    masks,
+    norms,
+    padding,
+    rotary,
+    routers,
+)
 from ._patches.base import Patch
 from ._register import registrations
 from ._routing import generation
@@ -30,16 +42,25 @@ from ._routing.watch import unwatch
 _Model = TypeVar("_Model", bound=nn.Module)
 _WHO = "moe_ops.integrations.transformers.optimize"
 _RECORD = "_moe_ops_optimized"
-_PATCHES = tuple(each.PATCH for each in (experts, blocks, routers, norms, adapters, masks, loss))
-_KINDS = tuple(dict.fromkeys(patch.kind for patch in _PATCHES))
-_LIBRARY_PATCHES = (_experts.REGISTRATION, experts_adapters.PATCH, linears.PATCH, generation.PATCH)
+# Of those that wrap one `forward`, the earlier lies within the later.
+_PATCHES = tuple(
+    each.PATCH for each in (experts, blocks, routers, norms, adapters, rotary, attention, padding, graphs, masks, loss)
+)
+_KINDS = tuple(dict.fromkeys(patch.kind for patch in _PATCHES if patch is not graphs.PATCH))
+_LIBRARY_PATCHES = (
+    _experts.REGISTRATION,
+    experts_adapters.PATCH,
+    linears.PATCH,
+    generation.PATCH,
+    _attention.REGISTRATION,
+)
 # The records of all optimised models. While there is one, the libraries stay patched.
 _LIVE: "weakref.WeakSet[Any]" = weakref.WeakSet()
 
 
 class Entry(NamedTuple):
     name: str  # of the module, within the transformers model
-    kind: str  # "experts", "router", "norm", "adapter", "mask" or "loss"
+    kind: str  # such as "experts", "router" or "loss"
     optimized: bool
     detail: str  # what it runs on, or why it stays stock
 
@@ -53,6 +74,12 @@ class Report:
     # For each of the model's devices on which the fastest kernels do not run: what does, and why.
     # And what a packed checkpoint quantises that runs unquantised.
     notes: tuple[str, ...] = ()
+    _declined: tuple["collections.Counter[str]", ...] = field(default=(), compare=False)
+
+    @property
+    def declined(self) -> dict[str, int]:
+        """Why calls so far have run without the graphs of `compile=True`, and how often."""
+        return dict(sum(self._declined, collections.Counter()))
 
     def __str__(self) -> str:
         groups = collections.defaultdict(list)
@@ -62,9 +89,10 @@ class Report:
         lines = [f"moe_ops on {self.model}:"]
         for entry, names in groups.items():
             where = names[0] if len(names) == 1 else f"{entry.name} ({len(names)})"
-            lines.append(f"  {entry.kind:<8}{where}: {'' if entry.optimized else 'stock, because '}{entry.detail}")
+            lines.append(f"  {entry.kind:<10}{where}: {'' if entry.optimized else 'stock, because '}{entry.detail}")
         if not any(entry.kind == "experts" for entry in self.entries):
             lines.append("  No experts were found.")
+        lines += [f"  Without graphs ({count}), because {reason}." for reason, count in self.declined.items()]
         return "\n".join([*lines, *(f"  {note}" for note in self.notes)])
 
     __repr__ = __str__
@@ -85,8 +113,8 @@ def _notes(model: nn.Module) -> tuple[str, ...]:
 class _Record(Unstored):
     """What `optimize` has done to a model."""
 
-    def __init__(self, module: Any, exclude: Iterable[str]) -> None:
-        self.module, self.exclude = module, tuple(exclude)
+    def __init__(self, module: Any, exclude: Iterable[str], options: dict[str, bool]) -> None:
+        self.module, self.exclude, self.options = module, tuple(exclude), options
         self.undos: list[tuple[Patch, Undo]] = []
         _LIVE.add(self)
 
@@ -97,7 +125,8 @@ class _Record(Unstored):
     def redo(self) -> Redo:
         model = self.module
         ended = [patch.kind for patch, _ in self.undos if not patch.is_on(model)]
-        return {}, [*registrations(model), functools.partial(optimize, model, exclude=[*self.exclude, *ended])]
+        again = functools.partial(optimize, model, exclude=[*self.exclude, *ended], **self.options)
+        return {}, [*registrations(model), again]
 
     def undo(self) -> None:
         del vars(self.module)[_RECORD]
@@ -133,30 +162,34 @@ def _checked(patch: Patch, model: Any, exclusion: str | None) -> list[tuple[Entr
     return [(entry(name, module), module) for name, module in found.items()]
 
 
-def optimize(model: nn.Module, *, loss: bool = True, exclude: Iterable[str] = ()) -> Report:
+def optimize(model: nn.Module, *, loss: bool = True, exclude: Iterable[str] = (), compile: bool = False) -> Report:
     """Run a transformers model's experts, routers, norms and loss on fused ops, in place, where they compute the same.
 
-    PEFT's adapters on linear layers take fewer steps, and compiled calls that pass no attention mask go without one.
+    Padding is skipped, attention plans for no new length, and the rotary embedding and PEFT's adapters on linear layers
+    take fewer steps. With `compile`, the layers and the steps of `generate` replay CUDA graphs.
 
     `model` may be wrapped, by PEFT for instance, before or afterwards. Parameters and state dicts stay as they are.
     `exclude` names kinds to leave alone, as the report names them. `loss=False` excludes the loss, so that calls with
     `labels` still return logits. Print the result to see what each block runs on, and why not where it stays stock.
     """
     inner, excluded = model_inside("optimize", model), _excluded(exclude, loss)
+    if not isinstance(compile, bool):
+        raise TypeError(f"{_WHO}: compile must be True or False, got {compile!r}")
     # The checks see through an earlier call's patches, so nothing has changed if one of them raises.
     checked, notes = [], _notes(inner)
-    for patch in _PATCHES:
+    for patch in (each for each in _PATCHES if compile or each is not graphs.PATCH):
         # What the user has set up stays, and so is reported.
         exclusion = None if patch.is_users(inner) else excluded.get(patch.kind)
         checked.append((patch, exclusion, _checked(patch, inner, exclusion)))
     if _RECORD in vars(inner):
         vars(inner)[_RECORD].undo()
-    record = _Record(inner, excluded)
+    record = _Record(inner, excluded, {"compile": True} if compile else {})
     for patch, exclusion, entries in checked:
         undo = None if exclusion else patch.apply(inner, [module for entry, module in entries if entry.optimized])
         record.undos += [] if undo is None else [(patch, undo)]
     vars(inner)[_RECORD] = record  # last, as a pickle redoes a model's attributes in their order
-    return Report(type(inner).__name__, tuple(entry for *_, entries in checked for entry, _ in entries), notes)
+    found = tuple(entry for *_, entries in checked for entry, _ in entries)
+    return Report(type(inner).__name__, found, notes, graphs.declined_calls(inner))
 
 
 def _is_in_use() -> bool:
@@ -181,6 +214,6 @@ def unoptimize(model: _Model) -> _Model:
         record.undo()
         unwatch(record.module)
         if not _is_in_use():
-            for patch in _LIBRARY_PATCHES:
+            for patch in (*_LIBRARY_PATCHES, *rotary.PATCHES.values()):
                 patch.undo()
     return model

@@ -9,7 +9,7 @@ from torch import nn
 from ..._declining import Declined, name_of
 from ..._patching import Undo
 from ...peft import linears
-from .base import Patch
+from .base import Patch, unmark
 
 
 def _below_head(model: Any) -> dict[str, Any]:
@@ -31,11 +31,6 @@ def _check(model: Any, wrapper: Any) -> str:
     return "one step with its linear layer, in eager calls that multiply in the layer's dtype"
 
 
-def _unmark(model: Any) -> None:
-    for module in model.modules():
-        vars(module).pop(linears.MARK, None)
-
-
 def _apply(model: Any, wrappers: list[Any]) -> Undo:
     """Every linear layer is marked, as each call decides anew whether its adapter is one for us."""
     with contextlib.suppress(Declined):
@@ -43,7 +38,7 @@ def _apply(model: Any, wrappers: list[Any]) -> Undo:
     for module in _below_head(model).values():
         if type(module) is nn.Linear:
             vars(module)[linears.MARK] = True
-    return functools.partial(_unmark, model)
+    return functools.partial(unmark, model, linears.MARK)
 
 
 PATCH = Patch("adapter", _find, _check, _apply)

@@ -65,6 +65,11 @@ def patch_parts(model: Any, parts: list[Part]) -> Undo:
     return functools.partial(unpatch_forwards, model, *{kind for _, kind, _ in parts})
 
 
+def unmark(model: Any, mark: str) -> None:
+    for module in model.modules():
+        vars(module).pop(mark, None)
+
+
 def replacing(
     kind: str, find: Callable[[Any], dict[str, Any]], wrapper_for: Callable[[Any], Wrapper], runs_on: str
 ) -> Patch:

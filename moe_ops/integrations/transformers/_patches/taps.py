@@ -11,8 +11,15 @@ import torch
 from torch import Tensor
 
 from ...._runtime.compat import running_node
+from ..._declining import Declined
 
-TAP = "_moe_ops_tap"
+TAP, WATCH = "_moe_ops_tap", "_moe_ops_watch"
+
+
+def check_unfollowed(decoder: Any) -> None:
+    """Recording and replaying take a router's rows for the batch's positions, and need its code to run in each call."""
+    if (watch := vars(decoder).get(WATCH)) is not None and watch.local.blocks.is_open:
+        raise Declined("its routing is being recorded or replayed")
 
 
 class Transient:

@@ -18,14 +18,14 @@ from ...._runtime import invariance
 from ...._runtime.compat import next_node, running_node, version_of
 from ..._patching import patch_forward, unpatch_forwards
 from .._compat import CACHE_NAMES, CHECKPOINT
-from .._patches.taps import FREE, TAP, Repeats, Span, Tap, Transient, Turn
+from .._patches.taps import FREE, TAP, WATCH, Repeats, Span, Tap, Transient, Turn
 from .calls import Call
 from .record import Recorder
 from .replay import Layout, Replayer
 from .routers import find_routers, layout_of, patched_copies
 from .steps import Steps
 
-_KIND, _WATCH = "routing", "_moe_ops_watch"
+_KIND = "routing"
 _LOCK = threading.RLock()
 # For the ops, which can only be given a number.
 _WATCHES: "weakref.WeakValueDictionary[int, Watch]" = weakref.WeakValueDictionary()
@@ -81,7 +81,7 @@ class Watch(Transient):
         for tap, copies in zip(self.taps, found, strict=True):
             for router in copies:
                 vars(router)[TAP] = tap
-        vars(self.decoder)[_WATCH] = self
+        vars(self.decoder)[WATCH] = self
         patch_forward(self.decoder, _KIND, _routed)
         self.follow_checkpoints()
 
@@ -95,19 +95,19 @@ class Watch(Transient):
 
 def watch_of(who: str, model: Any) -> Watch:
     with _LOCK:
-        watch = vars(model).get(_WATCH)
-        if watch is None or vars(watch.decoder).get(_WATCH) is not watch:
+        watch = vars(model).get(WATCH)
+        if watch is None or vars(watch.decoder).get(WATCH) is not watch:
             decoder, names = find_routers(who, model)
-            watch = vars(decoder).get(_WATCH) or Watch(decoder, names)
+            watch = vars(decoder).get(WATCH) or Watch(decoder, names)
         watch.attach(who)
-        vars(model)[_WATCH] = watch
+        vars(model)[WATCH] = watch
         return watch
 
 
 def unwatch(model: nn.Module) -> None:
     unpatch_forwards(model, _KIND)
     for attributes in map(vars, model.modules()):
-        attributes.pop(_WATCH, None)
+        attributes.pop(WATCH, None)
         attributes.pop(TAP, None)
         if isinstance(function := attributes.get(CHECKPOINT), _Checkpoint):
             attributes[CHECKPOINT] = function.stock
@@ -297,7 +297,7 @@ def _after(
         for result in results:
             for each in result if isinstance(result, tuple) else (result,):
                 if (node := getattr(each, "grad_fn", None)) is not None:
-                    node.metadata[_WATCH] = span
+                    node.metadata[WATCH] = span
     if call is not None:
         blocks, chosen = watch.local.blocks, _chosen(watch, turns, call.device, False)
         if call.cache is None:
@@ -310,7 +310,7 @@ def _after(
 
 
 def _routed(stock: Callable[..., Any], decoder: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    watch = decoder.__dict__.get(_WATCH)
+    watch = decoder.__dict__.get(WATCH)
     if watch is None or watch.decoder is not decoder:  # a copy, or a replica
         return stock(decoder, *args, **kwargs)
     if torch.compiler.is_dynamo_compiling():

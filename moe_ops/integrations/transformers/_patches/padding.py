@@ -1,0 +1,54 @@
+"""A decoder's layers skip the padding of a batch, and attend within each sequence without a mask."""
+
+import functools
+import logging
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ..._declining import Declined
+from ..._patching import Undo, check_forward
+from .._attention import REGISTRATION, check_function
+from .._stack.checks import arguments_of, check_parts, find_decoders
+from .._stack.packing import layout_of, run_packed
+from .base import Patch, patch_parts
+from .taps import check_unfollowed
+
+KIND = "padding"
+_log = logging.getLogger("moe_ops")
+
+
+@torch.compiler.disable
+def _packed(stock: Callable[..., Any], decoder: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    try:
+        check_unfollowed(decoder)
+        given = arguments_of(decoder, args, kwargs)
+        if (layout := layout_of(decoder, given)).is_plain:
+            return None
+        check_parts(decoder, decoder.layers, decoder.norm, decoder.rotary_emb)
+    except Declined as reason:
+        _log.debug("%s computes all positions, because %s", type(decoder).__name__, reason)
+        return None
+    return run_packed(functools.partial(stock, decoder), decoder, given, layout)
+
+
+def _wrapper(stock: Callable[..., Any], decoder: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    output = None if torch.compiler.is_compiling() else _packed(stock, decoder, args, kwargs)
+    return stock(decoder, *args, **kwargs) if output is None else output
+
+
+def _check(model: Any, decoder: Any) -> str:
+    check_forward(decoder, KIND)
+    check_function(decoder)
+    check_parts(decoder, decoder.layers, decoder.norm, decoder.rotary_emb)
+    return "skipped, in eager calls with labels and without a cache"
+
+
+def _apply(model: Any, decoders: list[Any]) -> Undo:
+    if decoders:
+        REGISTRATION.apply()
+    return patch_parts(model, [(each, KIND, _wrapper) for each in decoders])
+
+
+PATCH = Patch(KIND, find_decoders, _check, _apply)

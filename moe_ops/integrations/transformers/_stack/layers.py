@@ -1,0 +1,306 @@
+"""Each layer of a decoder as two CUDA graphs: forward, and forward again with backward.
+
+A replay copies its inputs into buffers that all layers share, and its results out of them. Between the two passes a
+layer keeps only its input, as under checkpointing. So calls may interleave in any way, and autograd sees an ordinary
+node for each layer, with the layer's own parameters.
+"""
+
+import contextlib
+import functools
+import logging
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ...._runtime import invariance
+from ..._declining import Declined
+from .._attention import SEQUENCES, Sequences
+from .._compat import checkpoints_plainly, collected_router_logits, collecting_router_logits, install_capturing_hooks
+from . import capture
+from .checks import asks_for_hidden_states, check_parts, option, parts_of, tokens_of
+from .packing import Layout, run_packed
+
+# Beyond so many tokens the host keeps up with the device, so that longer rows and a second forward pass only cost.
+_MOST_TOKENS, _MOST_WITHOUT_CHECKPOINTING = 16384, 4096
+# The different settings of one layer that get graphs. One that changes in every step would only ever be captured.
+_MOST_STATES = 16
+_PLAIN = {bool, int, float, str, type(None), torch.dtype, torch.device}
+_OF_TORCH = frozenset(vars(nn.Module())) - {"training", "_parameters", "_buffers"}
+# The ends of a config's settings that no layer reads, and that trainers and saves change.
+_UNREAD = ("dtype", "architectures", "use_cache", "_token_id", "_version")
+_log = logging.getLogger("moe_ops")
+
+
+def size_for(tokens: int) -> int:
+    """Four sizes to each doubling, and at least 256 apart."""
+    step = max(256, 1 << max((tokens - 1).bit_length() - 3, 0))
+    return tokens + -tokens % step
+
+
+def _frozen(value: Any) -> Any:
+    """What a graph holds of a value. Tensors are read anew in each replay, from where they were."""
+    if type(value) in _PLAIN:
+        return value
+    if isinstance(value, Tensor):
+        return value.data_ptr(), value.dtype, value.shape, value.stride(), value.requires_grad
+    if isinstance(value, dict):
+        return (*value, *map(_frozen, value.values()))
+    return tuple(map(_frozen, value)) if isinstance(value, list | tuple | set) else type(value)
+
+
+def _state_of(layer: nn.Module) -> tuple[tuple[Any, ...], list[Tensor]]:
+    """All that may change which kernels it launches on which memory, and its trained parameters."""
+    state: list[Any] = []
+    trained = {}
+    for part in parts_of(layer):
+        values = [each for name, each in part.__dict__.items() if name not in _OF_TORCH]
+        state += [each if type(each) in _PLAIN else _frozen(each) for each in values]
+        state.append(type(part).forward)
+        for each in part._parameters.values():
+            if each is not None and each.requires_grad:
+                trained[id(each)] = each
+    return tuple(state), list(trained.values())
+
+
+def _replica(module: Any, parameters: dict[int, Tensor]) -> Any:
+    """A twin with other objects for these parameters, whose hooks and whose streams autograd would otherwise visit."""
+    twin = module._replicate_for_data_parallel()
+    twin._parameters = {name: parameters.get(id(each), each) for name, each in module._parameters.items()}
+    twin._modules = {
+        name: None if each is None else _replica(each, parameters) for name, each in module._modules.items()
+    }
+    return twin
+
+
+class _Context(NamedTuple):
+    """What all layers of a call get, beside the hidden states."""
+
+    cos: Tensor
+    sin: Tensor
+    bounds: Tensor
+    masked: Tensor | None
+
+
+class _Buffers:
+    """The memory through which tensors enter and leave the graphs, which take turns at it."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.recorder, self.lock = capture.Recorder(device), threading.RLock()
+        self.storages: dict[Any, Tensor] = {}
+        self.device, self.stream = torch.get_device_module(device), None
+
+    def like(self, name: Any, tensor: Tensor) -> Tensor:
+        """A buffer that a larger one has replaced stays with the graphs that hold it."""
+        storage, size = self.storages.get((name, tensor.dtype)), tensor.numel()
+        if storage is None or len(storage) < size:
+            storage = tensor.new_empty(size if storage is None else max(size, 2 * len(storage)))
+            self.storages[name, tensor.dtype] = storage
+        return storage[:size].view(tensor.shape)
+
+    @contextlib.contextmanager
+    def taken(self) -> Iterator[None]:
+        with self.lock:
+            if (stream := self.device.current_stream(self.recorder.device)) != self.stream:
+                if self.stream is not None:
+                    stream.wait_stream(self.stream)
+                self.stream = stream
+            yield
+
+
+class _Graphs:
+    """Those of one layer, in one state, at one size."""
+
+    def __init__(
+        self,
+        buffers: _Buffers,
+        layer: Any,
+        trained: list[Tensor],
+        inputs: Sequence[Any],
+        longest: int,
+        has_logits: bool,
+    ) -> None:
+        """`inputs` are the hidden states and a `_Context`. Without gradients, `trained` is empty."""
+        self.buffers, self.device = buffers, torch.get_device_module(inputs[0].device)
+        self.place, wants_input = inputs[0].device, torch.is_grad_enabled() and inputs[0].requires_grad
+        self.outputs: list[Tensor] = []
+        self.output_grads: list[Tensor] = []
+        self.grads: dict[int, Tensor] = {}
+        with torch.inference_mode(False), torch.no_grad():
+            self.inputs = [buffers.like(("input", n), each) for n, each in enumerate(inputs) if each is not None]
+            self._load(inputs)
+            hidden, cos, sin, bounds, *masked = self.inputs
+            vars(cos).update(vars(inputs[1]))  # the mark of the rotary embedding
+            leaves = [hidden.detach().requires_grad_(wants_input), *(nn.Parameter(each.detach()) for each in trained)]
+            twin = _replica(layer, dict(zip(map(id, trained), leaves[1:], strict=True)))
+            keywords = {"position_embeddings": (cos, sin), "attention_mask": hidden.new_empty(1, 1, 0, 0)}
+            keywords[SEQUENCES] = Sequences(bounds, longest, masked[0] if masked else None)
+
+            def run() -> list[Tensor]:
+                with collecting_router_logits() as logits:  # the layer's own `__call__` would checkpoint
+                    return [nn.Module.__call__(twin, leaves[0], **keywords), *(logits if has_logits else ())]
+
+            passes = [functools.partial(self._forward, run)]
+            passes += [functools.partial(self._backward, run, leaves)] if wants_input or trained else []
+            with self._rewinding():
+                before = self._random_state()
+                for each in passes:
+                    buffers.recorder.warm_up(each)
+                self.is_random = not torch.equal(before, self._random_state())
+                self.replays = [buffers.recorder.capture(each) for each in passes]
+
+    def _random_state(self) -> Tensor:
+        return torch.get_rng_state() if self.place.type == "cpu" else self.device.get_rng_state(self.place)
+
+    @contextlib.contextmanager
+    def _rewinding(self, state: Tensor | None = None) -> Iterator[None]:
+        """The generator starts from this state, and is afterwards as it was."""
+        generator = (
+            torch.default_generator if self.place.type == "cpu" else self.device.default_generators[self.place.index]
+        )
+        before = generator.get_state()
+        generator.set_state(before if state is None else state)
+        try:
+            yield
+        finally:
+            generator.set_state(before)
+
+    def _load(self, inputs: Sequence[Any]) -> None:
+        for buffer, each in zip(self.inputs, inputs, strict=False):
+            buffer.copy_(each)
+
+    def _forward(self, run: Callable[[], list[Tensor]]) -> None:
+        with torch.no_grad():
+            results = run()
+            self.outputs = self.outputs or [self.buffers.like(("output", n), each) for n, each in enumerate(results)]
+            for buffer, each in zip(self.outputs, results, strict=True):
+                buffer.copy_(each)
+
+    def _backward(self, run: Callable[[], list[Tensor]], leaves: list[Tensor]) -> None:
+        # The outputs' buffers take the outputs' gradients. Hooks of the caller's must not move what is saved here.
+        with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved):
+            pairs = [pair for pair in zip(run(), self.outputs, strict=True) if pair[0].requires_grad]
+        wanted = {place: leaf for place, leaf in enumerate(leaves) if leaf.requires_grad}
+        if pairs:
+            results, seeds = zip(*pairs, strict=True)
+            with torch.autocast(self.place.type, enabled=False):
+                grads = torch.autograd.grad(results, list(wanted.values()), seeds, allow_unused=True)
+            found = {place: grad for place, grad in zip(wanted, grads, strict=True) if grad is not None}
+            self.grads = self.grads or {
+                place: self.buffers.like(("grad", place), each) for place, each in found.items()
+            }
+            for place, grad in found.items():
+                self.grads[place].copy_(grad)
+
+    def forward(self, inputs: Sequence[Any]) -> tuple[list[Tensor], Tensor | None]:
+        """The layer's output and its routers' logits, and the state from which its dropout has drawn."""
+        with self.buffers.taken():
+            state = self._random_state() if self.is_random else None
+            self._load(inputs)
+            self.replays[0]()
+            return [each.clone() for each in self.outputs], state
+
+    def backward(self, inputs: Sequence[Any], grads: Sequence[Tensor], state: Tensor | None) -> dict[int, Tensor]:
+        with self.buffers.taken(), contextlib.nullcontext() if state is None else self._rewinding(state):
+            self._load(inputs)
+            for buffer, each in zip(self.outputs, grads, strict=True):
+                buffer.copy_(each)
+            self.replays[1]()
+            return {place: each.clone() for place, each in self.grads.items()}
+
+
+class _Replay(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, graphs: _Graphs, context: _Context, hidden: Tensor, *trained: Tensor) -> tuple[Tensor, ...]:
+        outputs, ctx.state = graphs.forward((hidden, *context))
+        ctx.graphs, ctx.context, ctx.trained = graphs, context, [(each, each._version) for each in trained]
+        ctx.save_for_backward(hidden)
+        return tuple(outputs)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        if any([each._version != version for each, version in ctx.trained]):
+            raise RuntimeError("moe_ops: a parameter has been changed in place between forward and backward")
+        found = ctx.graphs.backward((*ctx.saved_tensors, *ctx.context), grads, ctx.state)
+        return None, None, *[found.get(place) for place in range(1 + len(ctx.trained))]
+
+
+class LayerGraphs:
+    """The graphs of one decoder's layers on one device."""
+
+    def __init__(self, device: torch.device, decline: Callable[[str], None]) -> None:
+        self.buffers, self.decline = _Buffers(device), decline
+        # By the layer's place, its state, and the call's shapes and modes.
+        self.graphs: dict[int, dict[Any, dict[Any, _Graphs]]] = {}
+        self.sizes: set[int] = set()
+
+    def _graphs_for(self, place: int, layer: Any, config: Any, hidden: Tensor, context: _Context, longest: int) -> Any:
+        (state, trained), kind = _state_of(layer), hidden.device.type
+        states, trains = self.graphs.setdefault(place, {}), torch.is_grad_enabled()
+        if (sizes := states.get((state, config))) is None:
+            capture.check_weights(layer, hidden.device)
+            if len(states) == _MOST_STATES:
+                raise Declined(f"a layer's settings or the places of its weights have changed {_MOST_STATES} times")
+            sizes = states[state, config] = {}
+        has_logits, inputs = collected_router_logits() is not None, (hidden, *context)
+        key = (
+            *[each if each is None else (each.shape, each.dtype) for each in inputs], longest, has_logits, trains,
+            hidden.requires_grad, torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind),
+            torch.are_deterministic_algorithms_enabled(), torch.backends.cuda.matmul.fp32_precision, invariance.is_on(),
+        )  # fmt: skip
+        if key not in sizes:
+            if (size := hidden.shape[1]) not in self.sizes:
+                self.sizes.add(size)
+                _log.warning(
+                    "moe_ops captures CUDA graphs for batches of up to %d tokens, so this step is slower.", size
+                )
+            sizes[key] = _Graphs(self.buffers, layer, trained if trains else [], inputs, longest, has_logits)
+        return sizes[key], trained if trains else []
+
+    def _layer(self, place: int, layer: Any, config: Any, hidden: Tensor, **kwargs: Any) -> Tensor:
+        bounds, longest, masked = kwargs[SEQUENCES]
+        context = _Context(*kwargs["position_embeddings"], bounds, masked)  # type: ignore[call-arg]
+        try:
+            with self.buffers.taken():
+                graphs, trained = self._graphs_for(place, layer, config, hidden, context, longest)
+        except Declined as reason:
+            self.decline(str(reason))
+            return layer(hidden, **kwargs)
+        hidden, *logits = _Replay.apply(graphs, context, hidden, *trained)
+        if logits:
+            collected_router_logits().extend(logits)  # type: ignore[union-attr]
+        return hidden
+
+    def run(self, decoder: Any, given: dict[str, Any], layout: Layout) -> Any:
+        """The decoder's own forward runs, on a twin that has replays for layers."""
+        if option(decoder, given, "output_router_logits"):
+            install_capturing_hooks(decoder)
+        twin, config = (
+            object.__new__(type(decoder)),
+            _frozen({name: each for name, each in vars(decoder.config).items() if not name.endswith(_UNREAD)}),
+        )
+        layers = [functools.partial(self._layer, *each, config) for each in enumerate(decoder.layers)]
+        vars(twin).update(vars(decoder), layers=layers)
+        forward = functools.partial(type(decoder).forward, twin)
+        return run_packed(forward, decoder, given, layout, size_for(len(layout.places)))
+
+
+def check_call(decoder: Any, given: dict[str, Any], layout: Layout) -> None:
+    """Raises `Declined` unless graphs can serve the call, and would be faster."""
+    tokens, device = len(layout.places), tokens_of(given).device
+    if asks_for_hidden_states(decoder, given):
+        raise Declined("the call asks for hidden states")
+    if tokens > _MOST_TOKENS:
+        raise Declined(f"the batch has over {_MOST_TOKENS} tokens, for which the host is fast enough")
+    is_checkpointed = decoder.gradient_checkpointing and decoder.training
+    if is_checkpointed and not checkpoints_plainly(decoder):
+        raise Declined("it has a checkpointing function of its own")
+    if tokens > _MOST_WITHOUT_CHECKPOINTING and torch.is_grad_enabled() and not is_checkpointed:
+        raise Declined(f"the batch has over {_MOST_WITHOUT_CHECKPOINTING} tokens, and checkpointing is off")
+    dtype = torch.get_autocast_dtype("cuda") if torch.is_autocast_enabled("cuda") else decoder.dtype
+    if device.type == "cuda" and dtype.itemsize != 2:
+        raise Declined("its attention does not run in 16 bits")
+    check_parts(decoder, decoder.layers, decoder.norm, decoder.rotary_emb, only_kernels=True)
