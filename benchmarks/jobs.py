@@ -11,6 +11,7 @@ from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 import torch
 
 from . import (
+    generate,
     growth,
     head,
     invariance,
@@ -30,7 +31,7 @@ from . import (
 )
 from .shapes import HEADS, LAYERS, Row
 
-JOBS: dict[str, Callable[[], Iterator[Row]]] = small.JOBS | sft.JOBS
+JOBS: dict[str, Callable[[], Iterator[Row]]] = small.JOBS | sft.JOBS | generate.JOBS
 JOBS |= {
     f"{kind}/{shape}": functools.partial(function, shape)
     for kind, function, shapes in (
@@ -61,7 +62,11 @@ def fill_caches(names: list[str], workers: int) -> None:
         )
 
     with ThreadPoolExecutor(workers) as pool:
-        list(pool.map(run, [name for name in names if not name.startswith(("cold", "offload", "quantized/gpt-oss"))]))
+        list(
+            pool.map(
+                run, [name for name in names if not name.startswith(("cold", "offload", "whole", "quantized/gpt-oss"))]
+            )
+        )
 
 
 def _rows(name: str, once: bool) -> list[Row]:

@@ -1,7 +1,7 @@
 """A real checkpoint's loss: with its experts in each quantised format, and while it is tuned, stock and optimised.
 
     python -m benchmarks.quality formats
-    python -m benchmarks.quality tuning
+    python -m benchmarks.quality tuning [--ragged] [--compile]
 
 The text is Python's reference manual, as `pydoc` holds it. It runs on the GPU if there is one.
 """
@@ -68,13 +68,26 @@ def formats(name: str, tokens: Tensor) -> Iterator[Row]:
         }
 
 
-def loss_curve(name: str, batches: Tensor, layers: int | None, optimized: bool) -> Tensor:
+def inputs_of(tokens: Tensor, is_ragged: bool) -> list[dict[str, Any]]:
+    """Each step's arguments, from `[steps, batch, length]`. A ragged sequence keeps between a quarter and all."""
+    if not is_ragged:
+        return [dict(input_ids=each, labels=each, use_cache=False) for each in tokens]
+    length = tokens.shape[2]
+    kept = torch.randint(max(length // 4, 2), length + 1, tokens.shape[:2], generator=torch.Generator().manual_seed(0))
+    masks = (torch.arange(length) < kept[..., None]).to(tokens.device)
+    return [
+        dict(input_ids=each, attention_mask=mask.long(), labels=each.masked_fill(~mask, -100), use_cache=False)
+        for each, mask in zip(tokens, masks, strict=True)
+    ]
+
+
+def loss_curve(name: str, batches: list[dict[str, Any]], layers: int | None, options: dict[str, bool] | None) -> Tensor:
     """LoRA on the experts of the last `layers` layers, from the same first values on both sides."""
     from peft import LoraConfig, get_peft_model
 
     model = AutoModelForCausalLM.from_pretrained(name, **LOADING)
-    if optimized:
-        report = optimize(model)
+    if options is not None:
+        report = optimize(model, **options)
         if not all(entry.optimized for entry in report.entries):
             raise SystemExit(str(report))
     targets = list(_weights_of_experts(model))[-2 * layers if layers else 0 :]
@@ -83,7 +96,7 @@ def loss_curve(name: str, batches: Tensor, layers: int | None, optimized: bool) 
     optimizer = torch.optim.AdamW([each for each in model.parameters() if each.requires_grad], 5e-4, fused=True)
     losses = []
     for batch in batches:
-        loss = model(input_ids=batch, labels=batch, use_cache=False).loss
+        loss = model(**batch).loss
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
@@ -91,19 +104,19 @@ def loss_curve(name: str, batches: Tensor, layers: int | None, optimized: bool) 
     return torch.stack(losses).cpu()
 
 
-def tuning(name: str, batches: Tensor, layers: int | None) -> bool:
+def tuning(name: str, batches: list[dict[str, Any]], layers: int | None, compile: bool = False) -> bool:
     """Prints both curves, beside the untuned model's loss on the same batches, and says whether they agree."""
-    stock, ours = (loss_curve(name, batches, layers, optimized) for optimized in (False, True))
+    stock, ours = (loss_curve(name, batches, layers, options) for options in (None, {"compile": compile}))
     with torch.no_grad():
         model = AutoModelForCausalLM.from_pretrained(name, **LOADING)
-        untuned = [model(input_ids=each, labels=each, use_cache=False).loss for each in batches]
+        untuned = [model(**each).loss for each in batches]
     rows, agree = [], True
     for start in range(0, len(batches), WINDOW):
         means = [float(each[start : start + WINDOW].mean()) for each in (torch.stack(untuned), stock, ours)]
         agree &= abs(means[2] - means[1]) <= TOLERANCE * means[1]
         rows.append(
             {
-                "table": f"{name}, {batches[0].numel():,} tokens a step ({DEVICE})",
+                "table": f"{name}, {batches[0]['input_ids'].numel():,} positions a step ({DEVICE})",
                 "steps": f"{start + 1} to {min(start + WINDOW, len(batches))}",
                 **{side: f"{mean:.3f}" for side, mean in zip(("untuned", "stock", "optimised"), means, strict=True)},
                 "largest gap in a step": f"{(ours - stock)[start : start + WINDOW].abs().max():.3f}",
@@ -123,6 +136,8 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("--context", type=int, default=512, help="tokens per sequence")
     parser.add_argument("--steps", type=int, default=50, help="of tuning")
     parser.add_argument("--layers", type=int, help="tune only so many of the last layers")
+    parser.add_argument("--ragged", action="store_true", help="tune on padded sequences of many lengths")
+    parser.add_argument("--compile", action="store_true", help="tune with optimize(compile=True)")
     options = parser.parse_args(arguments)
     sizes = (options.batch, options.steps, options.layers, options.context - 1)
     if any(size is not None and size < 1 for size in sizes):
@@ -131,7 +146,8 @@ def main(arguments: list[str] | None = None) -> None:
         print(tables(list(formats(options.model, sequences(options.model, options.batch or 8, options.context)))))
         return
     tokens = sequences(options.model, options.steps * (options.batch or 2), options.context)
-    if not tuning(options.model, tokens.unflatten(0, (options.steps, -1)), options.layers):
+    batches = inputs_of(tokens.unflatten(0, (options.steps, -1)), options.ragged)
+    if not tuning(options.model, batches, options.layers, options.compile):
         raise SystemExit(f"the curves differ by more than {TOLERANCE:.0%}")
 
 

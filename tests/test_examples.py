@@ -113,6 +113,21 @@ def test_finetuning(default, tmp_path, capsys, options, saved):
     assert_used_layer_and_loss(default, "_experts")
 
 
+def test_the_ragged_benchmarks(plain):
+    pytest.importorskip("trl")
+    from accelerate.state import AcceleratorState
+
+    from benchmarks import generate, hf_model, sft
+
+    setup = sft.Setup(hf_model.TINY, 1, 24, 1, "cpu", batch=2, is_ragged=True)
+    try:  # it raises unless the first steps agree
+        rows = [*sft.compare(setup), *generate.compare(setup, 2)]
+    finally:
+        AcceleratorState._reset_state(True)
+    assert [row["contender"] for row in rows] == ["stock", "optimize"] * 2
+    assert rows[1]["speed-up"] == pytest.approx(rows[0]["ms"] / rows[1]["ms"])
+
+
 def test_model_benchmark(default, tmp_path):
     pytest.importorskip("transformers")
     from benchmarks import hf_model
