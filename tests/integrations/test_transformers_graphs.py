@@ -171,6 +171,18 @@ def test_inference_mode_and_threads(graphs):
     assert graphs == [1, 1, 4, 0, 4, 0]
 
 
+def test_under_ddp(graphs, tmp_path):
+    model, stock, _ = pair(adapt=with_lora)
+    torch.distributed.init_process_group("gloo", init_method=f"file://{tmp_path}/store", rank=0, world_size=1)
+    try:
+        wrapped = torch.nn.parallel.DistributedDataParallel(model)
+        for _ in range(2):  # DDP raises in the second step if it has missed a gradient in the first
+            assert_same(wrapped, stock, ragged(device=DEVICE))
+    finally:
+        torch.distributed.destroy_process_group()
+    assert graphs == [2] * 4
+
+
 def test_packed_weights(graphs, tmp_path):
     stock_model(**FAMILIES["qwen3_moe"], hidden_size=64, moe_intermediate_size=64).to(DTYPE).save_pretrained(tmp_path)
     model, eager = (with_lora(load_packed(tmp_path, quantize="nf4").to(DEVICE)).train() for _ in range(2))

@@ -8,11 +8,11 @@ import torch
 
 transformers, peft = map(pytest.importorskip, ("transformers", "peft"))
 
-from moe_ops.integrations.transformers import optimize, record_routing, replay_routing, unoptimize  # noqa: E402
+from moe_ops.integrations.transformers import load_packed, optimize, record_routing, replay_routing, unoptimize  # noqa: E402
 from moe_ops.integrations.transformers._stack import checks  # noqa: E402
 
 from ..support.compare import assert_near  # noqa: E402
-from ..support.hf_models import assert_same_step, step  # noqa: E402
+from ..support.hf_models import assert_same_step, step, stock_model  # noqa: E402
 from ..support.ragged import FAMILIES, MASKS, assert_same_gradients, model_pair, ragged, tokens_seen, with_lora  # noqa: E402
 
 COMPUTED = {"right": 16, "left": 18, "both, a hole and an empty row": 12}
@@ -97,6 +97,19 @@ def test_under_fsdp(plain, monkeypatch, tmp_path):
     assert counts == [18] * 2
     for ours, theirs in zip((output.loss, *gradients), (expected.loss, *wanted), strict=True):
         assert_near(ours, theirs, 2e-4)
+
+
+def test_offloaded_experts_skip_it_and_get_no_graphs(plain, monkeypatch, tmp_path):
+    stock_model(num_hidden_layers=2).save_pretrained(tmp_path)
+    options = dict(quantize="int8", device_map="cpu")
+    model, resident = (with_lora(load_packed(tmp_path, offload=each, **options)).train() for each in (True, False))
+    assert "compile   model: stock, because its experts are in host memory" in str(optimize(model, compile=True))
+    with tokens_seen(monkeypatch) as counts:
+        results = [step(each, inputs) for inputs in [ragged()] for each in (model, resident)]
+    ours, theirs = ([output.loss, *(each for each in grads if each is not None)] for output, grads in results)
+    for one, other in zip(ours, theirs, strict=True):
+        assert_near(one, other, 2e-4)
+    assert counts == [16, 16, 27, 27]
 
 
 def test_embeddings_positions_shifted_labels_and_a_tuple(plain, monkeypatch):
