@@ -91,6 +91,7 @@ def test_attention_without_a_plan(kind, length, keys, widths):
     exact = [each.detach().cpu().double().requires_grad_() for each in inputs]
     allowed = (torch.rand(2, 1, length, keys) < 0.6).index_fill(3, torch.tensor(0), True)
     mask = kind and (allowed if kind is torch.bool else allowed.to(kind).log()).cuda()
+    _attention.masked_rows_attend(inputs[0].device)  # which asks cuDNN once
     ours, ran = ops_of(lambda: _attention._attend(module, *inputs, mask, scaling=0.2, position_ids=None)[0])
     assert "cudnn" not in ran and ("flash" if kind is None and widths[0] == widths[1] else "efficient") in ran
     theirs = sdpa_attention_forward(module, *exact, kind and allowed, scaling=0.2)[0]

@@ -243,7 +243,7 @@ def test_a_call_that_it_cannot_serve_runs_without_and_is_reported(graphs):
     assert_generates(model, stock, 4)
     assert not graphs and list(report.declined.values()) == [1, 1, 2]
     assert "Without graphs (2), because its Qwen3MoeDecoderLayer has a hook." in str(report)
-    assert "compile   model: stock, because its Qwen3MoeDecoderLayer has a hook" in str(optimize(model, compile=True))
+    assert "compile model: stock, because its Qwen3MoeDecoderLayer has a hook" in str(optimize(model, compile=True))
     assert "stock, because CUDA graphs are for the decoders" in str(optimize(stock_model("gpt_oss"), compile=True))
     with pytest.raises(TypeError, match="compile must be True or False"):
         optimize(model, compile="yes")

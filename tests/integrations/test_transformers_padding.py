@@ -103,7 +103,7 @@ def test_offloaded_experts_skip_it_and_get_no_graphs(plain, monkeypatch, tmp_pat
     stock_model(num_hidden_layers=2).save_pretrained(tmp_path)
     options = dict(quantize="int8", device_map="cpu")
     model, resident = (with_lora(load_packed(tmp_path, offload=each, **options)).train() for each in (True, False))
-    assert "compile   model: stock, because its experts are in host memory" in str(optimize(model, compile=True))
+    assert "compile model: stock, because its experts are in host memory" in str(optimize(model, compile=True))
     with tokens_seen(monkeypatch) as counts:
         results = [step(each, inputs) for inputs in [ragged()] for each in (model, resident)]
     ours, theirs = ([output.loss, *(each for each in grads if each is not None)] for output, grads in results)
@@ -207,7 +207,7 @@ def test_the_report_exclusion_copies_and_the_undo(plain, monkeypatch):
         assert_same_step(model, stock, inputs)
     assert counts == [16, 16, 27, 27]
     _hook(model, inputs)
-    assert "padding   model: stock, because its Qwen3MoeSparseMoeBlock has a hook" in str(optimize(model))
+    assert "padding model: stock, because its Qwen3MoeSparseMoeBlock has a hook" in str(optimize(model))
     assert [vars(each).keys() for each in unoptimize(model).modules()] == [
         vars(each).keys() for each in stock.modules()
     ]

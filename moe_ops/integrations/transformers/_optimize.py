@@ -89,7 +89,7 @@ class Report:
         lines = [f"moe_ops on {self.model}:"]
         for entry, names in groups.items():
             where = names[0] if len(names) == 1 else f"{entry.name} ({len(names)})"
-            lines.append(f"  {entry.kind:<10}{where}: {'' if entry.optimized else 'stock, because '}{entry.detail}")
+            lines.append(f"  {entry.kind:<7} {where}: {'' if entry.optimized else 'stock, because '}{entry.detail}")
         if not any(entry.kind == "experts" for entry in self.entries):
             lines.append("  No experts were found.")
         lines += [f"  Without graphs ({count}), because {reason}." for reason, count in self.declined.items()]
