@@ -11,6 +11,8 @@ from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 import torch
 
 from . import (
+    collective,
+    fp8,
     generate,
     growth,
     head,
@@ -37,9 +39,12 @@ JOBS |= {
     for kind, function, shapes in (
         ("layer", layer.step, LAYERS),
         ("loss", loss.step, HEADS),
-        ("fp8-layer", layer.fp8_step, LAYERS),
+        ("fp8-layer", fp8.step, LAYERS),
+        ("fp8-lora", fp8.frozen, ["qwen3-30b"]),
+        ("fp8-torchao", fp8.beside_torchao, ["qwen3-30b", "deepseek-v3"]),
+        ("collective", collective.step, ["qwen3-30b"]),
         ("gemm", kernels.grouped_mm, LAYERS),
-        ("fp8-gemm", kernels.scaled_grouped_mm, LAYERS),
+        ("fp8-gemm", fp8.product, LAYERS),
         ("movement", kernels.movement, ["qwen3-30b", "fine-7b"]),
         ("growth", growth.ten_times, ["qwen3-30b"]),
         ("cold", layer.first_step, ["qwen3-30b"]),

@@ -39,34 +39,6 @@ def grouped_mm(name: str) -> Iterator[Row]:
         yield row
 
 
-def scaled_grouped_mm(name: str) -> Iterator[Row]:
-    """The up projection."""
-    layer = LAYERS[name]
-    offsets = moe_ops.route(choices(layer)[0], layer.E).offsets
-    x, w = randn(layer.T * layer.k, layer.H), weights(layer)[0].mT
-    works: dict[str, Work] = {}
-    for recipe, blocks in {
-        "tensor": ((-1, -1), (-1, -1)),
-        "block": ((1, 128), (128, 128)),
-        "row": ((1, -1), (-1, 1)),
-    }.items():
-        (xq, x_scale), (wq, w_scale) = moe_ops.quantize(x, blocks[0]), moe_ops.quantize(w, blocks[1])
-        works[recipe] = lambda operands=(xq, wq, x_scale, w_scale): moe_ops.scaled_grouped_mm(*operands, offsets)
-    works["torch, row"] = lambda: torch._scaled_grouped_mm(
-        xq, wq, x_scale[:, 0], w_scale[:, 0], offsets, out_dtype=torch.bfloat16, use_fast_accum=True
-    )
-    expected = F.grouped_mm(x, w, offs=offsets)
-    for recipe, work in works.items():
-        check(recipe, [work()], [expected], 0.05)
-    ms = compare_graphed_ms(works, 2)
-    yield {
-        "table": "scaled_grouped_mm, up projection, TFLOP/s",
-        "shape": name,
-        **{recipe: 2 * x.numel() * w.shape[2] / value / 1e9 for recipe, value in ms.items()},
-        "row speed-up": ms["torch, row"] / ms["row"],
-    }
-
-
 def movement(name: str) -> Iterator[Row]:
     """The bytes are each input read once and each output written once."""
     layer = LAYERS[name]

@@ -1,6 +1,5 @@
-"""The expert layer: a large training step in bf16 and fp8, and the first step of a process."""
+"""The expert layer: a large training step, and the first step of a process."""
 
-import functools
 import importlib.util
 import os
 import subprocess
@@ -16,7 +15,7 @@ from torch import Tensor
 import moe_ops
 
 from .shapes import LAYERS, Layer, Row, check, choices, randn, weights
-from .timing import Work, compare_graphed_ms, compare_ms, launches_us, peak_mib
+from .timing import Work, compare_ms, launches_us, peak_mib
 
 _SKEWED = ("skewed baseline", "skewed compiled")
 
@@ -126,26 +125,6 @@ def step(name: str) -> Iterator[Row]:
                 "peak MiB": peak_mib(works[label]),
                 "launches": len(launches_us(works[label])),
             }
-
-
-def fp8_step(name: str) -> Iterator[Row]:
-    steps = Steps(LAYERS[name])
-    routed = choices(steps.layer)
-    works = {
-        recipe or "bf16": steps.of(functools.partial(moe_ops.experts, fp8=recipe), routed)
-        for recipe in (None, "tensor", "row", "block")
-    }
-    expected = works["bf16"]()
-    errors = {recipe: check(recipe, work(), expected, 0.1) for recipe, work in works.items()}
-    del expected
-    ms = compare_graphed_ms(works)
-    yield {
-        "table": "Expert layer, fp8 step",
-        "shape": name,
-        "bf16 ms": ms["bf16"],
-        **{f"{recipe} speed-up": ms["bf16"] / ms[recipe] for recipe in ("tensor", "row", "block")},
-        "largest error": max(errors.values()),
-    }
 
 
 def first_step(name: str) -> Iterator[Row]:

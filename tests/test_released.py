@@ -160,7 +160,8 @@ def test_an_exported_program_trains(path, name, form):
     module = module_of(program, path.device)
     assert_matches(module, lambda *given: function(reference, *given), arguments, tolerance=tolerance)
     is_head = make_arguments is head_arguments
-    path.assert_ran("logit_stats" if is_head else "scaled_wgrad" if "fp8" in name else "wgrad")
+    is_fused = name == "fp8_layer" and not form
+    path.assert_ran("logit_stats" if is_head else "scaled_wgrad" if "fp8" in name and not is_fused else "wgrad")
 
 
 def opened(stored):

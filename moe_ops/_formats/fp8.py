@@ -15,6 +15,8 @@ if TYPE_CHECKING:
 
     from .._kernels.gemm.loading import Operands, Tile, load_weights, widen
 
+# What the recipes quantise to.
+E4M3 = torch.float8_e4m3fn
 # The rows in a tile of the weight gradient's operands, and the side of a scale block under the block recipe.
 FP8_BLOCK = 128
 # A side of a block that spans its whole dimension.
@@ -64,7 +66,7 @@ class Fp8(Format):
 
     def gradient_dtype(self, dtype: torch.dtype) -> torch.dtype:
         """That of an operand of the weight gradient, made from rows of `dtype`."""
-        return dtype if self.gradient_rows is None else torch.float8_e4m3fn
+        return dtype if self.gradient_rows is None else E4M3
 
     def gradient_scale_rows(self, experts: int, tiles: int) -> int:
         return 0 if self.gradient_rows is None else experts if self.gradient_rows == WHOLE else tiles

@@ -9,7 +9,7 @@ from .fp8 import FP8_BLOCK, Fp8
 if TYPE_CHECKING:
     import triton.language as tl
 
-    from .._kernels.gemm.loading import Operands, Tile, expert_scales, row_scales
+    from .._kernels.gemm.loading import Operands, Tile, expert_scales, row_scales, tile_columns
 
 
 class Fp8Block(Fp8):
@@ -23,4 +23,9 @@ class Fp8Block(Fp8):
         tl.static_assert(P.BK == 128 and P.BN <= 128)
         strides = operands.w.scale_strides
         of_rows = tl.load(row_scales(operands, tile) + step * operands.x.scale_strides[1], tile.live, other=0.0)
-        return of_rows, tl.load(expert_scales(operands, tile) + step * strides[1] + tile.col * P.BN // 128 * strides[2])
+        of_step = expert_scales(operands, tile) + step * strides[1]
+        if P.PAIRED:
+            cols, inside = tile_columns(tile, P)
+            return of_rows, tl.load(of_step + cols // 128 * strides[2], inside, other=0.0)
+        else:
+            return of_rows, tl.load(of_step + tile.col * P.BN // 128 * strides[2])

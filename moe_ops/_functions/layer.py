@@ -15,7 +15,10 @@ from .._ops.layer.arguments import stored_parts
 from .._ops.layer.eager import experts_at_once
 from .._ops.layer.routed import run_layer
 from .._ops.layer.steps import Options, Parameters
+from .._ops.quant.prequantized import prequantize
+from .._runtime import invariance
 from .._values.operands import LoRA, Maps
+from .._values.prequantized import Prequantized
 
 __all__ = [
     "LoRA",
@@ -25,10 +28,13 @@ __all__ = [
     "grouped_mlp",
     "grouped_mm",
     "grouped_mm_wgrad_",
+    "prequantize",
     "quantize",
     "quantize_weight",
     "scaled_grouped_mm",
 ]
+
+_Weight = Tensor | QuantizedWeight | Prequantized
 
 
 def grouped_mm(
@@ -47,6 +53,8 @@ def grouped_mm(
     or `"block"`, the product and both gradient products run in fp8 under that scaling recipe. `lora` adapts
     `w.mT`, so its `a` is `[E, r, K]` and its `b` is `[E, N, r]`. `w` may be the `mT` of a `QuantizedWeight`.
     """
+    if fp8 is not None:
+        invariance.is_on()  # for Dynamo's guard
     if isinstance(w, QuantizedWeight):
         adapter = spelled("grouped_mm", "lora", lora)
         return multiply_encoded(x, w, offsets, bias, out_dtype=out_dtype, fp8=fp8, lora=adapter)
@@ -60,12 +68,12 @@ def grouped_mm_wgrad_(out: Tensor, x: Tensor, dy: Tensor, offsets: Tensor) -> No
     torch.ops.moe.grouped_mm_wgrad_(out, x, dy, offsets)
 
 
-def _as_stored(w: Tensor | QuantizedWeight) -> TypeGuard[QuantizedWeight]:
+def _as_stored(w: _Weight) -> TypeGuard[QuantizedWeight]:
     return isinstance(w, QuantizedWeight) and not w.transposed
 
 
 def _are_dense(*weights: Any) -> bool:
-    return not any(isinstance(w, QuantizedWeight) for w in weights)
+    return not any(isinstance(w, (QuantizedWeight, Prequantized)) for w in weights)
 
 
 def _last_arguments(adapters: Adapters | None, clamp: Tensor | None, w_gate: Any = None) -> tuple[Any, ...]:
@@ -84,10 +92,10 @@ def experts(
     x: Tensor,
     expert_ids: Tensor,
     probs: Tensor,
-    w_up: Tensor | QuantizedWeight,
-    w_down: Tensor | QuantizedWeight,
+    w_up: _Weight,
+    w_down: _Weight,
     *,
-    w_gate: Tensor | QuantizedWeight | None = None,
+    w_gate: _Weight | None = None,
     activation: str | Callable[[Tensor], Tensor] = "swiglu",
     up_bias: Tensor | None = None,
     down_bias: Tensor | None = None,
@@ -106,11 +114,13 @@ def experts(
     with `limit`; `"swiglu_oss"` (interleaved), `"swiglu_oss_halves"` or `"swiglu_softcap"` with `alpha` and `limit`;
     the ungated `"relu2"`, `"gelu"`, `"silu"`, `"relu"`; or a function from the up projection to `[R, I]`. `up_lora` and
     `down_lora` adapt the two projections, whose weights are never merged with them. Each weight may be a
-    `QuantizedWeight`.
+    `QuantizedWeight`, or under `fp8` come from `prequantize`.
     """
     weights, curve, loras = (w_up, w_down, up_bias, down_bias), (activation, alpha, limit), (up_lora, down_lora)
     if (out := experts_at_once(x, expert_ids, probs, weights, curve, loras, w_gate, fp8, capacity)) is not None:
         return out
+    if fp8 is not None:
+        invariance.is_on()  # for Dynamo's guard
     alpha, limit, clamp = clamp_of("experts", x, activation, alpha, limit)
     adapters, name = adapters_of("experts", up_lora, down_lora), None if callable(activation) else activation
     if name is not None:
@@ -132,11 +142,11 @@ def experts(
 
 def grouped_mlp(
     x: Tensor,
-    w_up: Tensor | QuantizedWeight,
-    w_down: Tensor | QuantizedWeight,
+    w_up: _Weight,
+    w_down: _Weight,
     offsets: Tensor,
     *,
-    w_gate: Tensor | QuantizedWeight | None = None,
+    w_gate: _Weight | None = None,
     activation: str | Callable[[Tensor], Tensor] = "swiglu",
     up_bias: Tensor | None = None,
     down_bias: Tensor | None = None,
@@ -151,6 +161,8 @@ def grouped_mlp(
     `offsets` `[E]` holds each group's end, and rows past the last come out as zeros. The rest is as in `experts`.
     """
     op = "grouped_mlp"
+    if fp8 is not None:
+        invariance.is_on()  # for Dynamo's guard
     alpha, limit, clamp = clamp_of(op, x, activation, alpha, limit)
     adapters, name = adapters_of(op, up_lora, down_lora), None if callable(activation) else activation
     if name is not None and _are_dense(w_gate, w_up, w_down):

@@ -12,6 +12,10 @@ from .problem import Choice, Problem, Tiles
 _FEW_ROWS = 32
 # A permuted copy costs about as much as gathering for so many columns.
 _PERMUTE_COST = 2048
+# A share of so many steps takes about a hundred times as long as starting its CTA.
+_SHARE_STEPS = 400
+# See `sums_in_fp8`.
+_FP8_WGRAD_WIDTH = 1500
 # Up to so many tokens and slots, a forward pass finds each expert's rows without sorting.
 FEW_TOKENS, FEW_SLOTS = 16, 256
 # Above so many rows in a group, decoding a quantised weight once costs less than decoding it for each tile of rows.
@@ -70,7 +74,8 @@ def _triton_product(kernel: str, problem: Problem, card: Card) -> Choice:
         tiles = Tiles(block_for(group_rows, 64, 16), _narrowed(64, cols), 128 // width, 4, 3, residents=2)
         reason = "fp32 and fp64 take small tiles"
     elif group_rows <= _FEW_ROWS:
-        rows = 16 if group_rows <= 8 else 64
+        # A warp's own fp8 product sums differently from a warpgroup's.
+        rows = 16 if group_rows <= 8 and not (problem.invariant and width == 1) else 64
         tiles = Tiles(rows, _narrowed(64, cols), 256 // width, 4, 4, residents=2 if _is_roomy(card) else 1)
         if width == 2 and problem.groups > 1 and _has_wide_tiles(card):
             tiles = tiles._replace(stages=4 if rows == 16 else 3, waves=16)
@@ -258,6 +263,26 @@ def select(problem: Problem, card: Card) -> Choice:
         return _decoding(problem, card)
     template = _SELECTORS[problem.kind](problem, card)
     return template._replace(reason=f"{template.reason}; not warp-specialised, as {choice}") if choice else template
+
+
+def cta_count(card: Card, tiles: Tiles, rows: int, K: int, cols: int) -> int:
+    """Of a persistent Triton kernel, whose flattened loop cannot draw tiles from a counter.
+
+    A long product is cut into more shares than there are SMs, which the card deals out as SMs come free. So one that
+    a collective holds delays a share, and not the whole.
+    """
+    at_once = card.sms * tiles.residents
+    steps = cdiv(rows, tiles.rows) * cdiv(cols, tiles.cols) * cdiv(K, tiles.K)
+    return at_once * max(tiles.waves, min(steps // (at_once * _SHARE_STEPS), 16))
+
+
+def sums_in_fp8(card: Card, widths: Sequence[int], width: int) -> bool:
+    """Whether a weight gradient of the layer is faster in fp8 than in `width` bytes. It asks nothing of the batch.
+
+    Quantising a row by columns costs as the sum of the weight's two `widths`, and the product saves as their product.
+    """
+    has_kernel = architecture_of(card).rules is not None and not card.no_gluon
+    return width > 2 or (has_kernel and widths[0] * widths[1] > _FP8_WGRAD_WIDTH * sum(widths))
 
 
 def permutes_first(readers: Sequence[Problem], card: Card) -> bool:

@@ -11,6 +11,7 @@ from .._values.operands import Adapted, LayerTargets, Maps, Mlps, Rows, Target, 
 from . import widened, without_overflow
 from .activations import activate, through_activation
 from .adapters import factor_gradient, kept, pack, project
+from .fp8 import in_fp8
 from .grouped_mm import Groups, in_order, multiply, outer_sums, row_sums
 from .permute import row_probs, take, unpermute
 from .route import route
@@ -46,6 +47,10 @@ def activation_backward(
     )
 
 
+def _product(rows: Rows, weight: Weight, groups: Groups, dtype: torch.dtype) -> Tensor:
+    return multiply(*in_fp8(rows, weight, groups.offsets), groups, dtype)
+
+
 def _combined(rows: Tensor, maps: Maps, groups: Groups, probs: Tensor | None = None) -> Tensor:
     if maps.are_sorted:
         return groups.with_zero_tail(rows)
@@ -65,17 +70,17 @@ def experts(
     (up_packed, up), (down_packed, down) = pack(mlps.up, x.dtype, transposed), pack(mlps.down, x.dtype, transposed)
     groups = Groups(maps.offsets, maps.num_rows(x))
     # Weighting the narrower rows is less work. Small products would fall below fp16's range.
-    weighs_first = probs_first or (down.bias is None and x.dtype != torch.float16)
+    weighs_first = probs_first or (down.bias is None and down.recipe is None and x.dtype != torch.float16)
 
     def compute(dtype: torch.dtype) -> tuple[Tensor, ...]:
         tokens = project(in_order(maps.tokens(x.to(dtype))), up, groups)
-        hidden, projected = multiply(tokens, up, groups, dtype), tokens.projected
+        hidden, projected = _product(tokens, up, groups, dtype), tokens.projected
         del tokens
         activated = activate(hidden, mlps.activation).value
         if weighs_first and probs is not None:
             activated *= row_probs(probs, maps.slot_of_row)
         inputs = project(activated, down, groups)
-        out = _combined(multiply(inputs, down, groups, dtype), maps, groups, None if weighs_first else probs)
+        out = _combined(_product(inputs, down, groups, dtype), maps, groups, None if weighs_first else probs)
         weighted = inputs.projected
         if weighted is not None and probs is not None and not weighs_first:
             weighted = weighted * row_probs(probs, maps.slot_of_row)
@@ -128,11 +133,11 @@ def _gradients(
     tokens = in_order(maps.tokens(x.to(dtype))) if is_repeat or targets.up or targets.gate or of_up.a else x[:0]
     if is_repeat:
         inputs = project(tokens, up, groups)
-        hidden = torch.where(hidden.isfinite(), hidden, multiply(inputs, up, groups, dtype))
+        hidden = torch.where(hidden.isfinite(), hidden, _product(inputs, up, groups, dtype))
         of_up = of_up._replace(projected=inputs.projected)
 
     d_rows = project(in_order(maps.tokens(grad.to(dtype))), down.transposed(), groups)
-    upstream = multiply(d_rows, down.transposed(), groups, dtype)
+    upstream = _product(d_rows, down.transposed(), groups, dtype)
     d_hidden, weighted, dots = _row_gradients(hidden, upstream, _weights_of_rows(probs, maps.slot_of_row), curve)
     del upstream
     if is_repeat:
@@ -141,7 +146,7 @@ def _gradients(
     d_gate, d_up = (d_hidden, d_hidden) if up.gate is None else d_hidden.tensor_split(2, 1)
 
     def of_tokens(target: torch.dtype) -> Tensor:
-        rows = multiply(d_outputs._replace(data=d_up), up.transposed(), groups, dtype)
+        rows = _product(d_outputs._replace(data=d_up), up.transposed(), groups, dtype)
         if up.gate is not None:
             rows += multiply(Rows(d_gate), Weight(up.gate.mT), groups, dtype)
         return _combined(rows, maps, groups).to(target)

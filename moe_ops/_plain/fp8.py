@@ -6,9 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._formats.fp8 import FP8_BLOCK, WHOLE, Fp8, column_tiles, count_blocks, spread
+from .._formats.fp8 import E4M3, FP8_BLOCK, WHOLE, Fp8, column_tiles, count_blocks, spread
 from .._values.activations import Activation
-from .._values.operands import Rows
+from .._values.operands import Rows, Weight
 from .activations import activate
 from .grouped_mm import Groups, in_order
 
@@ -36,6 +36,19 @@ def quantize(
     scales = torch.where(peaks == 0, 1, (peaks.clamp(max=3e38) * (1 / largest)).clamp(min=2e-38)).contiguous()
     q = (values * spread(scales.reciprocal(), block, rows, cols)).clamp(-largest, largest).to(dtype)
     return (q.mT if transposed else q).contiguous(), scales
+
+
+def _quantize_stack(w: Tensor, block: Sequence[int]) -> tuple[Tensor, Tensor]:
+    return quantize(w, block, E4M3)
+
+
+def in_fp8(rows: Rows, weight: Weight, offsets: Tensor) -> tuple[Rows, Weight]:
+    """Rows in expert order and their weight, as its recipe multiplies them."""
+    weight = weight.in_fp8(_quantize_stack, lambda data: data.mT)
+    if not isinstance(weight.format, Fp8):
+        return rows, weight
+    data, scales = quantize(rows.data.unsqueeze(0), weight.format.rows_block, E4M3, offsets=offsets)
+    return Rows(data[0], scales=scales[0], projected=rows.projected), weight
 
 
 def _placed_groups(offsets: Tensor, num_rows: int) -> list[tuple[int, slice, slice]]:

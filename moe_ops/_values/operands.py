@@ -1,12 +1,15 @@
 """The operands of the products."""
 
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
 from .._formats.dense import DENSE, Format
+from .._formats.encoded import Encoded
+from .._formats.fp8 import Fp8
 from .._runtime.dtypes import term_dtype
 from .activations import Activation
 
@@ -56,10 +59,25 @@ class Rows(NamedTuple):
     scales: Tensor | None = None
     # `rows @ a.mT`, contiguous and in expert order, for a weight that has an adapter.
     projected: Tensor | None = None
+    # What fp8 rows were made of, which an adapter and a weight gradient read.
+    unquantized: "Rows | None" = None
+
+    @property
+    def exact(self) -> "Rows":
+        return self.unquantized or self
 
     @property
     def num_rows(self) -> int:
         return (self.data if self.slot_of_row is None else self.slot_of_row).shape[0]
+
+
+class Fp8Copies(NamedTuple):
+    """A stack `[E, out, in]` in fp8 with its scales, and the same of its transpose. Either pair may be missing."""
+
+    data: Any = None
+    scale: Any = None
+    back: Any = None
+    back_scale: Any = None
 
 
 class Weight(NamedTuple):
@@ -73,6 +91,9 @@ class Weight(NamedTuple):
     adapter: LoRA | None = None
     # The first half of the columns, if it is a tensor of its own. `data` is then the second half.
     gate: Tensor | None = None
+    # The recipe under which its products run in fp8, and the copies of `data.mT` that need not be made for them.
+    recipe: Fp8 | None = None
+    copies: Fp8Copies = Fp8Copies()
 
     @property
     def cols(self) -> int:
@@ -82,7 +103,28 @@ class Weight(NamedTuple):
         """What a gradient goes back through."""
         scales = None if self.scales is None else self.scales.mT
         adapter = self.adapter and LoRA(self.adapter.b.mT, self.adapter.a.mT, self.adapter.scale)
-        return Weight(self.data.mT, None, scales, self.format, adapter)
+        copies = Fp8Copies(*self.copies[2:], *self.copies[:2])
+        return Weight(self.data.mT, None, scales, self.format, adapter, None, self.recipe, copies)
+
+    def in_fp8(self, quantize: Callable[..., tuple[Tensor, Tensor]], transpose: Callable[[Tensor], Tensor]) -> "Weight":
+        """As its recipe's product reads it, with `K` dense. `quantize` is a `quantize_stack`.
+
+        Backward through a frozen weight's row scales stays in 16 bits: they vary along its reduction.
+        """
+        recipe, w = self.recipe, self.data
+        if recipe is None:
+            return self
+        if self.copies.data is not None:
+            data, scales = self.copies.data.mT, self.copies.scale.mT
+        elif not isinstance(w, Encoded):
+            data, scales = quantize(w, recipe.weight_block)
+        elif w.transposed:
+            data, scales = w.data.mT, w.scale.mT
+        elif recipe.transposes:
+            data, scales = transpose(w.data).mT, w.scale
+        else:
+            return self._replace(recipe=None)
+        return Weight(data, self.bias, scales, recipe, self.adapter)
 
 
 class Target(NamedTuple):

@@ -4,6 +4,16 @@ from ._experts import Experts
 from ._grouped_linear import GroupedLinear
 from ._loss import LinearCrossEntropyLoss
 from ._moe import MoE, MoEOutput
+from ._prequantized import prequantized
 from ._router import Router, RouterOutput
 
-__all__ = ["Experts", "GroupedLinear", "LinearCrossEntropyLoss", "MoE", "MoEOutput", "Router", "RouterOutput"]
+__all__ = [
+    "Experts",
+    "GroupedLinear",
+    "LinearCrossEntropyLoss",
+    "MoE",
+    "MoEOutput",
+    "Router",
+    "RouterOutput",
+    "prequantized",
+]

@@ -12,6 +12,7 @@ from .._ops.common.adapters import with_factors
 from .._ops.common.dtensor import whole
 from .._values.activations import ACTIVATIONS
 from ._common import Device, as_tokens, checked_sizes, described, parameter, reset_linear
+from ._prequantized import KINDS, Kind, with_copies
 from ._state import LoadsWhole
 
 Activation = str | Callable[[Tensor], Tensor]
@@ -68,6 +69,13 @@ class _MLPs(LoadsWhole):
     def _weights(self) -> dict[str, Any]:
         return {"w_up": self.w_up, "w_down": self.w_down, "up_bias": self.up_bias, "down_bias": self.down_bias}
 
+    def _operands(self) -> dict[str, Any]:
+        """The weights as `experts` takes them."""
+        raise NotImplementedError
+
+    def _with_copies(self, weights: dict[str, Any]) -> dict[str, Any]:
+        return {name: with_copies(self, name, weight) for name, weight in weights.items()}
+
     def _options(self) -> dict[str, Any]:
         return {"activation": self.activation, "fp8": self.fp8, "alpha": self.alpha, "limit": self.limit}
 
@@ -86,6 +94,11 @@ class Experts(_MLPs):
     _is_stacked = True
     # What runs in place of `moe_ops.experts` once `moe_ops.parallel.ExpertParallel` has sharded the weights.
     _sharded: Callable[..., Tensor] | None = None
+
+    def _operands(self) -> dict[str, Any]:
+        """On one rank of expert parallelism, its own."""
+        weights = {name: weight for name, weight in self._weights().items() if weight is not None}
+        return {name: whole(each) if self._sharded is None else each.to_local() for name, each in weights.items()}
 
     def forward(
         self,
@@ -111,12 +124,12 @@ class Experts(_MLPs):
         expert_ids, probs = (each.reshape(tokens.shape[0], each.shape[-1]) for each in (expert_ids, probs))
         options = {**self._options(), "capacity": capacity}
         if self._sharded is None:
-            weights = {name: whole(weight) for name, weight in self._weights().items()}
+            weights = self._with_copies(self._operands())
             options.update(up_lora=with_factors(up_lora, whole), down_lora=with_factors(down_lora, whole))
             y = experts(tokens, expert_ids, probs, **weights, **options)
         else:
             options.update(up_lora=up_lora, down_lora=down_lora)
-            y = self._sharded(tokens, expert_ids, probs, self._weights(), options)
+            y = self._sharded(tokens, expert_ids, probs, self._weights(), options, self._with_copies)
         # Nothing else refers to `y`. Were the result a view, changing it in place would lose FSDP's hook on it.
         return torch.ops.aten._unsafe_view(y, x.shape)
 
@@ -130,7 +143,18 @@ class SharedExpert(_MLPs):
 
     _is_stacked = False
 
+    def _operands(self) -> dict[str, Any]:
+        return {name: whole(weight).unsqueeze(0) for name, weight in self._weights().items() if weight is not None}
+
     def forward(self, tokens: Tensor) -> Tensor:
-        weights = {name: whole(weight).unsqueeze(0) for name, weight in self._weights().items() if weight is not None}
+        weights = self._with_copies(self._operands())
         expert_ids = tokens.new_zeros(tokens.shape[0], 1, dtype=torch.int32)
         return experts(tokens, expert_ids, tokens.new_ones(expert_ids.shape), **weights, **self._options())
+
+
+KINDS.append(
+    Kind(
+        lambda module: module.fp8 if isinstance(module, _MLPs) else None,
+        lambda module: {name: each for name, each in module._operands().items() if name.startswith("w_")},
+    )
+)

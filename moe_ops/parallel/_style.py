@@ -1,5 +1,6 @@
 """`ExpertParallel`, for `parallelize_module`."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -30,7 +31,13 @@ class _ShardedLayer:
     dropped: Tensor | None = None
 
     def __call__(
-        self, x: Tensor, expert_ids: Tensor, probs: Tensor, weights: dict[str, Any], options: dict[str, Any]
+        self,
+        x: Tensor,
+        expert_ids: Tensor,
+        probs: Tensor,
+        weights: dict[str, Any],
+        options: dict[str, Any],
+        with_copies: Callable[[dict[str, Any]], dict[str, Any]],
     ) -> Tensor:
         w_up = weights["w_up"]
         if not is_dtensor(w_up) or w_up.device_mesh.ndim != 1:
@@ -64,7 +71,7 @@ class _ShardedLayer:
 
         options = options | {name: with_factors(options[name], own_share) for name in ("up_lora", "down_lora")}
         return experts(
-            x, expert_ids, probs, **local, num_experts=w_up.shape[0], group=mesh, exchange=self.exchange,
+            x, expert_ids, probs, **with_copies(local), num_experts=w_up.shape[0], group=mesh, exchange=self.exchange,
             rows_per_pair=self.rows_per_pair, dropped=self.dropped, **options,
         )  # fmt: skip
 

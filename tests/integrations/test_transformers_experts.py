@@ -6,6 +6,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+import moe_ops
+
 transformers = pytest.importorskip("transformers")
 
 from moe_ops.integrations.transformers import _gates, fuse_loss, register  # noqa: E402
@@ -219,6 +221,20 @@ def test_fp8_under_a_name_of_its_own(plain):
     assert 1e-6 < abs(step(model, inputs)[0].loss.item() / exact - 1) < 0.05
     with pytest.raises(ValueError, match=r"register: fp8 must be one of .* got 'e4m3'"):
         register(fp8="e4m3")
+
+
+def test_prequantised_experts(plain):
+    register("moe_ops_fp8", fp8="block")
+    model, inputs = on_our_experts(stock_model()), batch()
+    model.set_experts_implementation("moe_ops_fp8")
+    expected = step(model, inputs)
+    with moe_ops.nn.prequantized(model):
+        found = step(model, inputs)
+        torch.testing.assert_close((found[0].loss, found[1]), (expected[0].loss, expected[1]), rtol=0, atol=0)
+        experts_of(model).down_proj.data.mul_(2)
+        with pytest.raises(RuntimeError, match="w_down has changed since prequantize"):
+            model(**inputs)
+    model(**inputs)
 
 
 @pytest.mark.skipif(os.environ.get("MOE_OPS_TEST_GRANITE") != "1", reason="downloads 2.7 GB: MOE_OPS_TEST_GRANITE=1")

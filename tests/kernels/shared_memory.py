@@ -50,6 +50,11 @@ def layer(tokens=T, inner=256, dtype=BF16, master=None, trained=True, gated=True
     backward(moe_ops.experts(x, ints(tokens, 2), probs, *weights, **options))
 
 
+def adapters(inner, rank):
+    shapes = dict(up_lora=(2 * inner, H), down_lora=(H, inner))
+    return {name: moe_ops.LoRA(meta(E, rank, K), meta(E, N, rank, trained=True)) for name, (N, K) in shapes.items()}
+
+
 def split_layer(tokens=T, trained=True, are_sorted=False, **options):
     gate, up, down = (meta(E, *shape, trained=trained) for shape in ((768, H), (768, H), (H, 768)))
     x, choices = meta(tokens, H, trained=trained), (ints(tokens, 2), meta(tokens, 2, dtype=FP32, trained=trained))
@@ -105,6 +110,7 @@ QUICK = {
     "added gradient": lambda: moe_ops.grouped_mm_wgrad_(meta(E, H, H, dtype=FP32), meta(T, H), meta(T, H), ints(E)),
     "row recipe": lambda: product(fp8="row"),
     "block recipe": lambda: product(fp8="block"),
+    "fp8 layer": lambda: layer(inner=2048, fp8="block", trained=False),
     "short sums": lambda: scaled(*ROW, use_fast_accum=True),
     "loss": lambda: head(moe_ops.linear_cross_entropy, softcap=30.0),
     "log-probabilities": lambda: head(moe_ops.token_logprobs),
@@ -135,6 +141,8 @@ OTHERS = {
     "layer, tensor recipe": lambda: layer(fp8="tensor"),
     "layer, row recipe": lambda: layer(fp8="row", master=FP32),
     "layer, block recipe": lambda: layer(fp8="block"),
+    "layer, block recipe, with adapters": lambda: layer(inner=2048, fp8="block", **adapters(2048, 16)),
+    "interleaved layer, block recipe": lambda: layer(inner=4096, fp8="block", activation="swiglu_oss"),
     "fp8, one token": lambda: layer(tokens=1, fp8="row", trained=False),
 }
 for cases in (exchange_cases, head_cases, lora_cases, quant_cases, router_cases):

@@ -212,3 +212,17 @@ def test_the_router(kernels, options):
     router = moe_ops.nn.Router(256, 16, 4, device=kernels.device, **options)
     x = kernels.maker(BF16).data(70 if INTERPRETED else TOKENS, 256)
     assert_invariant(lambda x: router(x)[:2], [x], (1, 50))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("recipe", ["block", "row"])
+def test_fp8_products(kernels, recipe):
+    make = kernels.maker(BF16)
+    shapes = (1024, 512), (512, 512)
+    weights = [make.data(16, *shape, scale=1 / 22) for shape in shapes]
+    up, down = (moe_ops.LoRA(make.data(16, 16, K, scale=0.1), make.data(16, N, 16, scale=0.1)) for N, K in shapes)
+    options = dict(fp8=recipe, up_lora=up, down_lora=down, up_bias=make.data(16, 1024), down_bias=make.data(16, 512))
+    inputs = make.data(8192, 512), make.ids(8192, 2, 16), make.probs(8192, 2)
+    with moe_ops.batch_invariant():
+        assert_invariant(lambda *inputs: [moe_ops.experts(*inputs, *weights, **options)], inputs, (1, 100, 1000))
+    kernels.assert_ran("up_projection", "quantize")

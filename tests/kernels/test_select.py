@@ -23,7 +23,7 @@ MXFP4 = dict(encoding="mxfp4", packed_order="nk")
     [
         ({}, H100, "hopper_product", "loads ahead"),
         (dict(rank=16, adapter_alike=True), H100, "hopper_product", "loads ahead"),
-        (dict(width=1, summing="blockwise"), H100, "hopper_fp8_product", "take turns"),
+        (dict(width=1, summing="blockwise"), H100, "hopper_product", "take turns"),
         ({}, RTX_3090, "grouped_mm", "holds no wider tiles"),
         ({}, H100._replace(no_gluon="it is off"), "grouped_mm", "not warp-specialised, as it is off"),
         (dict(rows=512), H100, "grouped_mm", "too few rows"),

@@ -116,7 +116,7 @@ def test_generated_code(described):
         assert len(launches["layer"]) == 12
         assert (launches["none"], launches["blocks"]) == (
             ["schedule", "hopper_product"],
-            ["schedule", "hopper_fp8_product"],
+            ["schedule", "hopper_product"],
         )
         assert launches["unbacked"] == launches["none"]
         assert (launches["hinted"], described["hinted"]["ops"]) == (["schedule", "grouped_mm"], ["_launch"])

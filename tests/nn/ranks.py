@@ -9,11 +9,14 @@ import sys
 import traceback
 from pathlib import Path
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecision, MixedPrecisionPolicy, fully_shard
 from torch.nn.parallel import DistributedDataParallel
+
+import moe_ops
 
 from ..support.compare import assert_near
 from ..support.gloo import run_ranks
@@ -71,6 +74,31 @@ def fsdp2_from_the_meta_device():
     model.moe.reset_parameters(), model.head.reset_parameters()
     model.moe.router.selection_bias.add_(BIAS)
     assert_intact(model)
+
+
+def prequantised_under_fsdp2():
+    """The copies are of the gathered weights in bf16, and outlive each micro-batch's gathering but not a step."""
+    model, batches = moe_ops.nn.MoE(H, 24, 4, 2, num_shared_experts=1, fp8="block"), torch.randn(2, 9, H)
+    twin, options = (
+        copy.deepcopy(model),
+        dict(mp_policy=MixedPrecisionPolicy(torch.bfloat16), reshard_after_forward=True),
+    )
+    for module in (model.experts, model, twin.experts, twin):
+        fully_shard(module, mesh=init_device_mesh("cpu", (RANKS,)), **options)
+    optimizers = [torch.optim.SGD(each.parameters(), 0.1) for each in (model, twin)]
+    for _ in range(2):
+        with moe_ops.nn.prequantized(model):
+            for x in batches:
+                model(x).output.square().sum().backward()
+        for x in batches:
+            twin(x).output.square().sum().backward()
+        for optimizer in optimizers:
+            optimizer.step()
+    for ours, theirs in zip(model.parameters(), twin.parameters(), strict=True):
+        assert torch.equal(ours.to_local(), theirs.to_local())
+    with pytest.raises(RuntimeError, match="has changed since prequantize"), moe_ops.nn.prequantized(model):
+        optimizers[0].step()
+        model(batches[0])
 
 
 def _fused_under_fsdp1(**lora):
@@ -149,6 +177,7 @@ SCENARIOS = [
     fsdp1_does_not_round_the_buffers,
     fsdp1_materialises_the_state,
     fsdp2_from_the_meta_device,
+    prequantised_under_fsdp2,
 ]
 if HAS_PEFT:
     SCENARIOS += [

@@ -4,8 +4,8 @@
 JOBS = {
     "route": {"place"},
     "activation_gradient": {"activation_backward", "down_backward", "hopper_down_backward"},
-    "grouped_mm": {"grouped_mm", "hopper_product", "hopper_fp8_product"},
-    "scaled_wgrad": {"scaled_wgrad", "hopper_fp8_wgrad"},
+    "grouped_mm": {"grouped_mm", "hopper_product"},
+    "scaled_wgrad": {"scaled_wgrad", "hopper_wgrad"},
     "up_projection": {"up_projection", "hopper_up_projection"},
     "wgrad": {"wgrad", "hopper_wgrad"},
     "logit_stats": {"logit_stats", "hopper_logit_stats"},
@@ -19,8 +19,6 @@ LOOP_KERNELS = {"logit_stats", "finish_exps", "logit_grad", "scale_rows"}
 WARP_SPECIALIZED_LAYER = {"hopper_product", "hopper_up_projection", "hopper_down_backward", "hopper_wgrad"}
 WARP_SPECIALIZED = {
     *WARP_SPECIALIZED_LAYER,
-    "hopper_fp8_product",
-    "hopper_fp8_wgrad",
     "hopper_logit_stats",
     "hopper_split_product",
 }

@@ -83,13 +83,31 @@ def _with_decoder(problem: Problem, card: Card) -> Choice | str:
     return _obstacle(dense, card) or _obstacle_in_16_bits(dense) or choice
 
 
+def _obstacle_in_fp8(problem: Problem) -> str:
+    if problem.other_order != "nk":
+        return "its reduction is not dense"
+    if problem.cols * problem.out_width % 16 or not (problem.is_wgrad or problem.K % 16 == 0):
+        return "its widths are not multiples of 16 bytes"
+    if problem.invariant and problem.rank > 64:
+        return "it would add a wide adapter in another order"
+    if problem.layout is None:
+        return ""
+    if problem.out_width > 2:
+        return "its epilogue reads 16-bit sums"
+    if problem.kind == "up_projection" and problem.layout == "halves" and problem.summing == "blockwise":
+        return "a scale block holds columns of both gate and up" if problem.cols % 256 else ""
+    return _obstacle_in_16_bits(problem)
+
+
 def _in_fp8(problem: Problem, card: Card) -> Choice | str:
     if problem.summing == "fast" or (problem.is_wgrad and problem.summing == "blockwise"):
         return ""
-    tiles = Tiles(128, 256, 128, 4, 4, cluster=_has_clusters(problem, card))
-    reason = "two warpgroups take turns to multiply and to add in fp32"
-    choice = Choice(f"hopper_fp8_{'wgrad' if problem.is_wgrad else 'product'}", tiles, reason, warp_specialized=True)
-    return _obstacle(problem, card) or (choice if problem.other_order == "nk" else "its reduction is not dense")
+    job = "wgrad" if problem.is_wgrad else problem.kind
+    tiles = Tiles(128, 256, 128, 4, _JOBS[job][0], cluster=_has_clusters(problem, card))
+    choice = Choice(
+        f"hopper_{job}", tiles, "two warpgroups take turns to multiply and to add in fp32", warp_specialized=True
+    )
+    return _obstacle(problem, card) or _obstacle_in_fp8(problem) or choice
 
 
 def _rules(problem: Problem, card: Card) -> Choice | str:

@@ -21,6 +21,8 @@ class Formula(NamedTuple):
     APPLY: Any = None
     # Whether the results are rounded to bf16, which hides the error of the card's own tanh.
     ROUGH: bool = False
+    # The activation's columns, for a function with stores of its own.
+    WIDTH: int = 0
 
     @property
     def cache_key(self) -> str:

@@ -55,14 +55,14 @@ class Gradients(NamedTuple):
 
 
 @triton.jit
-def _weighted_activation(
+def weighted_activation(
     gate: tl.tensor, up: tl.tensor, weight: tl.tensor, patch: Patch, extras: Clamp, A: tl.constexpr
 ) -> tl.tensor:
     return activate(gate, up, extras, A)[0] * weight
 
 
 @triton.jit
-def _activation_gradient(
+def activation_gradient(
     upstream: tl.tensor, gate: tl.tensor, up: tl.tensor, weight: tl.tensor, patch: Patch, extras: Clamp, A: tl.constexpr
 ) -> Derivatives:
     value, by_gate, by_up = activate(gate, up, extras, A)
@@ -76,11 +76,11 @@ def _of_activation(function: Any, run: Runner, activation: Activation, dtype: to
 
 
 def activating(run: Runner, activation: Activation, dtype: torch.dtype) -> Epilogue:
-    return _of_activation(_weighted_activation, run, activation, dtype)
+    return _of_activation(weighted_activation, run, activation, dtype)
 
 
 def differentiating(run: Runner, activation: Activation, dtype: torch.dtype) -> Epilogue:
-    return _of_activation(_activation_gradient, run, activation, dtype)
+    return _of_activation(activation_gradient, run, activation, dtype)
 
 
 @triton.jit

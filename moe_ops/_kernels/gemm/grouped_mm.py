@@ -64,6 +64,7 @@ def multiply_groups(
         grouped_mm_kernel,
         choice,
         arguments,
+        groups=groups,
         tma_store=tma_store,
         result="out" if fusable and not tma_store else None,
         samples=groups.samples(choice.tiles.rows),

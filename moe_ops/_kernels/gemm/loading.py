@@ -10,7 +10,7 @@ import triton.language as tl
 
 from ..._runtime.scoping import constants_key
 from ..common.fp8 import widen  # noqa: F401
-from ..common.tiles import below, slots_of
+from ..common.tiles import below, finished, slots_of
 
 
 class Left(NamedTuple):
@@ -236,12 +236,15 @@ def add_adapter(total: tl.tensor, operands: Operands, tile: Tile, P: tl.constexp
     rows = (tile.first + tl.arange(0, P.BM)).to(tl.int64)[:, None]
     cols, inside = tile_columns(tile, P)
     factor = operands.w.adapter + tl.cast(tile.expert, tl.int64) * (P.RANK * P.N) + cols.to(tl.int64) * N_STRIDE
+    # Beside fp8 it is summed by itself, as its dtype may differ from the sums'.
+    APART: tl.constexpr = operands.x.scales is not None
+    update = tl.zeros(total.shape, tl.float64 if factor.dtype.element_ty == tl.float64 else P.SUM) if APART else total
     for k in range(0, P.RANK, STEP):
         ks = (k + tl.arange(0, STEP)).to(tl.int64)
         left = tl.load(operands.x.adapter + rows * P.RANK + ks[None, :], tile.live[:, None], other=0.0)
         right = tl.load(factor + ks[:, None] * K_STRIDE, inside, other=0.0)
-        total = tl.dot(left, right, total, input_precision=P.PRECISION, out_dtype=P.SUM)
-    return total
+        update = tl.dot(left, right, update, input_precision="ieee" if APART else P.PRECISION, out_dtype=update.dtype)
+    return total + finished(update.to(P.SUM)) if APART else update
 
 
 @triton.jit

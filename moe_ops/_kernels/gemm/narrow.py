@@ -53,9 +53,9 @@ def project(
     if weight.adapter is None:
         return rows, None
     run = groups.run
-    product = Multiplication(run, rows, Weight(weight.adapter.a.mT))
+    product = Multiplication(run, rows.exact, Weight(weight.adapter.a.mT))
     tiles, shape = choose(run, product.problem("narrow")).tiles, (groups.num_rows, product.cols)
-    table, out = groups.table(tiles.rows), run.empty(shape, rows.data.dtype)
+    table, out = groups.table(tiles.rows), run.empty(shape, product.dtype)
     weighted = None if weights.probs is None else run.empty(shape, out.dtype)
     arguments = dict(
         product.arguments(),

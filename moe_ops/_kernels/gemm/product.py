@@ -17,8 +17,8 @@ from ..architectures import architecture_of
 from ..common.fp8 import promoted_dot, widen
 from ..common.tiles import sum_type
 from ..problem import Choice, Problem, Tiles
-from ..routing.schedule import locate
-from ..select import expands, summing_on
+from ..routing.schedule import Groups, locate, new_tickets
+from ..select import cta_count, expands, summing_on
 from . import loading
 from .decoding import coding_of, encoded_operand, multiply_decoding
 from .expanding import windows
@@ -62,12 +62,12 @@ def multiply(operands: Operands, tile: Tile, P: tl.constexpr) -> tl.tensor:
         for step in range(STEPS):
             if P.STEP_SCALES is not None:
                 # Triton pipelines only loads that feed a product, so each step fetches the next one's scales by hand.
-                factor = scales[0] * scales[1]
+                factor = scales[0][:, None] * scales[1]
                 scales = P.STEP_SCALES(operands, tile, tl.minimum(step + 1, STEPS - 1), P)
             left = widen(load_rows(operands, tile, step * P.BK, P), P.WIDEN)
             right = P.DECODE(operands, tile, step * P.BK, P)
             if P.STEP_SCALES is not None:
-                total += tl.dot(left, right) * factor[:, None]
+                total += tl.dot(left, right) * factor
             elif P.PRECISION == "promoted":
                 total += promoted_dot(left, right)
             else:
@@ -85,15 +85,15 @@ def precision(dtype: torch.dtype) -> str:
     return "tf32" if dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32" else "ieee"
 
 
-def _broadcast_strides(run: Runner, scales: Tensor | None) -> tuple[int, ...] | None:
+def broadcast_strides(run: Runner, scales: Tensor | None) -> tuple[int, ...] | None:
     if scales is None:
         return None
     return tuple(0 if run.known(size == 1) else step for size, step in zip(scales.shape, scales.stride(), strict=True))
 
 
 def left_of(run: Runner, rows: Rows) -> Left:
-    data, slot_of_row, _, scales, projected = rows
-    return Left(data, data.stride(), run.dense(slot_of_row), scales, _broadcast_strides(run, scales), projected)
+    data, slot_of_row, _, scales, projected, _ = rows
+    return Left(data, data.stride(), run.dense(slot_of_row), scales, broadcast_strides(run, scales), projected)
 
 
 class Multiplication:
@@ -112,7 +112,7 @@ class Multiplication:
     ) -> None:
         self.run, self.rows, self.weight, self.layout, self.paired = run, rows, weight, layout, paired
         (*stack, self.K, _), self.cols = weight.data.shape, weight.cols
-        self.experts = stack[0] if stack else 1
+        self.experts, self.dtype = stack[0] if stack else 1, rows.exact.data.dtype
         self.summing = summing_on(run.card, summing or weight.format.summing)
         self.rank = padded_rank(weight.adapter) if weight.adapter else 0
         # A quantised weight either expands into a scratch buffer, or is decoded in the main loop.
@@ -152,6 +152,13 @@ class Multiplication:
             return False
         return order == self._adapter_order() and self.run.tma_reads(adapter.b if order == "nk" else adapter.b.mT)
 
+    def _loads_adapter(self) -> bool:
+        """Whether a warp-specialised kernel can. Beside fp8 it has steps of its own, in either order."""
+        adapter = self.weight.adapter
+        if adapter is not None and self.weight.scales is not None:
+            return self.run.tma_reads(adapter.b if self._adapter_order() == "nk" else adapter.b.mT)
+        return self._joins(self._weight_order() or self._packed_order())
+
     def problem(self, kind: str, out_dtype: torch.dtype | None = None) -> Problem:
         x = self.rows.data
         return Problem(
@@ -161,7 +168,7 @@ class Multiplication:
             K=self.K,
             cols=self.cols,
             width=x.element_size(),
-            out_width=(out_dtype or x.dtype).itemsize,
+            out_width=(out_dtype or self.dtype).itemsize,
             aligned_rows=self.run.tma_reads(x),
             other_order=self._weight_order(),
             gathered=None if self.rows.slot_of_row is None else "left",
@@ -169,21 +176,21 @@ class Multiplication:
             layout=self.layout,
             vectors=self.weight.bias is not None,
             rank=self.rank,
-            adapter_alike=self._joins(self._weight_order() or self._packed_order()),
+            adapter_alike=self._loads_adapter(),
             encoding=None if self.encoded is None else self.encoded.format,
             decodes=None if self.encoded is None or self.expands else "nk" if self.encoded.transposed else "kn",
             packed_order=self._packed_order(),
-            invariant=self.as_dense,
+            invariant=self.as_dense or (self.rows.scales is not None and invariance.is_on()),
         )
 
     def arguments(self) -> dict[str, Any]:
-        data, bias, scales, _, adapter, gate = self.weight
+        data, bias, scales, _, adapter, gate, *_ = self.weight
         if self.encoded is not None:
             right = encoded_operand(self.run, self.encoded)._replace(bias=self.run.dense(bias))
         else:
             # A lone matrix gets any stride that a descriptor accepts.
             strides = data.stride() if len(data.shape) == 3 else (16, *data.stride())
-            right = Right(data, strides, self.run.dense(bias), scales, _broadcast_strides(self.run, scales), gate=gate)
+            right = Right(data, strides, self.run.dense(bias), scales, broadcast_strides(self.run, scales), gate=gate)
         if adapter is not None:
             assert self.rows.projected is not None
             right = right._replace(adapter=adapter.b)
@@ -238,7 +245,7 @@ class Multiplication:
         """For a persistent kernel."""
         return [
             Config(
-                self.run.card.sms * tiles.residents * tiles.waves,
+                cta_count(self.run.card, tiles, self.run.hint(self.rows.num_rows), self.K, self.cols),
                 dict(P=self.constants(tiles, tma_store=tma_store)),
                 tiles.warps,
                 tiles.stages,
@@ -248,19 +255,30 @@ class Multiplication:
         ]
 
     def launch(
-        self, kernel: Any, choice: Choice, arguments: dict[str, Any], *, tma_store: bool = False, **for_inductor: Any
+        self,
+        kernel: Any,
+        choice: Choice,
+        arguments: dict[str, Any],
+        *,
+        groups: Groups | None = None,
+        tma_store: bool = False,
+        **for_inductor: Any,
     ) -> None:
         """Launches `kernel`, or the warp-specialised one that `choice` puts in its place."""
         if self.expands and not choice.tiles.decoder:
-            self._launch_windows(kernel, choice, arguments, tma_store)
+            self._launch_windows(kernel, choice, arguments, groups, tma_store)
         elif choice.warp_specialized:
             product, order = self.constants(choice.tiles), self._weight_order() or self._packed_order()
             launcher, updates = architecture_of(self.run.card).launcher, for_inductor.get("updates", ())
-            launcher.launch_product(self.run, choice, arguments, product, order, updates)
+            arguments = dict(arguments, tickets=new_tickets(self.run) if groups is None else groups.tickets())
+            dtype = self.dtype if self.rows.projected is None else self.rows.projected.dtype
+            launcher.launch_product(self.run, choice, arguments, product, order, dtype, updates)
         else:
             self.run.launch(kernel, arguments, self.configs(choice, tma_store=tma_store), **for_inductor)
 
-    def _launch_windows(self, kernel: Any, choice: Choice, arguments: dict[str, Any], tma_store: bool) -> None:
+    def _launch_windows(
+        self, kernel: Any, choice: Choice, arguments: dict[str, Any], groups: Groups | None, tma_store: bool
+    ) -> None:
         """Each launch writes its own rows of the same results, which its runner must be told."""
         results = ["hidden"] if choice.kernel.endswith("up_projection") else []
         map_parts(lambda name, _: results.append(name), "out", arguments["out"])
@@ -268,4 +286,4 @@ class Multiplication:
         for weight, table in windows(self.run, self.weight, arguments["table"], dtype, self._adapter_order()):
             dense = Multiplication(self.run, self.rows, weight, layout=self.layout, paired=self.paired)
             given = dict(arguments, w=dense.arguments()["w"], table=table)
-            dense.launch(kernel, choice, given, tma_store=tma_store, updates=results)
+            dense.launch(kernel, choice, given, groups=groups, tma_store=tma_store, updates=results)

@@ -213,6 +213,7 @@ def _launch(groups: Groups, sides: tuple[Rows, Rows], out: Tensor, store: str) -
 
     configs = [config(tiles) for tiles in (choice.tiles, *choice.variants)]
     if choice.warp_specialized:
+        arguments["tickets"] = groups.tickets()
         return architecture_of(run.card).launcher.launch_wgrad(run, choice, arguments, configs[0].constants["G"])
     updates = ("queue", "out_target") if store == "add" else ("queue",)
     run.launch(wgrad_kernel, arguments, configs, updates=updates, samples=groups.samples())

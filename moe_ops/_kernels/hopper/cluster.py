@@ -56,9 +56,9 @@ def load_half(
 
 
 @gluon.jit
-def arrive_at_peer(empty: gl.shared_memory_descriptor, together: gl.tensor, exists: gl.tensor) -> None:
-    """A second arrival, after a consumer's own. A CTA that has parted from its peer makes it for the peer."""
-    gl.inline_asm_elementwise(_REMOTE, "=r,r", [gl.where(together, 1 - rank(), rank())], gl.int32, False, 1)
+def arrive_at_peer(empty: gl.shared_memory_descriptor, exists: gl.tensor) -> None:
+    """A second arrival, after a consumer's own."""
+    gl.inline_asm_elementwise(_REMOTE, "=r,r", [1 - rank()], gl.int32, False, 1)
     mbarrier.arrive(empty, pred=exists)
 
 

@@ -1,6 +1,6 @@
-"""The main loop of the warp-specialised 16-bit products, in Gluon, Triton's lower-level language. `S` is a `Schedule`.
+"""The main loop of the warp-specialised products, in Gluon, Triton's lower-level language. `S` is a `Schedule`.
 
-A CTA has a warpgroup for each role. The producer takes 128 x 256 tiles from a work list, posts each one's `Place`, and
+A CTA has a warpgroup for each role. The producer draws 128 x 256 tiles of a work list, posts each one's `Place`, and
 fills a pipeline of stages. Two consumers sum 64 rows each. They either store their sums through TMA, or hand them to an
 epilogue warpgroup, which works while they go on to the next tile. For a quantised weight a decoder takes that
 warpgroup's registers, and the consumers its work.
@@ -23,7 +23,8 @@ from .releases import arrive
 
 # The producer may be so many tiles ahead of the epilogue.
 PLACES = gl.constexpr(4)
-_EVERY_THREAD = gl.constexpr(gl.BlockedLayout([4], [32], [4], [0]))
+EVERY_THREAD = gl.constexpr(gl.BlockedLayout([4], [32], [4], [0]))
+ONE_EACH = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))
 
 
 class Schedule(NamedTuple):
@@ -33,6 +34,8 @@ class Schedule(NamedTuple):
     K: int
     N: int
     STAGES: int
+    # The 16-bit dtype of the stages, and of what an epilogue reads.
+    WORD: Any
     WGRAD: bool = False
     # The choices of each token if the left operand is gathered, else 0.
     TOP_K: int = 0
@@ -54,6 +57,26 @@ class Schedule(NamedTuple):
     ADDS: bool = False
     # If each tile takes only a part of the reduction, the row tiles that the parts have room for.
     PARTIAL: int = 0
+    # Whether the operands are fp8. A product's `K` and strides then count pairs of values.
+    FP8: bool = False
+    # Whether their scales change with every step. If not, they multiply the finished sums.
+    BLOCKWISE: bool = False
+    # The left scales' for each expert, and the right ones' for each expert, step and column.
+    SCALE_STRIDES: tuple[int, ...] = ()
+    # `K_MAJOR` of an adapter beside fp8, which need not lie as the weight does.
+    FACTOR_K_MAJOR: bool = False
+
+
+@gluon.constexpr_function
+def of_adapter(S: Schedule) -> Schedule:
+    """That of an adapter's steps."""
+    return S._replace(K_MAJOR=S.FACTOR_K_MAJOR) if S.FP8 else S
+
+
+@gluon.constexpr_function
+def as_loaded(S: Schedule) -> Schedule:
+    """The operands of an fp8 weight gradient lie as those of a dense product do: see `quant/by_columns.py`."""
+    return S._replace(WGRAD=False, E=1, K_MAJOR=True) if S.WGRAD and S.FP8 else S
 
 
 class Place(NamedTuple):
@@ -73,8 +96,7 @@ class Pipeline(NamedTuple):
     places: Any
     posted: Any
     taken: Any
-    # How many of its tiles a CTA takes together with its peer.
-    rounds: Any
+    ticket: Any  # where the producer's warps share it
 
 
 @gluon.jit
@@ -86,23 +108,24 @@ def barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr) -> gl.shared_memory_de
 
 
 @gluon.jit
-def open_pipeline(rounds: gl.tensor, DTYPE: gl.constexpr, S: gl.constexpr) -> Pipeline:
+def open_pipeline(S: gl.constexpr) -> Pipeline:
     RIGHTS: gl.constexpr = 2 if S.DECODES else S.STAGES
     SWIZZLED: gl.constexpr = gl.NVMMASharedLayout(128, 16, 2)
-    lefts = gl.allocate_shared_memory(DTYPE, (S.STAGES, 64, 128) if S.WGRAD else (S.STAGES, 128, 64), SWIZZLED)
-    rights = gl.allocate_shared_memory(DTYPE, (RIGHTS, 256, 64) if S.K_MAJOR else (RIGHTS, 64, 256), SWIZZLED)
+    lefts = gl.allocate_shared_memory(S.WORD, (S.STAGES, 64, 128) if S.WGRAD else (S.STAGES, 128, 64), SWIZZLED)
+    rights = gl.allocate_shared_memory(S.WORD, (RIGHTS, 256, 64) if S.K_MAJOR else (RIGHTS, 64, 256), SWIZZLED)
     places = gl.allocate_shared_memory(gl.int32, (PLACES, 4), gl.SwizzledSharedLayout(1, 1, 1, [0]))
-    # Each of the producer's threads arrives when its gathered rows are in.
-    full = barriers(S.STAGES, (129 if S.TOP_K else 1) + (1 if S.DECODES else 0))
+    ticket = gl.allocate_shared_memory(gl.int32, (4,), places.layout)
+    # Each of the producer's threads arrives when its gathered rows and its scales are in.
+    full = barriers(S.STAGES, (129 if S.TOP_K or S.BLOCKWISE else 1) + (1 if S.DECODES else 0))
     empty = barriers(S.STAGES, 4 if S.CLUSTER else 2)
     posted, taken = barriers(PLACES, 1), barriers(PLACES, 3 if S.EPILOGUE_GROUP or S.DECODES else 2)
     hopper.fence_async_shared()
-    return Pipeline(lefts, rights, full, empty, places, posted, taken, rounds)
+    return Pipeline(lefts, rights, full, empty, places, posted, taken, ticket)
 
 
 @gluon.jit
 def post(pipe: Pipeline, count: gl.tensor, place: Place) -> None:
-    slot, fields = count % PLACES, gl.arange(0, 4, _EVERY_THREAD)
+    slot, fields = count % PLACES, gl.arange(0, 4, EVERY_THREAD)
     low, high = gl.where(fields == 0, place.expert, place.first), gl.where(fields == 2, place.end, place.corner)
     mbarrier.wait(pipe.taken.index(slot), (count // PLACES + 1) % 2)
     pipe.places.index(slot).store(gl.where(fields < 2, low, high))
@@ -125,7 +148,7 @@ def unpacked(values: gl.tensor) -> gl.tuple:
 def take(pipe: Pipeline, count: gl.tensor) -> Place:
     slot = count % PLACES
     mbarrier.wait(pipe.posted.index(slot), count // PLACES % 2)
-    expert, first, end, corner = unpacked(pipe.places.index(slot).load(_EVERY_THREAD))
+    expert, first, end, corner = unpacked(pipe.places.index(slot).load(EVERY_THREAD))
     arrive(pipe.taken.index(slot))
     return Place(expert, first, end, corner)
 
@@ -133,7 +156,8 @@ def take(pipe: Pipeline, count: gl.tensor) -> Place:
 @gluon.jit
 def steps_of(place: Place, S: gl.constexpr) -> gl.tensor:
     if S.WGRAD:
-        return (place.end - place.first + 63) // 64
+        # An empty group sums zeros where `tickets.py` or `fp8.py` needs a step.
+        return gl.maximum((place.end - place.first + 63) // 64, 1 if S.CLUSTER or S.FP8 else 0)
     elif S.PARTIAL:
         return place.expert
     else:
@@ -165,19 +189,15 @@ def first_sums(bias: gl.tensor, place: Place, DTYPE: gl.constexpr, S: gl.constex
 
 
 @gluon.jit
-def release(
-    empty: gl.shared_memory_descriptor, S: gl.constexpr, together: gl.tensor = True, exists: gl.tensor = True
-) -> None:
+def release(empty: gl.shared_memory_descriptor, S: gl.constexpr, exists: gl.tensor = True) -> None:
     """A consumer is done with a stage, if it `exists`."""
     arrive(empty, exists)
     if S.CLUSTER:
-        cluster.arrive_at_peer(empty, together, exists)
+        cluster.arrive_at_peer(empty, exists)
 
 
 @gluon.jit
-def sum_steps(
-    pipe: Pipeline, total: gl.tensor, cursors: gl.tuple, count: gl.tensor, ROW: gl.constexpr, S: gl.constexpr
-) -> gl.tensor:
+def sum_steps(pipe: Pipeline, total: gl.tensor, cursors: gl.tuple, ROW: gl.constexpr, S: gl.constexpr) -> gl.tensor:
     pending = hopper.warpgroup_mma_init(total)
     for step in range(cursors[0], cursors[1]):
         gl.assume(step >= 0)
@@ -194,7 +214,7 @@ def sum_steps(
         pending = hopper.warpgroup_mma(left, right, pending, is_async=True)
         # Waiting at once releases the stage a step sooner, and the other consumer keeps the tensor cores busy.
         pending = hopper.warpgroup_mma_init(hopper.warpgroup_mma_wait(0, (pending,)))
-        release(pipe.empty.index(stage), S, count < pipe.rounds if S.WGRAD else True)
+        release(pipe.empty.index(stage), S)
     return hopper.warpgroup_mma_wait(0, (pending,))
 
 
@@ -214,7 +234,7 @@ def consume(
     while place.expert >= 0:
         steps = steps_of(place, S)
         busy = gl.where(place.first + ROW < place.end, steps, 0) if S.DECODES and ROW else steps
-        total = sum_steps(pipe, first_sums(bias, place, pipe.lefts.dtype, S), (cursor, cursor + busy), count, ROW, S)
+        total = sum_steps(pipe, first_sums(bias, place, pipe.lefts.dtype, S), (cursor, cursor + busy), ROW, S)
         if S.DECODES and ROW:
             for step in range(cursor + busy, cursor + steps):
                 mbarrier.wait(pipe.full.index(step % S.STAGES), step // S.STAGES % 2)

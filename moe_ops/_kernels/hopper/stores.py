@@ -6,11 +6,12 @@ from triton.experimental.gluon.language.nvidia.hopper import tma
 
 from . import cluster
 from .decoder import run_decoding
+from .fp8 import run_fp8
 from .pieces import open_gradient, open_sink, pieces_of, store_piece
-from .pipeline import Pipeline, Place, first_sums, open_pipeline, steps_of, sum_steps, take
+from .pipeline import Pipeline, Place, as_loaded, first_sums, open_pipeline, steps_of, sum_steps, take
 from .producer import Sources, open_groups
 from .rows import zero_rows
-from .schedulers import dealt_rounds, load_groups, load_parts, load_rows
+from .schedulers import load_groups, load_ranges, load_rows
 
 
 @gluon.jit
@@ -48,12 +49,12 @@ def _consume_and_store(
     while place.expert >= 0:
         steps = steps_of(place, S)
         middle = cursor + steps // 2
-        total = sum_steps(pipe, first_sums(bias, place, pipe.lefts.dtype, S), (cursor, middle), count, ROW, S)
+        total = sum_steps(pipe, first_sums(bias, place, pipe.lefts.dtype, S), (cursor, middle), ROW, S)
         if count > 0:
             store_piece(sink, held, before, LAST, ROW, S)
         if EPILOGUE is not None:
             loaded = PREPARE(extra, total, place, ROW)
-        total = sum_steps(pipe, total, (middle, cursor + steps), count, ROW, S)
+        total = sum_steps(pipe, total, (middle, cursor + steps), ROW, S)
         if EPILOGUE is not None:
             total = EPILOGUE(extra, loaded, total, place, ROW, S)
         pieces = pieces_of(total, sink[0].dtype, S)
@@ -80,15 +81,17 @@ def run_storing(
     EPILOGUE: gl.constexpr = None,
 ) -> None:
     sink = open_sink(target, S)
-    pipe = open_pipeline(dealt_rounds(sources.work, S) if S.WGRAD else 0, sources.left.dtype.element_ty, S)
+    pipe = open_pipeline(as_loaded(S))
     if S.DECODES:
         run_decoding(pipe, sources, left_rows, bias, sink, _store, Q, S)
+    elif S.FP8:
+        run_fp8(pipe, sources, left_rows, bias, sink, _store, S)
     else:
         gl.warp_specialize(
             [
                 (_consume_and_store, (pipe, bias, sink, extra, PREPARE, EPILOGUE, gl.constexpr(0), S)),
                 (_consume_and_store, (pipe, bias, sink, extra, PREPARE, EPILOGUE, gl.constexpr(64), S)),
-                (load_groups if S.WGRAD else load_parts if S.PARTIAL else load_rows, (pipe, sources, left_rows, S)),
+                (load_groups if S.WGRAD else load_ranges if S.PARTIAL else load_rows, (pipe, sources, left_rows, S)),
             ],
             [4, 4],  # warps, and then registers per thread, of all but the first
             [200, 104] if S.TOP_K else [216, 72],

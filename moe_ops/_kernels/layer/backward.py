@@ -18,11 +18,14 @@ from ..gemm.narrow import project
 from ..gemm.narrow_wgrad import Factor, factor_gradients
 from ..gemm.product import Multiplication
 from ..gemm.wgrad import sum_groups, wgrad_problem
+from ..quant.epilogues import quantizing
+from ..quant.fp8_wgrad import sum_in_fp8
+from ..quant.operands import rows_operand, weight_operand
 from ..routing.schedule import Groups
 from ..routing.unpermute import SlotSums, combine
-from ..select import permutes_first
+from ..select import permutes_first, sums_in_fp8
 from .down_backward import down_backward
-from .forward import permuted, weights_of
+from .operands import permuted, quantizes_in_epilogue, weights_of
 
 
 def _gradient_shape(weight: Weight, target: Target) -> tuple[int, ...]:
@@ -77,39 +80,61 @@ def experts_backward(
     up, down, gate, found = targets.up, targets.down, targets.gate, dict[str, Tensor | None]()
     groups = Groups(run, maps.offsets, hidden.shape[0], with_queue=bool(up or down or gate), zero_tail=maps.are_sorted)
 
-    def through_down(d_rows: Rows) -> Multiplication:
-        return Multiplication(run, d_rows, mlps.down.transposed(), layout=mlps.activation.layout)
+    def in_fp8(weight: Weight) -> bool:
+        return weight.recipe is not None and sums_in_fp8(run.card, weight.data.shape[1:], x.element_size())
 
-    d_rows = maps.tokens(grad)
+    def gradient(weight: Weight, target: Target, left: Rows, right: Rows) -> Tensor:
+        if in_fp8(weight):
+            assert weight.recipe is not None
+            return sum_in_fp8(groups, target.ordered(left, right), weight.recipe, target.dtype)
+        return sum_groups(groups, target.ordered(left.exact, right.exact), target.dtype)
+
+    back = weight_operand(run, mlps.down.transposed())
+
+    def through_down(d_rows: Rows) -> Multiplication:
+        return Multiplication(run, d_rows, back, layout=mlps.activation.layout)
+
+    inner_width, d_rows = mlps.down.data.shape[1], rows_operand(run, maps.tokens(grad), back, maps)
     readers = [through_down(d_rows).problem("down_backward", term_dtype(x.dtype))]
-    if down:
-        like_weighted = Rows(run.like((hidden.shape[0], mlps.down.data.shape[1]), hidden.dtype))
+    if down and d_rows.unquantized is None:
+        like_weighted = Rows(run.like((hidden.shape[0], inner_width), hidden.dtype))
         readers.append(wgrad_problem(groups, down.ordered(d_rows, like_weighted), down.dtype))
     if not maps.are_sorted and permutes_first(readers, run.card):
-        d_rows = permuted(run, grad, maps)
-    d_inputs, _ = project(groups, d_rows, mlps.down.transposed())
-    goes_up = targets.x or up or gate or targets.up_bias or of_up.a or of_up.b
+        d_rows = permuted(run, d_rows, back, maps)
+    d_inputs, _ = project(groups, d_rows, back)
+    product, epilogue = through_down(d_inputs), differentiating(run, mlps.activation, hidden.dtype)
+    d_outputs, problem = None, product.problem("down_backward", term_dtype(x.dtype))
+    if targets.x and quantizes_in_epilogue(run, problem, inner_width, mlps.up):
+        epilogue, d_outputs = quantizing(run, epilogue, hidden.shape[0], inner_width)
+    is_read = up or gate or targets.up_bias or of_up.a or of_up.b
+    goes_up = is_read or (targets.x and (d_outputs is None or mlps.up.adapter is not None))
     wanted = Gradients(
         d_hidden=goes_up,
         weighted=down or of_down.a,
         terms=targets.probs,
         d_up=goes_up and mlps.up.gate is not None,
     )
-    d_hidden, weighted, terms, d_up = down_backward(
-        through_down(d_inputs),
-        groups,
-        hidden=hidden,
-        weights=weights_of(run, probs, maps),
-        num_slots=maps.num_slots(x),
-        epilogue=differentiating(run, mlps.activation, hidden.dtype),
-        wanted=wanted,
-    )
+    d_hidden, weighted, terms, d_up = Gradients(None, None, None)
+    if any(wanted) or d_outputs is not None:
+        d_hidden, weighted, terms, d_up = down_backward(
+            product,
+            groups,
+            hidden=hidden,
+            weights=weights_of(run, probs, maps),
+            num_slots=maps.num_slots(x),
+            epilogue=epilogue,
+            wanted=wanted,
+        )
     if down:
-        found["down"] = sum_groups(groups, down.ordered(d_rows, Rows(weighted)), down.dtype)
+        found["down"] = gradient(mlps.down, down, d_rows, Rows(weighted))
 
-    d_outputs = Rows(d_hidden)
+    back = weight_operand(run, mlps.up.transposed()) if targets.x else mlps.up.transposed()
+    if d_outputs is None:
+        d_outputs = rows_operand(run, Rows(d_hidden), back, maps)
+    elif goes_up:
+        d_outputs = d_outputs._replace(unquantized=Rows(d_hidden))
     if targets.x or of_up.a:
-        d_outputs, _ = project(groups, d_outputs, mlps.up.transposed())
+        d_outputs, _ = project(groups, d_outputs, back)
     factors = factor_gradients(
         groups,
         [
@@ -126,7 +151,7 @@ def experts_backward(
     elif targets.x and d_up is not None:
         rows = multiply_groups(_through_both(run, d_hidden, d_up, mlps.up), groups, rows_dtype)
     elif targets.x:
-        rows = multiply_groups(Multiplication(run, d_outputs, mlps.up.transposed()), groups, rows_dtype)
+        rows = multiply_groups(Multiplication(run, d_outputs, back), groups, rows_dtype)
     if targets.probs:
         found["probs"] = run.empty(maps.row_of_slot.shape, targets.probs)
         job = SlotSums(terms, groups.offsets, found["probs"])
@@ -139,11 +164,11 @@ def experts_backward(
     if targets.up_bias:
         found["up_bias"] = group_sum(run, Rows(d_hidden), maps.offsets, targets.up_bias, None)
     x_rows = maps.tokens(x)
-    parts = dict(up=(up, d_hidden if d_up is None else d_up), gate=(gate, d_hidden))
-    sides = {name: (target, Rows(d_part)) for name, (target, d_part) in parts.items() if target}
-    readers = [wgrad_problem(groups, target.ordered(left, x_rows), target.dtype) for target, left in sides.values()]
-    if not maps.are_sorted and permutes_first(readers, run.card):
-        x_rows = permuted(run, x, maps)
-    for name, (target, left) in sides.items():
-        found[name] = sum_groups(groups, target.ordered(left, x_rows), target.dtype)
+    parts = dict(up=(up, d_outputs if d_up is None else Rows(d_up)), gate=(gate, d_outputs))
+    sides = {name: (target, d_part) for name, (target, d_part) in parts.items() if target}
+    readers = [wgrad_problem(groups, target.ordered(d.exact, x_rows), target.dtype) for target, d in sides.values()]
+    if not maps.are_sorted and not in_fp8(mlps.up) and permutes_first(readers, run.card):
+        x_rows = permuted(run, x_rows, None, maps)
+    for name, (target, d_part) in sides.items():
+        found[name] = gradient(mlps.up, target, d_part, x_rows)
     return in_order(found, factors)

@@ -70,8 +70,6 @@ def down_backward(
 ) -> Gradients:
     """The activation's backward pass, where `product` is its gradient."""
     run = groups.run
-    if not any(wanted):
-        return Gradients(None, None, None)
     dtype = term_dtype(hidden.dtype)
     choice = None if run.is_empty(hidden, product.rows.data) else choose(run, product.problem("down_backward", dtype))
     if choice is None or choice.kernel == "grouped_mm":
@@ -88,5 +86,5 @@ def down_backward(
         num_slots=num_slots,
         **epilogue.arguments(),
     )
-    product.launch(down_backward_kernel, choice, arguments)
+    product.launch(down_backward_kernel, choice, arguments, groups=groups)
     return out

@@ -1,5 +1,7 @@
 """The up projection, with the activation in its epilogue."""
 
+from typing import Any
+
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -52,7 +54,7 @@ def up_projection_kernel(
     for index in tl.range(tl.program_id(0), tl.load(table) * COL_TILES, tl.num_programs(0), flatten=P.FLATTEN):
         tile = listed_tile(operands, table, index, P)
         first, end = tile.first, tile.end
-        total = as_stored(multiply(operands, tile, P), x.data.dtype.element_ty)
+        total = as_stored(multiply(operands, tile, P), (x.data if x.scales is None else out).dtype.element_ty)
         low, high = halves(total)
         if hidden is not None:
             store_rows(lows, low, first, end, tile.col * (HALF if P.PAIRED else P.BN))
@@ -81,14 +83,24 @@ def up_product(run: Runner, rows: Rows, mlps: Mlps, *, may_expand: bool = True) 
 
 
 def up_projection(
-    product: Multiplication, groups: Groups, *, weights: Slots, num_slots: int, epilogue: Epilogue, save: bool
-) -> tuple[Tensor, Tensor]:
-    """What the epilogue makes, and the pre-activation, which has no rows unless `save` asks for it."""
+    product: Multiplication,
+    groups: Groups,
+    *,
+    weights: Slots,
+    num_slots: int,
+    epilogue: Epilogue,
+    save: bool,
+    stores: bool = True,
+) -> tuple[Any, Tensor]:
+    """What the epilogue makes, and the pre-activation, which has no rows unless `save` asks for it.
+
+    Without `stores`, which only a warp-specialised kernel allows, the epilogue's own stores are all the result.
+    """
     run, num_rows = groups.run, groups.num_rows
     choice = choose(run, product.problem("up_projection"))
     table = groups.table(choice.tiles.rows)
-    hidden = run.empty((num_rows if save else 0, product.cols), product.rows.data.dtype)
-    out = run.empty((num_rows, product.cols // epilogue.inputs), epilogue.dtype)
+    hidden = run.empty((num_rows if save else 0, product.cols), product.dtype)
+    out = run.empty((num_rows, product.cols // epilogue.inputs), epilogue.dtype) if stores else None
     arguments = dict(
         product.arguments(),
         table=table,
@@ -100,5 +112,12 @@ def up_projection(
         **epilogue.arguments(),
     )
     samples = groups.samples(choice.tiles.rows)
-    product.launch(up_projection_kernel, choice, arguments, tma_store=run.tma_reads(out), samples=samples)
+    product.launch(
+        up_projection_kernel,
+        choice,
+        arguments,
+        groups=groups,
+        tma_store=out is not None and run.tma_reads(out),
+        samples=samples,
+    )
     return out, hidden

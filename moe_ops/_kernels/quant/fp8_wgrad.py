@@ -7,14 +7,18 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..._formats.fp8 import FP8_BLOCK, column_tiles
+from ..._formats import RECIPES
+from ..._formats.fp8 import FP8_BLOCK, Fp8, column_tiles
 from ..._runtime.runner import Config, Runner
+from ..._values.operands import Rows
 from ..architectures import architecture_of
 from ..common.fp8 import promoted_dot, widen
+from ..gemm.product import broadcast_strides
 from ..gemm.wgrad import Corner, Result, open_gradient, queued_tile, store_gradient
 from ..problem import Problem
 from ..routing.schedule import Groups, draw_tile
 from ..select import choose, summing_on
+from .by_columns import by_columns
 
 
 class ScaledGradient(NamedTuple):
@@ -134,16 +138,16 @@ def scaled_wgrad(
     tma = run.card.tma and run.aligned(left) and run.aligned(right)
     problem = Problem("scaled_wgrad", experts, run.hint(num_rows), rows, cols, 1, out_dtype.itemsize)
     choice = choose(run, problem._replace(aligned_rows=tma, other_order="nk", summing=summing))
-    tiles = choice.tiles
+    tiles, steps = choice.tiles, Groups(run, tile_ends, num_tiles)
     arguments = dict(
-        left=Columns(left, left_scales, left_scales.stride()),
-        right=Columns(right, right_scales, right_scales.stride()),
-        queue=Groups(run, tile_ends, num_tiles).queue(),
+        left=Columns(left, left_scales, broadcast_strides(run, left_scales)),
+        right=Columns(right, right_scales, broadcast_strides(run, right_scales)),
+        queue=steps.queue(),
         out=Result(out, out.stride()),
         num_tiles=num_tiles,
     )
     if choice.warp_specialized:
-        architecture_of(run.card).launcher.launch_fp8_wgrad(run, choice, arguments)
+        architecture_of(run.card).launcher.launch_fp8_wgrad(run, choice, dict(arguments, tickets=steps.tickets()))
         return out
     constants = ScaledGradient(
         *shape,
@@ -158,3 +162,19 @@ def scaled_wgrad(
     config = Config(run.card.sms * tiles.residents, dict(G=constants), tiles.warps, tiles.stages)
     run.launch(scaled_wgrad_kernel, arguments, [config], updates=("queue",))
     return out
+
+
+def sum_in_fp8(groups: Groups, sides: tuple[Rows, Rows], recipe: Fp8, out_dtype: torch.dtype) -> Tensor:
+    """A weight gradient of the layer. Each column has a scale for each expert, so the main loop has none to apply.
+
+    Rows that are in fp8 under a single scale already only move.
+    """
+    run, offsets = groups.run, groups.offsets
+
+    def columns(rows: Rows) -> tuple[Tensor, Tensor]:
+        if rows.scales is not None and recipe.gradient_rows is None:
+            return by_columns(run, Rows(*rows[:3]), offsets, recipe)[0], rows.scales
+        return by_columns(run, rows.exact, offsets, RECIPES["row"])
+
+    (left, left_scales), (right, right_scales) = map(columns, sides)
+    return scaled_wgrad(run, left, right, left_scales, right_scales, offsets, groups.num_rows, False, out_dtype)

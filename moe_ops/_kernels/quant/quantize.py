@@ -1,5 +1,6 @@
 """Quantisation to fp8, optionally of an activation computed on the way."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -57,6 +58,7 @@ def _load_values(
 def quantize_kernel(
     x: tl.tensor,
     offsets: tl.tensor,
+    row_of_slot: tl.tensor,
     peaks: tl.tensor,
     q: tl.tensor,
     scales: tl.tensor,
@@ -68,6 +70,7 @@ def quantize_kernel(
     clamp: Clamp,
     N: tl.constexpr,
     E: tl.constexpr,
+    TOP_K: tl.constexpr,
     BLOCK_COLS: tl.constexpr,
     TRANSPOSED: tl.constexpr,
     LARGEST: tl.constexpr,
@@ -91,6 +94,11 @@ def quantize_kernel(
     start = tl.program_id(0) % SPANS * SPAN
     rows = (first + tl.arange(0, BM))[:, None].to(tl.int64)
     live = rows < (num_rows if offsets is None else tl.minimum(tl.load(offsets + E - 1), num_rows))
+    if row_of_slot is not None:
+        routed = tl.zeros((BM, 1), tl.int1)
+        for choice in range(TOP_K):
+            routed |= tl.load(row_of_slot + rows * TOP_K + choice, live, other=-1) >= 0
+        live = routed
     source = x + matrix * strides[0]
 
     key_rows = first + tl.arange(0, 1 if SHARED_ROWS else BM)[:, None]
@@ -156,37 +164,42 @@ def _tiles(block_rows: int | None, block_cols: int | None, width: int, transpose
 def quantize(
     run: Runner,
     x: Tensor,
-    block: list[int],
+    block: Sequence[int],
     dtype: torch.dtype,
     transposed: bool,
     offsets: Tensor | None,
-    curve: Activation | None,
+    curve: Activation | None = None,
+    row_of_slot: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    count, num_rows, width = x.shape
+    """Of a matrix or a stack. Rows past `offsets[-1]` read as zeros, as do tokens without a row in `row_of_slot`."""
+    *stack, num_rows, width = x.shape
+    count = stack[0] if stack else 1
     if curve is not None:
         x, width = run.contiguous(x), width // curve.inputs
     block_rows, block_cols = (None if size == WHOLE else size for size in block)
-    scale_shape = (count, *count_blocks(block, num_rows, width))
-    q = run.empty((count, width, num_rows) if transposed else (count, num_rows, width), dtype)
+    scale_shape = (*stack, *count_blocks(block, num_rows, width))
+    q = run.empty((*stack, width, num_rows) if transposed else (*stack, num_rows, width), dtype)
     if run.is_empty(q):
         return q, run.full(scale_shape, 1.0, torch.float32)
     tiles, whole = _tiles(block_rows, block_cols, width, transposed)
     # A row count that is 0 only at run time starts no CTA, and must still leave a finite scale.
     may_vanish = block_rows is None and not run.known(num_rows > 0)
     scales = run.full(scale_shape, 1.0, torch.float32) if may_vanish else run.empty(scale_shape, torch.float32)
-    q_strides = q.stride()
+    strides, q_strides = ((0, *each.stride())[-3:] for each in (x, q))
     formula, clamp = (None, None) if curve is None else activation_arguments(run, curve, torch.float32)
     arguments = dict(
         x=x,
         offsets=run.dense(offsets),
+        row_of_slot=run.dense(row_of_slot),
         peaks=None if whole else run.zeros(scale_shape, torch.int32),
         num_rows=num_rows,
         block_rows=block_rows or 1 << 30,
-        scale_rows=scale_shape[1],
-        strides=x.stride(),
+        scale_rows=scale_shape[-2],
+        strides=strides,
         q_strides=(q_strides[0], q_strides[2], q_strides[1]) if transposed else q_strides,
         N=width,
         E=0 if offsets is None else offsets.shape[0],
+        TOP_K=0 if row_of_slot is None else row_of_slot.shape[1],
         BLOCK_COLS=block_cols or width,
         TRANSPOSED=transposed,
         LARGEST=torch.finfo(dtype).max,
@@ -196,7 +209,8 @@ def quantize(
 
     def configs(tiles: dict[str, Any]) -> list[Config]:
         ctas = count * cdiv(num_rows, tiles["BM"]) * cdiv(width, tiles["SPAN"])
-        return [Config(ctas, tiles, warps=8 if tiles["BM"] * tiles["BN"] > 4096 else 4)]
+        warps = min(max(tiles["BM"] * tiles["BN"] // 1024, 4), 8 if transposed else 16)
+        return [Config(ctas, tiles, warps=warps)]
 
     if not whole:
         # Atomics on one address queue up, so under a single scale each CTA covers several tiles.

@@ -10,10 +10,13 @@ from torch import Tensor
 
 from ..._runtime.eager import Executor
 from ..._runtime.runner import Config, Runner, block_for
+from ..architectures import architecture_of
 from ..common.tiles import group_bounds
 
 # The most row tiles that walk across a weight together.
 _BAND = 12
+# For each cluster, in the tickets of the warp-specialised kernels.
+MAILBOXES = tl.constexpr(8)
 
 
 class Lists(NamedTuple):
@@ -22,6 +25,7 @@ class Lists(NamedTuple):
     table: Any
     tile_ends: Any
     queue: Any
+    tickets: Any = None
 
 
 class Listing(NamedTuple):
@@ -30,6 +34,7 @@ class Listing(NamedTuple):
     BAND: int
     BLOCK: int
     ZERO_TAIL: bool
+    TICKETS: int
 
 
 @triton.jit
@@ -151,6 +156,19 @@ def schedule_kernel(offsets: tl.tensor, lists: Lists, num_rows: tl.tensor, L: tl
         _list_row_tiles(offsets, lists, num_rows, L)
     if lists.queue is not None:
         _list_group(offsets, lists.queue, num_rows, L.E, L.BLOCK)
+    if lists.tickets is not None:
+        for base in range(tl.program_id(0) * L.BLOCK, L.TICKETS, L.E * L.BLOCK):
+            places = base + tl.arange(0, L.BLOCK)
+            tl.store(lists.tickets + places, 0, places < L.TICKETS)
+
+
+def _ticket_count(run: Runner) -> int:
+    return (1 + run.card.sms // 2) * MAILBOXES.value
+
+
+def new_tickets(run: Runner) -> Tensor:
+    """From which a warp-specialised kernel draws its tiles. Launches in a row may share them."""
+    return run.zeros((_ticket_count(run),), torch.int32)
 
 
 class Groups:
@@ -168,9 +186,14 @@ class Groups:
         self._with_queue, self._zero_tail = with_queue, zero_tail
         self._tables: dict[int, Tensor] = {}
         self._queue: Tensor | None = None
+        self._tickets: Tensor | None = None
 
     def _launch(self, lists: Lists, height: int) -> None:
-        listing = Listing(self.experts, height, _BAND, block_for(self.experts, 512, 32), self._zero_tail)
+        card, count = self.run.card, _ticket_count(self.run)
+        if self._tickets is None and architecture_of(card).rules is not None and not card.no_gluon:
+            self._tickets = self.run.empty((count,), torch.int32)
+            lists = lists._replace(tickets=self._tickets)
+        listing = Listing(self.experts, height, _BAND, block_for(self.experts, 512, 32), self._zero_tail, count)
         arguments = dict(offsets=self.offsets, lists=lists, num_rows=self.num_rows)
         self.run.launch(schedule_kernel, arguments, [Config(self.experts, dict(L=listing), warps=1)])
 
@@ -191,6 +214,11 @@ class Groups:
         if self._queue is None:
             self._launch(Lists(None, None, self._new_queue()), 0)
         return self._queue  # type: ignore[return-value]
+
+    def tickets(self) -> Tensor:
+        """As `new_tickets`, cleared by the launch that made the first list."""
+        assert self._tickets is not None
+        return self._tickets
 
     def samples(self, height: int = 0) -> dict[str, Callable[[], Tensor]]:
         """For autotuning: the lists of evenly filled groups, and a shuffled row map under each name that one has."""

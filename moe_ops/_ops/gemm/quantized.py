@@ -8,14 +8,13 @@ from torch import Tensor
 from ... import _kernels
 from ..._formats import RECIPES, format_summed_by
 from ..._formats.encoded import Encoded
-from ..._formats.fp8 import FP8_BLOCK, WHOLE, count_blocks
 from ..._plain import grouped_mm as plain
 from ..._runtime import invariance
 from ..._values.operands import LoRA, Rows, Weight
 from ..common.adapters import check_adapter
 from ..common.checks import Checks
 from ..common.dtypes import operand_dtype
-from ..common.encodings import check_frozen, pin_weights, stand_in
+from ..common.encodings import check_frozen, check_recipe, pin_weights, stand_in
 from ..common.library import backward_of, call, composite, inner, ops, pin
 from .adapted import separate_update
 from .grouped_mm import check_product, check_product_values
@@ -80,19 +79,6 @@ def _gradient(ctx: Any, wanted: set[str], grad: Tensor) -> dict[str, Tensor]:
     return found
 
 
-def _check_recipe(check: Checks, w: Encoded, fp8: str) -> None:
-    check.that(w.format == "fp8", lambda: f"fp8={fp8!r} needs weights of the format 'fp8', got {w.format!r}")
-    check.that(w.transposed, lambda: f"fp8={fp8!r} multiplies along the weight's last dimension, so pass w.mT")
-    fits = {"block": [(FP8_BLOCK, FP8_BLOCK)], "row": [(1, WHOLE), (WHOLE, WHOLE)]}.get(fp8, [])
-    check.that(
-        any(tuple(w.scale.shape[1:]) == count_blocks(block, *w.data.shape[1:]) for block in fits),
-        lambda: (
-            "with quantised weights, fp8 must be 'block' for 128 x 128 scales and 'row' for the others, got "
-            f"{fp8!r} and scales of shape {[*w.scale.shape]}"
-        ),
-    )
-
-
 @composite(
     f"quantized_grouped_mm(Tensor x, {_WEIGHT}, Tensor offsets, Tensor? bias=None, ScalarType? out_dtype=None,"
     " str? fp8=None, Tensor? a=None, Tensor? b=None, float lora_scale=1.0) -> Tensor",
@@ -119,7 +105,7 @@ def quantized_grouped_mm(
     if fp8 is None:
         out = call("_quantized_mm", x, *_spelled(w), offsets, bias, out_dtype or x.dtype)
     else:
-        _check_recipe(check, w, fp8)
+        check_recipe(check, w, fp8)
         recipe, w.scale = RECIPES[fp8], w.scale.float()
         rows = ops.quantize(x.detach(), recipe.rows_block, torch.float8_e4m3fn)
         out = call("_quantized_fp8_mm", x, *_spelled(w), offsets, bias, out_dtype or x.dtype, *rows, recipe.summing)

@@ -5,10 +5,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..._formats import RECIPES
 from ..._formats.encoded import Encoded
 from ..._runtime import invariance
 from ..._values.activations import activation_of
-from ..._values.operands import LoRA, Maps, Mlps, Weight
+from ..._values.operands import Fp8Copies, LoRA, Maps, Mlps, Weight
 from ..common.adapters import adapter_of
 from ..common.checks import surely
 from ..common.dtypes import cast_weight, is_transposed
@@ -23,6 +24,9 @@ EXTRAS = (
     " float down_scale=1.0, str? up_format=None, Tensor? w_up_scale=None, Tensor? w_up_global_scale=None,"
     " str? down_format=None, Tensor? w_down_scale=None, Tensor? w_down_global_scale=None"
 )
+_COPIES = [f"{side}_fp8_{part}" for side in ("up", "down") for part in Fp8Copies._fields]
+COPIES = ", ".join(f"Tensor? {name}=None" for name in _COPIES)
+FP8 = f"str? fp8=None, {COPIES}"
 
 
 class Masters(NamedTuple):
@@ -59,6 +63,16 @@ class Experts(NamedTuple):
     down_format: str | None = None
     w_down_scale: Any = None
     w_down_global_scale: Tensor | None = None
+    # The recipe, and each weight's `Fp8Copies` if they were made beforehand.
+    fp8: str | None = None
+    up_fp8_data: Tensor | None = None
+    up_fp8_scale: Tensor | None = None
+    up_fp8_back: Tensor | None = None
+    up_fp8_back_scale: Tensor | None = None
+    down_fp8_data: Tensor | None = None
+    down_fp8_scale: Tensor | None = None
+    down_fp8_back: Tensor | None = None
+    down_fp8_back_scale: Tensor | None = None
 
     @property
     def is_adapted(self) -> bool:
@@ -80,7 +94,7 @@ class Experts(NamedTuple):
 
     def tensors(self) -> tuple[Tensor | None, ...]:
         """In the order of `TENSORS`."""
-        return (*self[:4], *self[7:11], *self[12:14], *self[16:18], *self[19:])
+        return (*self[:4], *self[7:11], *self[12:14], *self[16:18], *self[19:21], *self[22:])
 
     def packs_transposed(self) -> bool:
         """How the adapters are packed: see `Packed`."""
@@ -92,6 +106,7 @@ class Experts(NamedTuple):
         Their backward takes a separate `w_up` as it would an adapter's factor: dense, with a rank that 16 divides.
         """
         w_gate, w_up, is_plain = self.w_gate, self.w_up, not (self.is_adapted or self.is_quantized)
+        is_plain = is_plain and self.fp8 is None
         if w_gate is None and is_plain:
             return True
         if any([surely(size == 0) for size in (*w_up.shape, *self.w_down.shape)]):
@@ -102,7 +117,10 @@ class Experts(NamedTuple):
         return is_plain and self.up_bias is None and is_dense and int(w_up.shape[1]) % 16 == 0
 
     def cast(self, dtype: torch.dtype) -> tuple["Experts", Masters]:
-        """With the dense weights as operands of `dtype`."""
+        """With the dense weights as operands of `dtype`. An fp8 recipe quantises them as they are."""
+        if self.fp8 is not None:
+            scales = [None if each is None else each.float() for each in (self.w_up_scale, self.w_down_scale)]
+            return self._replace(w_up_scale=scales[0], w_down_scale=scales[1]), Masters()
         w_up, up_master = (self.w_up, None) if self.up_format else cast_weight(self.w_up, dtype)
         w_down, down_master = (self.w_down, None) if self.down_format else cast_weight(self.w_down, dtype)
         w_gate, gate_master = (None, None) if self.w_gate is None else cast_weight(self.w_gate, dtype)
@@ -110,17 +128,18 @@ class Experts(NamedTuple):
 
     def pin(self) -> None:
         pin_weights(*self.weights())
-        for each in (self.w_gate, self.up_a, self.up_b, self.down_a, self.down_b):
+        for each in (self.w_gate, self.up_a, self.up_b, self.down_a, self.down_b, *self[22:]):
             pin(*(() if each is None else each.shape))
 
     def mlps(self, adapters: tuple[LoRA | None, LoRA | None] | None = None) -> Mlps:
         """As the products read them. `adapters` take the place of their own."""
         (w_up, w_down), (up, down) = self.weights(), adapters or self.adapters()
         gate = None if self.w_gate is None else self.w_gate.mT
+        recipe = None if self.fp8 is None else RECIPES[self.fp8]
         return Mlps(
-            Weight(w_up.mT, self.up_bias, adapter=up, gate=gate),
+            Weight(w_up.mT, self.up_bias, adapter=up, gate=gate, recipe=recipe, copies=Fp8Copies(*self[22:26])),
             activation_of(self.activation, self.alpha, self.limit, self.clamp),
-            Weight(w_down.mT, self.down_bias, adapter=down),
+            Weight(w_down.mT, self.down_bias, adapter=down, recipe=recipe, copies=Fp8Copies(*self[26:])),
         )
 
 

@@ -26,7 +26,7 @@ from ..common.dtypes import target_of
 from ..common.fast_path import obstacle
 from ..common.library import INNER_OPS, backward_of, call, inner
 from ..routing.permute import as_single_choice
-from .arguments import ACTIVATION, BUNDLES, EXTRAS, TENSORS, WEIGHTS, Experts, Masters
+from .arguments import ACTIVATION, BUNDLES, EXTRAS, FP8, TENSORS, WEIGHTS, Experts, Masters
 from .forward import KEPT, call_experts
 
 _VARYING = "grad", "hidden", "x", *Maps._fields[:2], "probs", "alpha", "limit", "up_projected", "down_projected"
@@ -69,8 +69,8 @@ def _targets(
     " ScalarType? down_dtype, bool down_transposed, ScalarType? up_bias_dtype, ScalarType? gate_dtype, int[] orders,"
     " bool transposed, bool sums,"
     " Tensor? up_packed_a, Tensor? up_packed_b, Tensor? up_projected, Tensor? down_packed_a,"
-    f" Tensor? down_packed_b, Tensor? down_projected, {WEIGHTS}, {ACTIVATION}, Tensor? clamp, Tensor? w_gate, {EXTRAS})"
-    " -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
+    f" Tensor? down_packed_b, Tensor? down_projected, {WEIGHTS}, {ACTIVATION}, Tensor? clamp, Tensor? w_gate, {EXTRAS},"
+    f" {FP8}) -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
     plain=plain.experts_backward,
     program=lambda: _kernels.layer.backward.experts_backward,
     varying=_VARYING,
@@ -113,6 +113,7 @@ class Settings(NamedTuple):
     down_scale: float
     up_format: str | None
     down_format: str | None
+    fp8: str | None
     probs_first: bool
     transposed: bool
     up: Target
@@ -128,7 +129,7 @@ def settings_of(
     options = experts.activation, experts.up_scale, experts.down_scale, experts.up_format, experts.down_format
     up, down = target_of(experts.w_up, masters.up_master), target_of(experts.w_down, masters.down_master)
     gate = None if experts.w_gate is None else target_of(experts.w_gate, masters.gate_master).dtype
-    return Settings(*options, probs_first, transposed, up, down, gate, foldings)
+    return Settings(*options, experts.fp8, probs_first, transposed, up, down, gate, foldings)
 
 
 # The saved tensors. Those from `hidden` on are there only if forward made them.

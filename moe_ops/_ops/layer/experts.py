@@ -59,6 +59,8 @@ def _layer(
         and has_few_tokens(expert_ids, experts.w_up, experts.w_down, decodes_to=dtype if experts.is_quantized else None)
         and experts.can_fuse()
     ):
-        return call("_few_tokens", x if x.dtype == dtype else x.to(dtype), expert_ids, probs, *experts.cast(dtype)[0])
+        return call(
+            "_few_tokens", x if x.dtype == dtype else x.to(dtype), expert_ids, probs, *experts.cast(dtype)[0][:21]
+        )
     maps = Maps(*checked_route(check, expert_ids, int(experts.w_up.shape[0]), 1, capacity)[:3])
-    return routed(x, maps, probs, experts, probs_first=False, fp8=fp8)
+    return routed(x, maps, probs, experts, probs_first=False)

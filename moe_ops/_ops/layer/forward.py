@@ -10,7 +10,7 @@ from ..._values.operands import Maps
 from ..common.adapters import kept_like
 from ..common.checks import check_maps, check_offsets
 from ..common.library import call, inner, pin
-from .arguments import ACTIVATION, BUNDLES, EXTRAS, WEIGHTS, Experts, Masters
+from .arguments import ACTIVATION, BUNDLES, EXTRAS, FP8, WEIGHTS, Experts, Masters
 
 # What backward needs of each adapter, beside the pre-activation.
 KEPT = tuple(f"{side}_{part}" for side in ("up", "down") for part in ("packed_a", "packed_b", "projected"))
@@ -60,7 +60,8 @@ def _program(
     f"_experts(Tensor x, Tensor? row_of_slot, Tensor? slot_of_row, Tensor offsets, Tensor? probs, {WEIGHTS},"
     f" Tensor? up_master, Tensor? down_master, {ACTIVATION}, bool probs_first, bool save, Tensor? gate_master=None,"
     f" bool transposed=False, Tensor? x_master=None, Tensor? x_rows=None, Tensor? clamp=None,"
-    f" Tensor? w_gate=None, {EXTRAS}) -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
+    f" Tensor? w_gate=None, {EXTRAS}, {FP8})"
+    " -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
     plain=_plain,
     program=lambda: _program,
     varying=("x", "x_master", "x_rows", "row_of_slot", "slot_of_row", "probs", "alpha", "limit"),

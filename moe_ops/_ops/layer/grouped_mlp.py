@@ -22,4 +22,4 @@ def grouped_mlp(x: Tensor, offsets: Tensor, experts: Experts, fp8: str | None) -
     check.tensor("x", x, FLOATS, "R, H")
     check_experts(check, x, experts, fp8=fp8)
     check_groups(check, x, offsets, experts.w_down.shape[0])
-    return routed(x, Maps(None, None, offsets), None, experts, probs_first=False, fp8=fp8)
+    return routed(x, Maps(None, None, offsets), None, experts, probs_first=False)

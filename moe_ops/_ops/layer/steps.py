@@ -13,9 +13,12 @@ from ..._plain import widened
 from ..._plain.activations import activate
 from ..._values.activations import Activation, activation_of
 from ..._values.operands import LoRA, Maps
+from ..._values.prequantized import Prequantized, unwrapped
 from ..common.adapters import Adapters
 from ..common.arguments import activated
+from ..common.dtypes import operand_dtype
 from ..common.library import ops
+from ..gemm.adapted import separate_update
 from ..gemm.quantized import multiply_encoded
 from ..quant.fp8 import Source, fp8_linear
 
@@ -67,20 +70,23 @@ def _halves(w_gate: Any, w_up: Any, bias: Tensor | None, lora: LoRA | None) -> l
 def stepwise(
     op: str, x: Tensor, maps: Maps, probs: Tensor | None, parameters: Parameters, options: Options, w_gate: Any = None
 ) -> Tensor:
-    """For a Python activation, for fp8, and for whatever else the fused ops do not take."""
+    """For a Python activation, and for whatever else the fused ops do not take."""
     w_up, w_down, up_bias, down_bias = parameters
     row_of_slot, slot_of_row, offsets = maps
     activation, fp8 = options.activation, options.fp8
     numbers = options.alpha, options.limit, options.clamp
     up_lora, down_lora = (None, None) if options.adapters is None else options.adapters.pair()
-    encoded = any(isinstance(w, Encoded) for w in (w_gate, w_up, w_down))
+    encoded = any(isinstance(unwrapped(w), Encoded) for w in (w_gate, w_up, w_down))
     if (fp8 is None or encoded or options.adapters is not None) and isinstance(activation, str):
         # Only the fp8 product of a dense weight computes an activation on its way.
         activation = functools.partial(_activate_plainly, activation=activation_of(activation, *numbers))
 
     def project(source: Source, w: Any, bias: Tensor | None, lora: LoRA | None, dtype: Any = None) -> Tensor:
-        if fp8 is not None and not callable(activation):
-            return fp8_linear(source, w.mT, offsets, bias, dtype or options.narrow or source.data.dtype, RECIPES[fp8])
+        w, copies = unwrapped(w), w.copies if isinstance(w, Prequantized) and w.copies.data is not None else None
+        if fp8 is not None and (copies is not None or not callable(activation)):
+            dtype = dtype or options.narrow or operand_dtype(source.data)
+            out = fp8_linear(source, w.mT, offsets, bias, dtype, RECIPES[fp8], copies)
+            return out if lora is None else out + separate_update(source.data, lora, offsets, dtype)
         # Public ops, in which the graph passes can still find a named activation.
         rows = source.data
         if isinstance(w, Encoded):

@@ -7,20 +7,18 @@ from torch import Tensor
 
 from ... import _kernels
 from ..._formats import RECIPES, Fp8
-from ..._formats.fp8 import FP8_BLOCK, WHOLE, column_tiles
+from ..._formats.fp8 import E4M3, FP8_BLOCK, WHOLE, column_tiles
 from ..._plain import fp8 as plain
 from ..._plain.experts import activation_backward
 from ..._plain.grouped_mm import product
 from ..._runtime.dtypes import sum_dtype, term_dtype
 from ..._values.activations import Activation, activation_of
-from ..._values.operands import Rows
+from ..._values.operands import Fp8Copies, Rows
 from ..common.checks import check_offsets
 from ..common.dtypes import target_of
 from ..common.library import backward_of, call, inner, pin
 from .quantize import quantize_rows, quantize_stack
 from .scaled_mm import SCALED_BUNDLES, SCALED_PRODUCT, scaled_product
-
-E4M3 = torch.float8_e4m3fn
 
 
 @inner(
@@ -186,10 +184,19 @@ def _gradient(ctx: Any, wanted: set[str], grad: Tensor) -> dict[str, Tensor]:
 
 
 def fp8_linear(
-    source: Source, w: Tensor, offsets: Tensor, bias: Tensor | None, out_dtype: torch.dtype, format: Fp8
+    source: Source,
+    w: Tensor,
+    offsets: Tensor,
+    bias: Tensor | None,
+    out_dtype: torch.dtype,
+    format: Fp8,
+    copies: Fp8Copies | None = None,
 ) -> Tensor:
     """Quantisation stays outside the differentiable op, as nodes that a compiler can share between uses."""
     xq, x_scale = source.quantized(offsets, format)
-    wq, w_scale = quantize_stack(w, format.weight_block, E4M3, transposed=True)
+    if copies is None:
+        wq, w_scale = quantize_stack(w, format.weight_block, E4M3, transposed=True)
+    else:
+        wq, w_scale = copies.data.mT, copies.scale.mT
     product = xq, wq, x_scale, w_scale, offsets, bias, format.summing, out_dtype
     return call("_fp8_mm", *product, format.name, w, *source)

@@ -14,6 +14,7 @@ from ..._ops.layer.routed import run_layer
 from ..._ops.layer.steps import Options, Parameters
 from ..._values.activations import ACTIVATIONS
 from ..._values.operands import LoRA, Maps
+from ...nn._prequantized import KINDS, Kind, with_copies
 from .._declining import Arguments, Declined, warn_once
 from .._modules import are_bare
 from .._patching import LibraryPatch, Undo
@@ -21,7 +22,7 @@ from . import _compat
 from ._gates import swiglu_variant
 from ._offload.modules import run_offloaded
 from ._packed import has_plain_fp8_gate, host_layer
-from ._weights import parameters_of, quantized_weights
+from ._weights import parameters_of, quantized_weights, uses_interface
 
 NAME = "moe_ops"
 # The values of `experts_implementation` that are ours, each with its `fp8` option.
@@ -39,6 +40,7 @@ _CURVES: dict[Any, str] = {
 _FORWARDS = {kind: kind.forward for kind in _CURVES}
 _NAMES = {(activation.curve, activation.layout): name for name, activation in ACTIVATIONS.items()}
 _ARGUMENTS = ("hidden_states", "top_k_index", "top_k_weights")
+_WEIGHTS = "w_up", "w_down"
 _KEYWORDS = {*_ARGUMENTS, "up_lora", "down_lora"}
 
 
@@ -60,6 +62,20 @@ REGISTRATION = LibraryPatch(lambda: [add_implementation(NAME, None)])
 def runs_on_ours(module: Any) -> bool:
     """Under any name that `register` was given."""
     return _compat.experts_implementation(module) in FP8_OF
+
+
+def _resident_weights(module: Any) -> dict[str, Any]:
+    if host_layer(module) is not None:
+        raise NotImplementedError("moe_ops.nn.prequantized: experts that offload= keeps on the host have no copies")
+    return dict(zip(_WEIGHTS, parameters_of(module), strict=False))
+
+
+KINDS.append(
+    Kind(
+        lambda module: FP8_OF.get(_compat.experts_implementation(module)) if uses_interface(module) else None,
+        _resident_weights,
+    )
+)
 
 
 def curve_of(act_fn: Any) -> str | None:
@@ -128,6 +144,9 @@ def _run(
     down_lora: LoRA | None,
     parameters: Parameters,
 ) -> Tensor:
+    if fp8 is not None:
+        weights = {name: with_copies(module, name, getattr(parameters, name)) for name in _WEIGHTS}
+        parameters = parameters._replace(**weights)
     (w_up, w_down, up_bias, down_bias), named = parameters, named_activation(module)
     if named is not None:
         layer = (hidden_states, top_k_index, top_k_weights, w_up, w_down)

@@ -236,7 +236,7 @@ def layer_case(device, tokens, **options):
 def test_experts_recipes(path, recipe, tokens, activation):
     args, kwargs = layer_case(path.device, tokens, fp8=recipe, activation=activation)
     assert_matches(moe_ops.experts, reference.experts, args, kwargs, tolerance=LAYER)
-    path.assert_ran("route", *(("quantize", "grouped_mm", "scaled_wgrad") if tokens else ()))
+    path.assert_ran("route", *(("quantize", "up_projection", "grouped_mm", "wgrad") if tokens else ()))
 
 
 @every_recipe
@@ -279,8 +279,8 @@ def test_compiled_layer_is_all_templates(kernels, recipe):
             )
     forward, backward = codes
     assert not op_calls_in(forward + backward) and not kernels.launched
-    assert templates_in(forward).count("grouped_mm") == 2 and "activation_backward" not in templates_in(forward)
-    assert templates_in(backward).count("scaled_wgrad") == 2
+    assert templates_in(forward).count("up_projection") == templates_in(forward).count("grouped_mm") == 1
+    assert templates_in(backward).count("wgrad") == 2
 
 
 def test_compiled_inference(kernels):

@@ -232,6 +232,19 @@ def the_manuals_muon_steps_each_matrix_alone(_):
 
 
 @scenario(2)
+def each_rank_prequantises_its_own_experts(_):
+    module, x = parallelize_module(layer(fp8="block"), everyone(), ExpertParallel()), torch.randn(9, H)
+    weights = list(module.experts.parameters())
+    expected = torch.autograd.grad(loss_of(module, x), weights)
+    with moe_ops.nn.prequantized(module):
+        found = torch.autograd.grad(loss_of(module, x), weights)
+        assert all(torch.equal(a.to_local(), b.to_local()) for a, b in zip(found, expected, strict=True))
+        module.experts.w_down.data.to_local().mul_(2)
+        with pytest.raises(RuntimeError, match="w_down has changed since prequantize"):
+            module(x)
+
+
+@scenario(2)
 def style_counts_dropped_slots(_):
     module = parallelize_module(nn.Experts(E, H, I, device="meta"), everyone(), ExpertParallel(rows_per_pair=4))
     module = copy.deepcopy(module).to_empty(device="cpu")
