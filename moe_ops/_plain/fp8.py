@@ -39,12 +39,13 @@ def quantize(
 
 
 def _quantize_stack(w: Tensor, block: Sequence[int]) -> tuple[Tensor, Tensor]:
-    return quantize(w, block, E4M3)
+    data, scales = quantize(w, block, E4M3, transposed=True)
+    return data.mT, scales
 
 
 def in_fp8(rows: Rows, weight: Weight, offsets: Tensor) -> tuple[Rows, Weight]:
     """Rows in expert order and their weight, as its recipe multiplies them."""
-    weight = weight.in_fp8(_quantize_stack, lambda data: data.mT)
+    weight = weight.in_fp8(_quantize_stack, lambda data: data.mT.contiguous())
     if not isinstance(weight.format, Fp8):
         return rows, weight
     data, scales = quantize(rows.data.unsqueeze(0), weight.format.rows_block, E4M3, offsets=offsets)

@@ -12,7 +12,7 @@ from ..._ops.layer.steps import Options
 from ...parallel._exchange import Exchange
 from ...parallel._experts import across_ranks
 from ._compat import experts_implementation, is_dispatcher
-from ._experts import FP8_OF, named_activation, unfused_options
+from ._experts import FP8_OF, named_activation, prequantized, unfused_options
 from ._weights import parameters_of, uses_interface
 
 _HOME = "transformers.distributed.expert_parallel"
@@ -46,7 +46,7 @@ class _Implementation:
         # The ranks of a tensor-parallel group hold the same tokens, and each sends a part of them.
         batch, is_shared = (hidden_states, top_k_index, top_k_weights), self.tp_mesh.size() > 1
         x, ids, probs = map(self._own_part, batch) if is_shared else batch
-        parameters = parameters_of(experts)
+        parameters = prequantized(experts, parameters_of(experts))
         num_experts = parameters.w_down.shape[0] * self.ep_mesh.size()
         y = across_ranks(x, ids, probs, parameters, options, num_experts, self.ep_mesh, self.exchange)
         if not is_shared:

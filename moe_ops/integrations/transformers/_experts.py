@@ -64,6 +64,11 @@ def runs_on_ours(module: Any) -> bool:
     return _compat.experts_implementation(module) in FP8_OF
 
 
+def prequantized(module: Any, parameters: Parameters) -> Parameters:
+    """With the copies that `nn.prequantized` has given the module, if any."""
+    return parameters._replace(**{name: with_copies(module, name, getattr(parameters, name)) for name in _WEIGHTS})
+
+
 def _resident_weights(module: Any) -> dict[str, Any]:
     if host_layer(module) is not None:
         raise NotImplementedError("moe_ops.nn.prequantized: experts that offload= keeps on the host have no copies")
@@ -144,9 +149,7 @@ def _run(
     down_lora: LoRA | None,
     parameters: Parameters,
 ) -> Tensor:
-    if fp8 is not None:
-        weights = {name: with_copies(module, name, getattr(parameters, name)) for name in _WEIGHTS}
-        parameters = parameters._replace(**weights)
+    parameters = parameters if fp8 is None else prequantized(module, parameters)
     (w_up, w_down, up_bias, down_bias), named = parameters, named_activation(module)
     if named is not None:
         layer = (hidden_states, top_k_index, top_k_weights, w_up, w_down)
