@@ -26,7 +26,7 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 Works = dict[str, timing.Work]
 
 
-def workloads(sizes: Mapping[str, int], layers: int, sequence: int, new_tokens: int) -> dict[str, Works]:
+def workloads(sizes: Mapping[str, int], layers: int, sequence: int, new_tokens: int, graphs: bool) -> dict[str, Works]:
     """Each in a new block at every call, and on a twin of the model that has never been in one."""
     import transformers
 
@@ -34,36 +34,42 @@ def workloads(sizes: Mapping[str, int], layers: int, sequence: int, new_tokens: 
 
     config = transformers.Qwen3MoeConfig(**sizes, num_hidden_layers=layers, norm_topk_prob=True)
     with torch.device(DEVICE):
-        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+        stock = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
         tokens = torch.randint(config.vocab_size, (8, sequence))
-    optimize(model)
-    twin = copy.deepcopy(model, {id(each): each for each in model.parameters()})
 
-    def step(model: Any) -> None:
-        model(input_ids=tokens, labels=tokens, use_cache=False).loss.backward()
+    def step(length: int, model: Any) -> None:
+        model(input_ids=tokens[:, :length], labels=tokens[:, :length], use_cache=False).loss.backward()
         model.zero_grad()
 
-    def generate(model: Any, **options: Any) -> None:
-        model.generate(tokens[:, :128], max_new_tokens=new_tokens, do_sample=False, **options)
+    def generate(model: Any) -> None:
+        model.generate(tokens[:, :128], max_new_tokens=new_tokens, do_sample=False)
 
-    def within(block: Callable[[], Any], work: Callable[[Any], None]) -> None:
+    def within(block: Callable[[], Any], work: Callable[[Any], None], model: Any) -> None:
         with block():
             work(model)
 
     found: dict[str, Works] = {}
-    for name, work in (
-        (f"a training step of {tokens.numel()} tokens", step),
-        (f"generate, 8 x {new_tokens}", generate),
-    ):
-        with record_routing(model) as routing:
-            work(model)
-        found[name] = {
-            "free": functools.partial(work, twin),
-            "recording": functools.partial(within, functools.partial(record_routing, model), work),
-            "replaying": functools.partial(within, functools.partial(replay_routing, model, routing.expert_ids), work),
+    for compiles in (False, True) if graphs else (False,):
+        model, twin = (copy.deepcopy(stock, {id(each): each for each in stock.parameters()}) for _ in range(2))
+        for each in (model, twin):
+            optimize(each, compile=compiles)
+        length = sequence // 4 if compiles else sequence
+        works: dict[str, Callable[[Any], None]] = {
+            f"a training step of {8 * length} tokens": functools.partial(step, length),
+            f"generate, 8 x {new_tokens}": generate,
         }
-        for each in found[name].values():
-            each()
+        for name, work in works.items():
+            with record_routing(model) as routing:
+                work(model)
+            replaying = functools.partial(replay_routing, model, routing.expert_ids)
+            found[name + ", compile=True" * compiles] = {
+                "free": functools.partial(work, twin),
+                "recording": functools.partial(within, functools.partial(record_routing, model), work, model),
+                "replaying": functools.partial(within, replaying, work, model),
+            }
+    for contenders in found.values():
+        for contender in contenders.values():
+            contender()
     return found
 
 
@@ -84,7 +90,7 @@ def timed(found: dict[str, Works], layers: int, rounds: int) -> Iterator[Row]:
 def cost() -> Iterator[Row]:
     from .hf_model import FULL
 
-    return timed(workloads(FULL, 4, 1024, 32), 4, 45)
+    return timed(workloads(FULL, 2, 1024, 32, graphs=True), 2, 45)
 
 
 @torch.no_grad()

@@ -13,7 +13,7 @@ import torch
 
 transformers, peft = map(pytest.importorskip, ("transformers", "peft"))
 
-from moe_ops.integrations.transformers import load_packed, optimize, record_routing, unoptimize  # noqa: E402
+from moe_ops.integrations.transformers import load_packed, optimize, record_routing, replay_routing, unoptimize  # noqa: E402
 from moe_ops.integrations.transformers._stack import capture, decoding, layers  # noqa: E402
 
 from ..support import HAS_GPU  # noqa: E402
@@ -249,15 +249,29 @@ def test_a_call_that_it_cannot_serve_runs_without_and_is_reported(graphs):
         optimize(model, compile="yes")
 
 
-def test_routing_is_recorded_without_graphs(graphs):
-    (model, stock, report), inputs = pair(), ragged(device=DEVICE)
-    warnings.filterwarnings("ignore", "moe_ops runs a call without CUDA graphs")
+def test_routing_is_recorded_and_replayed_in_the_graphs(graphs):
+    (model, stock, report), total = pair(num_experts_per_tok=2), 0
+    optimize(stock, exclude=["padding"])
+    for rows in (MASKS["left"], MASKS["left"][::-1]):
+        inputs, ids = ragged(rows, DEVICE), torch.rand(3, 9, 2, 4, device=DEVICE).argsort(3)[..., :2]
+        with mixed(), replay_routing(model, ids), record_routing(model) as routing:
+            total += model(**inputs, output_router_logits=True).loss
+        with replay_routing(stock, ids):
+            stock(**inputs, output_router_logits=True).loss.backward()
+        assert torch.equal(routing.expert_ids, ids.masked_fill(inputs["attention_mask"][..., None, None] == 0, -1))
+    total.backward()
+    assert_same_gradients(model, stock, TOLERANCE)
+    assert graphs == [2] * 4
+    prompts, options = inputs["input_ids"][:, :4], dict(max_new_tokens=6, use_cache=True)
+    with replay_routing(model.eval(), ids), record_routing(model) as routing:
+        model.generate(prompts, **options)
+    assert torch.equal(routing.expert_ids, ids)
     with record_routing(model) as routing:
-        model.generate(inputs["input_ids"], max_new_tokens=3, use_cache=True)
-    assert not graphs and routing.expert_ids.shape == (3, 11, 2, 4) and (routing.expert_ids >= 0).all()
-    assert list(report.declined) == ["its routing is being recorded or replayed"]
-    assert_same(model, stock, inputs)
-    assert graphs == [1] * 4
+        sequences = model.generate(prompts, **options)
+    with record_routing(stock) as expected:
+        stock(sequences[:, :-1])
+    assert (routing.expert_ids == expected.expert_ids).float().mean() >= (0.8 if HAS_GPU else 1)
+    assert graphs[4:] == [4, 4] and not report.declined
 
 
 def test_beam_search_and_disable_compile_run_eagerly(graphs):

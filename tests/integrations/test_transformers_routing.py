@@ -23,6 +23,7 @@ from ..support import HAS_GPU  # noqa: E402
 from ..support.compare import assert_near  # noqa: E402
 from ..support.hf_models import FAMILIES, VOCABULARY, stock_model  # noqa: E402
 from ..support.paths import path_fixture  # noqa: E402
+from ..support.ragged import tokens_seen  # noqa: E402
 from .test_transformers_optimize import ROUTERS, SETTINGS  # noqa: E402
 
 default = path_fixture("triton" if HAS_GPU else "plain")
@@ -219,6 +220,21 @@ def test_compiled_training(pair, part):
     assert part == "broken" or 2 <= counter.frame_count <= 4
 
 
+@pytest.mark.parametrize("how", ["own", "wrapped"])
+def test_padding_is_skipped_under_replay(pair, how, monkeypatch):
+    (model, stock), inputs, ids = pair, padded("left"), some_ids(2, 6)
+    checkpoint(model, how)
+    inputs |= dict(labels=inputs["input_ids"].masked_fill(inputs["attention_mask"] == 0, -100), use_cache=False)
+    inputs["labels"][0, 2] = -100  # predicted from padding
+    with replay_routing(model, ids), record_routing(model) as routing, tokens_seen(monkeypatch) as counts:
+        loss = model(**inputs).loss
+    loss.backward()
+    with forced(stock, ids):
+        stock(**inputs).loss.backward()
+    assert_same_gradients(model, stock)
+    assert counts == [11] * L and torch.equal(routing.expert_ids[:, 2:], ids[:, 2:])
+
+
 def test_compiled_generate(pair):
     model, stock = (each.eval() for each in pair)
     config = transformers.CompileConfig(fullgraph=True, **{} if HAS_GPU else dict(backend="aot_eager", mode=None))
@@ -395,6 +411,6 @@ def test_the_benchmarks(pair):
     from benchmarks import hf_model
     from benchmarks import replay as job
 
-    assert len(list(job.timed(job.workloads(hf_model.TINY, 1, 4, 2), 1, 1))) == 2
+    assert len(list(job.timed(job.workloads(hf_model.TINY, 1, 4, 2, graphs=False), 1, 1))) == 2
     for row in job.gap(pair[0], tokens(4, 3), 4):
         assert row["in a given layer"] == "0.0%" and row["largest"] < 1e-3

@@ -16,9 +16,9 @@ from .._compat import COMPILED_CALL, WOULD_COMPILE, cache_keyword
 from .._stack import capture, decoding, layers
 from .._stack.checks import FAMILIES, arguments_of, check_parts, find_decoders, is_known, option, tokens_of
 from .._stack.packing import layout_of
+from .._taps import followed
 from . import padding
 from .base import Patch
-from .taps import check_unfollowed
 
 KIND = "compile"
 _STATE = "_moe_ops_graphs"
@@ -63,7 +63,7 @@ def _replayed(decoder: Any, args: tuple[Any, ...], kwargs: dict[str, Any], steps
     try:
         if state.module is not decoder:
             raise Declined("the model is a replica")
-        check_unfollowed(decoder)
+        followed(decoder)
         given = arguments_of(decoder, args, kwargs)
         if steps is not None:
             return steps.step(decoder, given)

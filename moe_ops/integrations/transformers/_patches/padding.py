@@ -12,8 +12,8 @@ from ..._patching import Undo, check_forward
 from .._attention import REGISTRATION, check_function
 from .._stack.checks import arguments_of, check_parts, find_decoders
 from .._stack.packing import layout_of, run_packed
+from .._taps import followed
 from .base import Patch, patch_parts
-from .taps import check_unfollowed
 
 KIND = "padding"
 _log = logging.getLogger("moe_ops")
@@ -22,7 +22,7 @@ _log = logging.getLogger("moe_ops")
 @torch.compiler.disable
 def _packed(stock: Callable[..., Any], decoder: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     try:
-        check_unfollowed(decoder)
+        followed(decoder)
         given = arguments_of(decoder, args, kwargs)
         if (layout := layout_of(decoder, given)).is_plain:
             return None

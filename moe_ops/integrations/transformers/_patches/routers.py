@@ -16,9 +16,9 @@ from ...._values.routing import Rule
 from ..._declining import Arguments, Declined
 from ..._patching import Wrapper, replacement
 from ..._probing import StandIn, random_tensors, trial
+from .._taps import TAP
 from .base import find_outermost, replacing
 from .router_table import FAMILIES, SQRT_SOFTPLUS, Family, Routed
-from .taps import TAP
 
 # The settings that the rows read, besides their `options`. A row is tried with these, and then with the router's own.
 _SETTINGS = dict(

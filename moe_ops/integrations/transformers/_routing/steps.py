@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from .._patches.taps import Tap, Turn
+from .._taps import Tap, Turn
 from .calls import Call
 
 

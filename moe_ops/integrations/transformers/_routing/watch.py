@@ -18,7 +18,7 @@ from ...._runtime import invariance
 from ...._runtime.compat import next_node, running_node, version_of
 from ..._patching import patch_forward, unpatch_forwards
 from .._compat import CACHE_NAMES, CHECKPOINT
-from .._patches.taps import FREE, TAP, WATCH, Repeats, Span, Tap, Transient, Turn
+from .._taps import FREE, TAP, WATCH, Repeats, Span, Tap, Transient, Turn, with_turns
 from .calls import Call
 from .record import Recorder
 from .replay import Layout, Replayer
@@ -82,7 +82,8 @@ class Watch(Transient):
             for router in copies:
                 vars(router)[TAP] = tap
         vars(self.decoder)[WATCH] = self
-        patch_forward(self.decoder, _KIND, _routed)
+        # The decoder's other patches may rearrange its tokens, so they come after this one.
+        patch_forward(self.decoder, _KIND, _routed, outermost=True)
         self.follow_checkpoints()
 
     def follow_checkpoints(self) -> None:
@@ -127,19 +128,7 @@ class _Checkpoint(functools.partial):  # type: ignore[type-arg]
         turns = [tap.local.place.turn for tap in self.taps]
         if turns[0] is not None and turns[0].reports:
             function = invariance.held()(function)
-        return self.stock(functools.partial(_with_turns, self.taps, turns, function), *args, **kwargs)
-
-
-def _with_turns(taps: list[Tap], turns: list[Any], function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    places = [tap.local.place for tap in taps]
-    before = [place.turn for place in places]
-    try:
-        for place, turn in zip(places, turns, strict=True):
-            place.turn = turn
-        return function(*args, **kwargs)
-    finally:
-        for place, turn in zip(places, before, strict=True):
-            place.turn = turn
+        return self.stock(functools.partial(with_turns, self.taps, turns, function), *args, **kwargs)
 
 
 def _cache_in(values: Any) -> Any:
@@ -240,14 +229,14 @@ def _chosen(watch: Watch, turns: list[Turn], device: torch.device, is_traced: bo
 def _traced(watch: Watch, stock: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     blocks, decoder = watch.local.blocks, watch.decoder
     if not blocks.is_open:
-        return _with_turns(watch.taps, [FREE] * len(watch.taps), stock, decoder, *args, **kwargs)
+        return with_turns(watch.taps, [FREE] * len(watch.taps), stock, decoder, *args, **kwargs)
     call, tokens = _call_of(watch, args, kwargs)
     past = (0, call.past) if isinstance(call.past, Tensor) else (call.past, None)
     mask = None if call.mask is None else call.mask.detach()
     arguments = (tokens.detach(), watch.key, *past, mask, call.position_ids, call.is_open)
     given = _given_op(watch.layout.layers, watch.layout.k, *arguments) if blocks.replays else None
     turns = _turns(watch, call, given, True)
-    output = _with_turns(watch.taps, turns, stock, decoder, *args, **kwargs)
+    output = with_turns(watch.taps, turns, stock, decoder, *args, **kwargs)
     # Keeping its result keeps the op in the graph.
     blocks.receipt = _finish_op(torch.stack(_chosen(watch, turns, call.device, True)), *arguments)
     return output
@@ -272,12 +261,12 @@ def _before(watch: Watch, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tupl
         watch.follow_checkpoints()
     if is_repeat or not blocks.is_open:
         watch.unwatched_calls += not is_repeat
-        return None, None, [FREE] * len(watch.taps), next_node()
+        return None, [FREE] * len(watch.taps), next_node()
     call, _ = _call_of(watch, args, kwargs)
     if all(block.is_aside(call) for block in (*blocks.recorders, *blocks.replayers[-1:])):
-        return None, None, [FREE] * len(watch.taps), next_node()
+        return None, [FREE] * len(watch.taps), next_node()
     given = blocks.replayers[-1].given(call) if blocks.replays else None
-    return call, given, _turns(watch, call, given, False), next_node()
+    return call, _turns(watch, call, given, False), next_node()
 
 
 @torch.compiler.disable
@@ -286,13 +275,12 @@ def _after(
     output: Any,
     kwargs: dict[str, Any],
     call: Call | None,
-    given: Tensor | None,
     turns: list[Turn],
     first: int,
 ) -> None:
     results = output.values() if isinstance(output, dict) else output
     if torch.is_grad_enabled():
-        span = Span(given, range(first, next_node()))
+        span = Span(turns, range(first, next_node()))
         watch.repeats.spans.add(weakref.ref(span, watch.repeats.spans.discard))
         for result in results:
             for each in result if isinstance(result, tuple) else (result,):
@@ -313,11 +301,13 @@ def _routed(stock: Callable[..., Any], decoder: Any, args: tuple[Any, ...], kwar
     watch = decoder.__dict__.get(WATCH)
     if watch is None or watch.decoder is not decoder:  # a copy, or a replica
         return stock(decoder, *args, **kwargs)
+    if watch.taps[0].local.place.turn is not None:  # this patch lies around the others, and within them too
+        return stock(decoder, *args, **kwargs)
     if torch.compiler.is_dynamo_compiling():
         return _traced(watch, stock, args, kwargs)
     if (steps := watch.local.blocks.steps) is not None and not args and steps.serves(kwargs):
         return steps.take(stock, decoder, kwargs)
     state = _before(watch, args, kwargs)
-    output = _with_turns(watch.taps, state[2], stock, decoder, *args, **kwargs)
+    output = with_turns(watch.taps, state[1], stock, decoder, *args, **kwargs)
     _after(watch, output, kwargs, *state)
     return output

@@ -19,6 +19,7 @@ from ...._ops.common.fast_path import are_unwatched
 from ..._declining import Declined
 from .._attention import check_function
 from .._compat import cache_keyword
+from .._taps import Tap, choices_in, followed, given_to, report
 from . import capture
 from .checks import arguments_of, asks_for_hidden_states, check_parts, option, tokens_of
 
@@ -71,6 +72,9 @@ class Steps:
         self.results: list[Tensor] = []
         # A config that was trained with the auxiliary loss asks for the routers' logits in every call.
         self.has_logits = False
+        # The routers, if their choices are recorded or replayed, and the ids that they read.
+        self.taps: list[Tap] = []
+        self.expert_ids: Tensor | None = None
 
     def _is_current(self, cache: Any, embeddings: Tensor) -> bool:
         if cache is not self.cache or embeddings.shape != self.inputs["inputs_embeds"].shape:
@@ -97,9 +101,12 @@ class Steps:
 
     def _run(self, decoder: Any) -> None:
         keywords = {cache_keyword(decoder): self.static, "output_router_logits": self.has_logits}
-        output = type(decoder).forward(decoder, **self.inputs, **keywords, use_cache=True, return_dict=True)
+        step = functools.partial(
+            type(decoder).forward, decoder, **self.inputs, **keywords, use_cache=True, return_dict=True
+        )
+        output, chosen = choices_in(step, self.taps, self.expert_ids)
         logits = output.get("router_logits")
-        results = [output.last_hidden_state, *([torch.stack(logits)] if logits else [])]
+        results = [output.last_hidden_state, *(torch.stack(each) for each in (logits, chosen) if each)]
         if self.output is None:
             self.output, self.results = output, results
         else:
@@ -128,9 +135,13 @@ class Steps:
             raise Declined("its attention mask does not have one value for each token")
         embeddings = tokens if given.get("input_ids") is None else decoder.embed_tokens(tokens)
         has_logits = bool(option(decoder, given, "output_router_logits"))
-        if is_first := has_logits != self.has_logits or not self._is_current(cache, embeddings):
+        taps = followed(decoder)
+        replays = bool(taps) and taps[0].turn().given is not None
+        is_same = (has_logits, taps, replays) == (self.has_logits, self.taps, self.expert_ids is not None)
+        if is_first := not (is_same and self._is_current(cache, embeddings)):
             self._start(decoder, cache, embeddings, positions)
-            self.has_logits = has_logits
+            self.has_logits, self.taps, self.expert_ids = has_logits, taps, None
+        self.expert_ids = given_to(taps, self.expert_ids)
         bias = self.inputs["attention_mask"]
         if cache is not self.static:
             bias = bias[..., : (length := cache.get_seq_length() + 1)]
@@ -151,5 +162,7 @@ class Steps:
                 layer.keys, layer.values = twin.keys.narrow(2, 0, length), twin.values.narrow(2, 0, length)
         self.held = [each for layer in cache.layers for each in (layer.keys, layer.values)]
         hidden, *logits = [each.clone() for each in self.results]
+        if taps:
+            report(taps, logits.pop().unbind())
         others = {cache_keyword(decoder): cache} | ({"router_logits": logits[0].unbind()} if logits else {})
         return type(self.output)(last_hidden_state=hidden, **others)

@@ -19,6 +19,7 @@ from ...._runtime import invariance
 from ..._declining import Declined
 from .._attention import SEQUENCES, Sequences
 from .._compat import checkpoints_plainly, collected_router_logits, collecting_router_logits, install_capturing_hooks
+from .._taps import Tap, choices_in, followed, given_to, report
 from . import capture
 from .checks import asks_for_hidden_states, check_parts, option, parts_of, tokens_of
 from .packing import Layout, run_packed
@@ -76,12 +77,13 @@ def _replica(module: Any, parameters: dict[int, Tensor]) -> Any:
 
 
 class _Context(NamedTuple):
-    """What all layers of a call get, beside the hidden states."""
+    """What a layer gets, beside the hidden states."""
 
     cos: Tensor
     sin: Tensor
     bounds: Tensor
     masked: Tensor | None
+    expert_ids: Tensor | None
 
 
 class _Buffers:
@@ -121,6 +123,7 @@ class _Graphs:
         inputs: Sequence[Any],
         longest: int,
         has_logits: bool,
+        taps: list[Tap],
     ) -> None:
         """`inputs` are the hidden states and a `_Context`. Without gradients, `trained` is empty."""
         self.buffers, self.device = buffers, torch.get_device_module(inputs[0].device)
@@ -129,18 +132,22 @@ class _Graphs:
         self.output_grads: list[Tensor] = []
         self.grads: dict[int, Tensor] = {}
         with torch.inference_mode(False), torch.no_grad():
-            self.inputs = [buffers.like(("input", n), each) for n, each in enumerate(inputs) if each is not None]
+            self.inputs: list[Any] = [
+                each if each is None else buffers.like(("input", n), each) for n, each in enumerate(inputs)
+            ]
             self._load(inputs)
-            hidden, cos, sin, bounds, *masked = self.inputs
+            hidden, cos, sin, bounds, masked, expert_ids = self.inputs
             vars(cos).update(vars(inputs[1]))  # the mark of the rotary embedding
             leaves = [hidden.detach().requires_grad_(wants_input), *(nn.Parameter(each.detach()) for each in trained)]
             twin = _replica(layer, dict(zip(map(id, trained), leaves[1:], strict=True)))
             keywords = {"position_embeddings": (cos, sin), "attention_mask": hidden.new_empty(1, 1, 0, 0)}
-            keywords[SEQUENCES] = Sequences(bounds, longest, masked[0] if masked else None)
+            keywords[SEQUENCES] = Sequences(bounds, longest, masked)
 
             def run() -> list[Tensor]:
                 with collecting_router_logits() as logits:  # the layer's own `__call__` would checkpoint
-                    return [nn.Module.__call__(twin, leaves[0], **keywords), *(logits if has_logits else ())]
+                    call = functools.partial(nn.Module.__call__, twin, leaves[0], **keywords)
+                    output, chosen = choices_in(call, taps, expert_ids)
+                    return [output, *(logits if has_logits else ()), *chosen]
 
             passes = [functools.partial(self._forward, run)]
             passes += [functools.partial(self._backward, run, leaves)] if wants_input or trained else []
@@ -168,8 +175,9 @@ class _Graphs:
             generator.set_state(before)
 
     def _load(self, inputs: Sequence[Any]) -> None:
-        for buffer, each in zip(self.inputs, inputs, strict=False):
-            buffer.copy_(each)
+        for buffer, each in zip(self.inputs, inputs, strict=True):
+            if each is not None:
+                buffer.copy_(each)
 
     def _forward(self, run: Callable[[], list[Tensor]]) -> None:
         with torch.no_grad():
@@ -195,7 +203,7 @@ class _Graphs:
                 self.grads[place].copy_(grad)
 
     def forward(self, inputs: Sequence[Any]) -> tuple[list[Tensor], Tensor | None]:
-        """The layer's output and its routers' logits, and the state from which its dropout has drawn."""
+        """The layer's output, its routers' logits and choices, and the state from which its dropout has drawn."""
         with self.buffers.taken():
             state = self._random_state() if self.is_random else None
             self._load(inputs)
@@ -237,7 +245,9 @@ class LayerGraphs:
         self.graphs: dict[int, dict[Any, dict[Any, _Graphs]]] = {}
         self.sizes: set[int] = set()
 
-    def _graphs_for(self, place: int, layer: Any, config: Any, hidden: Tensor, context: _Context, longest: int) -> Any:
+    def _graphs_for(
+        self, place: int, layer: Any, config: Any, hidden: Tensor, context: _Context, longest: int, taps: list[Tap]
+    ) -> Any:
         (state, trained), kind = _state_of(layer), hidden.device.type
         states, trains = self.graphs.setdefault(place, {}), torch.is_grad_enabled()
         if (sizes := states.get((state, config))) is None:
@@ -248,7 +258,7 @@ class LayerGraphs:
         has_logits, inputs = collected_router_logits() is not None, (hidden, *context)
         key = (
             *[each if each is None else (each.shape, each.dtype) for each in inputs], longest, has_logits, trains,
-            hidden.requires_grad, torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind),
+            len(taps), hidden.requires_grad, torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind),
             torch.are_deterministic_algorithms_enabled(), torch.backends.cuda.matmul.fp32_precision, invariance.is_on(),
         )  # fmt: skip
         if key not in sizes:
@@ -257,19 +267,23 @@ class LayerGraphs:
                 _log.warning(
                     "moe_ops captures CUDA graphs for batches of up to %d tokens, so this step is slower.", size
                 )
-            sizes[key] = _Graphs(self.buffers, layer, trained if trains else [], inputs, longest, has_logits)
+            sizes[key] = _Graphs(self.buffers, layer, trained if trains else [], inputs, longest, has_logits, taps)
         return sizes[key], trained if trains else []
 
-    def _layer(self, place: int, layer: Any, config: Any, hidden: Tensor, **kwargs: Any) -> Tensor:
+    def _layer(self, place: int, layer: Any, config: Any, routers: list[Tap], hidden: Tensor, **kwargs: Any) -> Tensor:
         bounds, longest, masked = kwargs[SEQUENCES]
-        context = _Context(*kwargs["position_embeddings"], bounds, masked)  # type: ignore[call-arg]
+        name = f"layers.{place}."
+        taps = [tap for tap in routers if tap.name.startswith(name)]
+        context = _Context(*kwargs["position_embeddings"], bounds, masked, given_to(taps))  # type: ignore[call-arg]
         try:
             with self.buffers.taken():
-                graphs, trained = self._graphs_for(place, layer, config, hidden, context, longest)
+                graphs, trained = self._graphs_for(place, layer, config, hidden, context, longest, taps)
         except Declined as reason:
             self.decline(str(reason))
             return layer(hidden, **kwargs)
         hidden, *logits = _Replay.apply(graphs, context, hidden, *trained)
+        if taps:
+            report(taps, [logits.pop() for _ in taps][::-1])
         if logits:
             collected_router_logits().extend(logits)  # type: ignore[union-attr]
         return hidden
@@ -282,7 +296,9 @@ class LayerGraphs:
             object.__new__(type(decoder)),
             _frozen({name: each for name, each in vars(decoder.config).items() if not name.endswith(_UNREAD)}),
         )
-        layers = [functools.partial(self._layer, *each, config) for each in enumerate(decoder.layers)]
+        layers = [
+            functools.partial(self._layer, *each, config, followed(decoder)) for each in enumerate(decoder.layers)
+        ]
         vars(twin).update(vars(decoder), layers=layers)
         forward = functools.partial(type(decoder).forward, twin)
         return run_packed(forward, decoder, given, layout, size_for(len(layout.places)))

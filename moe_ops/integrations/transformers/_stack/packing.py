@@ -1,5 +1,6 @@
 """Runs a decoder on a batch's real tokens, laid end to end in one row, and puts the results back in their places."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ from ...._ops.common.fast_path import are_unwatched
 from ..._declining import Declined
 from .._attention import SEQUENCES, Sequences, check_function, masked_rows_attend, takes_sequences
 from .._compat import cache_keyword, targets_of_caller
+from .._taps import followed, on_places
 from .checks import option, tokens_of
 
 
@@ -110,7 +112,8 @@ def run_packed(
         "attention_mask": embeddings.new_empty(1, 1, 0, 0, dtype=torch.bool),
         SEQUENCES: _sequences(layout, size, device),
     }
-    output = forward(**given | keywords | {"use_cache": False, "return_dict": True})
+    packed_call = functools.partial(forward, **given | keywords | {"use_cache": False, "return_dict": True})
+    output = on_places(packed_call, followed(decoder), places, count, rows * length)
 
     def spread(packed: Tensor) -> Tensor:
         """From `[n, tokens, width]` to `[n, rows * length, width]`."""

@@ -5,21 +5,16 @@ Dynamo traces all that a router does here but `Repeats.recall`, and the layers o
 
 import threading
 import weakref
+from collections.abc import Callable, Iterable
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
-from ...._runtime.compat import running_node
-from ..._declining import Declined
+from ..._runtime.compat import running_node
+from .._declining import Declined
 
 TAP, WATCH = "_moe_ops_tap", "_moe_ops_watch"
-
-
-def check_unfollowed(decoder: Any) -> None:
-    """Recording and replaying take a router's rows for the batch's positions, and need its code to run in each call."""
-    if (watch := vars(decoder).get(WATCH)) is not None and watch.local.blocks.is_open:
-        raise Declined("its routing is being recorded or replayed")
 
 
 class Transient:
@@ -53,8 +48,9 @@ FREE = Turn(None, None, False)
 class Span:
     """A call's given ids, and the numbers of its autograd nodes. Those nodes keep it alive."""
 
-    def __init__(self, given: Tensor | None, nodes: range) -> None:
-        self.given, self.nodes, self.thread = given, nodes, threading.current_thread()
+    def __init__(self, turns: list[Turn], nodes: range) -> None:
+        self.given = None if turns[0].given is None else [turn.given for turn in turns]
+        self.nodes, self.thread = nodes, threading.current_thread()
 
 
 class Repeats:
@@ -111,3 +107,60 @@ class Tap(Transient):
             asks = self.repeats.has_unbound if torch.compiler.is_dynamo_compiling() else self.repeats.has_given
             return self.repeats.recall(self.name, self.layer) if asks else FREE
         return turn
+
+
+def with_turns(taps: list[Tap], turns: list[Any], function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    places = [tap.local.place for tap in taps]
+    before = [place.turn for place in places]
+    try:
+        for place, turn in zip(places, turns, strict=True):
+            place.turn = turn
+        return function(*args, **kwargs)
+    finally:
+        for place, turn in zip(places, before, strict=True):
+            place.turn = turn
+
+
+def followed(decoder: Any) -> list[Tap]:
+    """Its routers, if the call that is under way is recorded or replayed."""
+    watch = vars(decoder).get(WATCH)
+    if watch is None or not watch.local.blocks.is_open:
+        return []
+    if (turn := watch.taps[0].local.place.turn) is None:
+        raise Declined("optimize has been called within a block that records or replays routing")
+    return watch.taps if turn.reports else []
+
+
+def given_to(taps: list[Tap], out: Tensor | None = None) -> Tensor | None:
+    """`[L, T, k]`, if the call is replayed."""
+    given: list[Any] = [tap.turn().given for tap in taps]
+    return torch.stack(given, out=out) if given and given[0] is not None else None
+
+
+def choices_in(function: Callable[[], Any], taps: list[Tap], given: Tensor | None) -> tuple[Any, list[Any]]:
+    """Runs routers on other rows or other memory than the call's. The result, and what each has chosen."""
+    turns = [Turn(None if given is None else given[layer], None, True) for layer in range(len(taps))]
+    result = with_turns(taps, turns, function)
+    return result, [
+        turn.chosen if turn.eager_runs == 1 else tap.refuse() for tap, turn in zip(taps, turns, strict=True)
+    ]
+
+
+def report(taps: list[Tap], chosen: Iterable[Tensor]) -> None:
+    """For routers that have run in `choices_in`, or in a CUDA graph of it."""
+    for tap, ids in zip(taps, chosen, strict=True):
+        tap.turn().report(ids)
+
+
+def on_places(function: Callable[[], Any], taps: list[Tap], places: Tensor, count: int, total: int) -> Any:
+    """Runs routers on these `places` among the call's `total` positions. Those after the first `count` are filler."""
+    if not taps:
+        return function()
+    if (given := given_to(taps)) is not None:
+        given = given.index_select(1, places)
+        for tap, ids in zip(taps, given.unbind(), strict=True):
+            tap.turn().given = ids  # for `Repeats`
+    result, chosen = choices_in(function, taps, given)
+    spread = places.new_full((len(taps), total, chosen[0].shape[1]), -1)
+    report(taps, spread.index_copy_(1, places[:count], torch.stack(chosen)[:, :count]).unbind())
+    return result
