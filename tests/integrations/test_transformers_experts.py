@@ -95,6 +95,8 @@ def experts_with_the_gate_of(owner, **settings):
     family, name = owner.split(".")
     path = f"integrations.{family}" if family == "finegrained_fp8" else f"models.{family}.modeling_{family}"
     gate = getattr(pytest.importorskip(f"transformers.{path}"), name)._apply_gate
+    if settings.get("gate_softcap") and "gate_softcap" not in gate.__code__.co_names:
+        pytest.skip("needs a release of transformers in which this gate has caps")
     stock = stock_model()
     stock.set_experts_implementation("batched_mm")
     experts = experts_of(stock)
