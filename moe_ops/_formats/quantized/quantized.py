@@ -22,6 +22,7 @@ class Quantized:
 
     `tile_values` and `tile_factors` are the same steps in Triton's language, and may return any float type that is
     exact. They are compiled when a kernel first needs them, with the names in `_kernels/common/codes.py` in scope.
+    Gluon kernels call them too, so they must not make a tensor from nothing, as `tl.full` and `tl.arange` do.
     """
 
     name: str

@@ -1,7 +1,12 @@
 """The symmetric exchange's ops.
 
 Each writes into the peers' inboxes, passes a barrier, reads its own, and passes another barrier. So every inbox is free
-between ops, in whatever order layers, micro-batches and recomputation call them.
+between ops, in whatever order layers, micro-batches and recomputation call them. The ranks must only call them in the
+same order, which their lowering keeps whatever sizes a graph has.
+
+Rows that no slot has cost a product nothing, not even zeros. The fused layer leaves its sums over a token's slots to
+this exchange, whose kernel stores them straight into the peers' inboxes. Stand-ins without values carry the gradients
+past those missing sums (`x_rows` in `layer/steps.py`).
 """
 
 from typing import Any
