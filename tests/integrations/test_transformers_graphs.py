@@ -20,7 +20,7 @@ from ..support import HAS_GPU  # noqa: E402
 from ..support.compare import assert_near  # noqa: E402
 from ..support.hf_models import step, stock_model  # noqa: E402
 from ..support.paths import path_fixture  # noqa: E402
-from ..support.ragged import FAMILIES, MASKS, assert_same_gradients, model_pair, ragged, with_lora  # noqa: E402
+from ..support.ragged import FAMILIES, MASKS, assert_same_gradients, model_pair, ragged, tokens_seen, with_lora  # noqa: E402
 
 DEVICE, DTYPE, TOLERANCE = ("cuda", torch.bfloat16, 8e-2) if HAS_GPU else ("cpu", torch.float32, 2e-4)
 on_device = path_fixture("triton" if HAS_GPU else "plain")
@@ -109,6 +109,20 @@ def test_steps_with_adapters_accumulation_and_checkpointing(graphs):
         model, stock, ragged(["1" * 30, "1" * 20 + "0" * 10], DEVICE), ragged(device=DEVICE), output_router_logits=True
     )
     assert graphs == [7] * 4 + [1] * 4 and not report.declined
+
+
+@pytest.mark.every_version
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointing_adds_no_pass_to_a_graph(graphs, monkeypatch, reentrant):
+    passes = []
+    for is_checkpointed in (False, True):
+        model, stock, _ = pair()
+        if is_checkpointed:
+            model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+        with tokens_seen(monkeypatch) as counts:
+            assert_same(model, stock, ragged(device=DEVICE))
+        passes.append(len(counts))
+    assert passes[0] == passes[1] > 0 and graphs == [1] * 8
 
 
 def test_a_change_to_the_model_is_never_replayed_stale(graphs):

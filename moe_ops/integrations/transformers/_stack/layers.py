@@ -140,13 +140,13 @@ class _Graphs:
             vars(cos).update(vars(inputs[1]))  # the mark of the rotary embedding
             leaves = [hidden.detach().requires_grad_(wants_input), *(nn.Parameter(each.detach()) for each in trained)]
             twin = _replica(layer, dict(zip(map(id, trained), leaves[1:], strict=True)))
+            twin.gradient_checkpointing = False  # the graph of backward is the repeat
             keywords = {"position_embeddings": (cos, sin), "attention_mask": hidden.new_empty(1, 1, 0, 0)}
             keywords[SEQUENCES] = Sequences(bounds, longest, masked)
 
             def run() -> list[Tensor]:
-                with collecting_router_logits() as logits:  # the layer's own `__call__` would checkpoint
-                    call = functools.partial(nn.Module.__call__, twin, leaves[0], **keywords)
-                    output, chosen = choices_in(call, taps, expert_ids)
+                with collecting_router_logits() as logits:
+                    output, chosen = choices_in(functools.partial(twin, leaves[0], **keywords), taps, expert_ids)
                     return [output, *(logits if has_logits else ()), *chosen]
 
             passes = [functools.partial(self._forward, run)]
