@@ -246,6 +246,13 @@ def test_generate_between_training_steps(graphs):
     assert graphs[6:] == [4] and not report.declined
 
 
+def test_a_sliding_window_with_a_cache_that_knows_of_none(graphs):
+    model, stock, report = pair("mixtral", sliding_window=4, output_router_logits=False)
+    warnings.filterwarnings("ignore", "moe_ops runs a call without CUDA graphs")
+    assert_generates(model, stock, 3, past_key_values=transformers.DynamicCache())
+    assert not graphs and "sliding window" in str(report)
+
+
 def test_a_call_that_it_cannot_serve_runs_without_and_is_reported(graphs):
     (model, stock, report), inputs = pair(), ragged(device=DEVICE)
     warnings.filterwarnings("ignore", "moe_ops runs a call without CUDA graphs")

@@ -85,6 +85,8 @@ class Steps:
 
     def _start(self, decoder: Any, cache: Any, embeddings: Tensor, positions: Tensor) -> None:
         check_cache(cache)
+        if type(cache) is DynamicCache:  # one that is made without the config knows of no window
+            check_cache(StaticCache(config=decoder.config, max_cache_len=_ROOM))
         layers, kind = cache.layers, embeddings.device.type
         if len(layers) != len(decoder.layers) or not all([layer.is_initialized for layer in layers]):
             raise Declined("its cache is empty")
