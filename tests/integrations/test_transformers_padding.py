@@ -174,9 +174,28 @@ def _own_loss(model, inputs):
     model.loss_function = lambda logits, *args, **kwargs: logits.square().mean()
 
 
+def _own_forward(model, inputs):
+    class RegularisedForCausalLM(type(model)):
+        def forward(self, **inputs):
+            output = super().forward(**inputs)
+            output.loss += output.logits.square().mean()
+            return output
+
+    model.__class__ = RegularisedForCausalLM
+
+
+def _mask_from_a_hook(model, inputs):
+    inputs["attention_mask"], mask = None, {"attention_mask": ragged()["attention_mask"]}
+    model.model.register_forward_pre_hook(lambda module, args, kwargs: (args, kwargs | mask), with_kwargs=True)
+
+
 UNSURE = {
     "no labels say": lambda model, inputs: inputs.pop("labels", None),
-    "no labels say ": _own_loss,
+    "no labels": _own_loss,
+    "labels say": _own_forward,
+    "labels say that": _mask_from_a_hook,
+    "results go unread": lambda model, inputs: setattr(model, "loss_type", "ForMaskedLM"),
+    "go unread": lambda model, inputs: inputs.update(logits_to_keep=torch.arange(9).flip(0)),
     "a label counts within the padding": lambda model, inputs: inputs.update(labels=inputs["input_ids"]),
     "uses a cache": lambda model, inputs: inputs.update(use_cache=True),
     "sets `is_causal`": lambda model, inputs: inputs.update(is_causal=False),
@@ -195,7 +214,7 @@ def test_where_it_cannot_be_sure_all_positions_are_stocks(plain, reason):
         UNSURE[reason](each, inputs)
     with unittest.TestCase().assertLogs("moe_ops", "DEBUG") as logged:
         assert_near(model(**inputs).logits, stock(**inputs).logits, 2e-4)
-    assert reason.strip() in "".join(logged.output)
+    assert reason in "".join(logged.output)
 
 
 def test_the_report_exclusion_copies_and_the_undo(plain, monkeypatch):

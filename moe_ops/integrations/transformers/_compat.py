@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface, PreTrainedModel
 from transformers.integrations import finegrained_fp8, moe
+from transformers.loss.loss_utils import ForCausalLMLoss
 from transformers.models.gpt_oss.modeling_gpt_oss import GptOssExperts
 from transformers.utils import output_capturing
 
@@ -64,6 +65,15 @@ def cache_keyword(decoder: Any) -> str:
     return "cache" if "cache" in parameters_of(type(decoder).forward) else "past_key_values"
 
 
+def scores_by_labels(model: Any) -> bool:
+    """Whether it is a causal language model with transformers' own `forward` and loss, which read where labels count."""
+    forward = type(model).forward
+    if not (is_stock(forward) and forward.__qualname__.endswith("ForCausalLM.forward")):
+        return False
+    loss = model.loss_function  # a fused loss knows the function that it stands for
+    return (loss.own_function() if hasattr(loss, "own_function") else loss) is ForCausalLMLoss
+
+
 def targets_of_caller(decoder: Any, shape: tuple[int, int]) -> Tensor | None:
     """For each position, whether a label counts its prediction. `None` unless the decoder's caller is known to say.
 
@@ -78,12 +88,13 @@ def targets_of_caller(decoder: Any, shape: tuple[int, int]) -> Tensor | None:
         frame = frame.f_back if module.startswith(("moe_ops.", "torch.", "transformers.utils.")) else None
     names = {} if frame is None else {**frame.f_locals.get("kwargs", {}), **frame.f_locals}
     model, shifted = names.get("self"), names.get("shift_labels")
-    if not (type(model).__name__.endswith("ForCausalLM") and getattr(model, "model", None) is decoder):
+    if getattr(model, "model", None) is not decoder or not scores_by_labels(model):
         return None
-    # A fused loss keeps the function that had been assigned before it.
-    assigned = vars(model).get(ASSIGNED_LOSS)
+    # Indices may reorder the logits, and an auxiliary loss that does not get the mask reads every position.
+    if isinstance(names.get("logits_to_keep"), Tensor) or names.get("attention_mask") is None:
+        return None
     labels = names.get("labels") if shifted is None else shifted
-    if getattr(assigned, "assigned", assigned) is not None or type(labels) is not Tensor or labels.shape != shape:
+    if type(labels) is not Tensor or labels.shape != shape:
         return None
     counts = labels != names.get("ignore_index", -100)
     return F.pad(counts[:, 1:], (0, 1)) if shifted is None else counts
