@@ -82,6 +82,13 @@ def test_with_adapters_and_checkpointing(plain, monkeypatch, reentrant):
     assert counts == [18] * 4
 
 
+@pytest.mark.skipif(not hasattr(peft, "VeloraConfig"), reason="this release of PEFT has no VeLoRA")
+def test_a_variant_of_lora_that_averages_over_the_batch_sees_all_of_it(plain):
+    options = dict(target_parameters=None, velora_config=peft.VeloraConfig(num_groups=4))
+    model, stock, _ = model_pair(adapt=lambda each: with_lora(each, **options))
+    assert_same_step(model, stock, ragged())
+
+
 def test_under_fsdp(plain, monkeypatch, tmp_path):
     fsdp = pytest.importorskip("torch.distributed.fsdp")
     (model, stock, _), inputs = model_pair(), ragged(MASKS["left"]) | {"output_router_logits": True}

@@ -87,6 +87,9 @@ def check_parts(decoder: Any, *modules: nn.Module, only_kernels: bool = False) -
             raise Declined(f"the forward of its {kind.__name__} has been replaced")
         if state.get("_compiled_call_impl") is not None:
             raise Declined(f"its {kind.__name__} is compiled")
+        for variant in state.get("lora_variant", {}).values():  # some keep statistics of the batch
+            if not type(variant).__name__.startswith("Dora"):
+                raise Declined(f"it holds a {name_of(type(variant))}")
         if only_kernels and state.get("host_layer") is not None:
             raise Declined("its experts are in host memory")
         if state.get("jitter_noise") and module.training:
