@@ -25,10 +25,12 @@ from ._compat import attention_implementation, is_torchs_attention, registered_a
 MARK = "_moe_ops_attention_layers"
 # The keyword by which a packed batch's `Sequences` reach the attention.
 SEQUENCES = "moe_ops_sequences"
+# What collators that pack sequences add for other kinds of attention. Under `sdpa` the positions part the sequences.
+PACKING_KEYWORDS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx")
 # The starts of the keywords that pass through a model, and that transformers' function does not read.
 _UNREAD = (
     "position_ids", "use_cache", "sliding_window", "output_hidden_states", "output_router_logits", "return_dict",
-    "num_items_in_batch", "shift_labels", "ignore_index", "moe_ops_",
+    "num_items_in_batch", "shift_labels", "ignore_index", "moe_ops_", *PACKING_KEYWORDS,
 )  # fmt: skip
 # Lengths that are a multiple of this are few, and are those of most batches of one length, so their plans are reused.
 _ROUND = 512

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from ..._declining import Declined, name_of
 from ..._modules import has_global_hooks
 from ..._patching import foreign_forward
+from .._attention import PACKING_KEYWORDS
 from .._compat import CAPTURING_HOOKS, is_stock, parameters_of
 
 # In these, tokens meet only in causal attention, which gets the decoder's keywords, and positions enter only through
@@ -33,7 +34,7 @@ _INPUTS = ("input_ids", "attention_mask", "position_ids", "inputs_embeds")
 # The arguments that may have any value. Any other must be `None` or `False`.
 _UNDERSTOOD = {
     *_INPUTS, "past_key_values", "cache", "use_cache", "output_hidden_states", "output_router_logits", "return_dict",
-    "num_items_in_batch", "shift_labels", "ignore_index",
+    "num_items_in_batch", "shift_labels", "ignore_index", *PACKING_KEYWORDS,
 }  # fmt: skip
 
 
