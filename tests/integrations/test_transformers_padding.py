@@ -208,6 +208,9 @@ UNSURE = {
     "a label counts within the padding": lambda model, inputs: inputs.update(labels=inputs["input_ids"]),
     "uses a cache": lambda model, inputs: inputs.update(use_cache=True),
     "sets `is_causal`": lambda model, inputs: inputs.update(is_causal=False),
+    "memory of the longest": lambda model, inputs: inputs.update(
+        attention_mask=None, position_ids=torch.tensor([[0, 1, 2, 3, 4, 0, 0, 0, 0]])
+    ),
     "has a hook": _hook,
     "has been replaced": _forward,
     "holds a torch.nn.modules.batchnorm": lambda model, inputs: setattr(model.model, "norm", torch.nn.BatchNorm1d(9)),

@@ -59,6 +59,11 @@ def _cast(*tensors: Tensor) -> tuple[Tensor, ...]:
     return tuple([each if each.dtype in (dtype, torch.float64) else each.to(dtype) for each in tensors])
 
 
+def may_flash(device: torch.device) -> bool:
+    """Whether the device has flash attention for tensors of 16 bits."""
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
+
+
 def _can_flash(query: Tensor, key: Tensor, value: Tensor, dropout: float, is_causal: bool) -> bool:
     parameters = cuda.SDPAParams(query, key, value, None, dropout, is_causal, True)
     return query.shape[3] % 8 == 0 and cuda.can_use_flash_attention(parameters)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ...._ops.common.fast_path import are_unwatched
 from ..._declining import Declined
-from .._attention import SEQUENCES, Sequences, check_function, masked_rows_attend, takes_sequences
+from .._attention import SEQUENCES, Sequences, check_function, masked_rows_attend, may_flash, takes_sequences
 from .._compat import cache_keyword, targets_of_caller
 from .._taps import followed, on_places
 from .checks import option, tokens_of
@@ -55,12 +55,16 @@ def layout_of(decoder: Any, given: dict[str, Any], *, may_skip: bool = True) -> 
     rows, length = shape = tokens_of(given).shape[0], tokens_of(given).shape[1]
     mask, positions = given.get("attention_mask"), given.get("position_ids")
     whole = Layout(shape, torch.arange(rows * length, device="cpu"), [length] * rows)
+    device, is_narrow = tokens_of(given).device, torch.is_autocast_enabled("cuda") or decoder.dtype.itemsize == 2
     if mask is None:
         if positions is None:
             return whole
         # As in transformers, a sequence begins wherever the positions do not go up by one.
         begins = F.pad(positions.cpu().expand(shape).diff() != 1, (1, 0), value=True).flatten()
-        return whole._replace(lengths=F.pad(whole.places[begins], (0, 1), value=rows * length).diff().tolist())
+        lengths = F.pad(whole.places[begins], (0, 1), value=rows * length).diff().tolist()
+        if len(lengths) * max(lengths) > 2 * rows * length and not (is_narrow and may_flash(device)):
+            raise Declined("without flash attention, each of its sequences would take the memory of the longest")
+        return whole._replace(lengths=lengths)
     targets = targets_of_caller(decoder, shape)
     real, *scored = torch.stack([mask.bool(), *([] if targets is None else [targets.to(mask.device)])]).cpu()
     if real.all():
@@ -73,8 +77,7 @@ def layout_of(decoder: Any, given: dict[str, Any], *, may_skip: bool = True) -> 
     leading = (real.cumsum(1) == 0) & F.pad(real[:, 1:], (0, 1))
     if (scored[0] & ~real & ~leading).any() or not real.any():
         raise Declined("a label counts within the padding, or all of the batch is padding")
-    is_narrow = torch.is_autocast_enabled("cuda") or decoder.dtype.itemsize == 2
-    if (scored[0] & leading).any() and is_narrow and masked_rows_attend(tokens_of(given).device):
+    if (scored[0] & leading).any() and is_narrow and masked_rows_attend(device):
         raise Declined("a label counts on left padding, which under cuDNN attends to the padding before it")
     places = torch.cat([whole.places[real.flatten()], whole.places[leading.flatten()]])
     return Layout(shape, places, [count for count in real.sum(1).tolist() if count])
