@@ -258,11 +258,13 @@ def test_a_call_that_it_cannot_serve_runs_without_and_is_reported(graphs):
     warnings.filterwarnings("ignore", "moe_ops runs a call without CUDA graphs")
     assert_same(model, stock, inputs, output_hidden_states=True)
     assert_same(model, stock, inputs, use_cache=True)
+    with torch.no_grad():
+        assert_same(model, stock, inputs, use_cache=True)
     for each in (model, stock):
         each.model.layers[0].register_forward_hook(lambda module, args, output: 2 * output)
     assert_same(model, stock, inputs)
     assert_generates(model, stock, 4)
-    assert not graphs and list(report.declined.values()) == [1, 1, 2]
+    assert not graphs and list(report.declined.values()) == [1, 2, 2]
     assert "Without graphs (2), because its Qwen3MoeDecoderLayer has a hook." in str(report)
     assert "compile model: stock, because its Qwen3MoeDecoderLayer has a hook" in str(optimize(model, compile=True))
     assert "stock, because CUDA graphs are for the decoders" in str(optimize(stock_model("gpt_oss"), compile=True))

@@ -13,6 +13,7 @@ from moe_ops.integrations.transformers._stack import checks  # noqa: E402
 
 from ..support.compare import assert_near  # noqa: E402
 from ..support.hf_models import assert_same_step, step, stock_model  # noqa: E402
+from ..support.packed_models import vision_model  # noqa: E402
 from ..support.ragged import FAMILIES, MASKS, assert_same_gradients, model_pair, ragged, tokens_seen, with_lora  # noqa: E402
 
 COMPUTED = {"right": 16, "left": 18, "both, a hole and an empty row": 12}
@@ -227,6 +228,20 @@ def test_where_it_cannot_be_sure_all_positions_are_stocks(plain, reason):
     with unittest.TestCase().assertLogs("moe_ops", "DEBUG") as logged:
         assert_near(model(**inputs).logits, stock(**inputs).logits, 2e-4)
     assert reason in "".join(logged.output)
+
+
+def test_the_report_promises_nothing_that_no_call_gets(plain):
+    def details(model):
+        return {entry.kind: entry.detail for entry in optimize(model, compile=True).entries}
+
+    found = details(stock_model(rope_parameters=dict(rope_type="dynamic", factor=2.0, rope_theta=1e4)))
+    assert found["padding"] == found["compile"] == "its rotary embedding depends on the batch's length"
+    classifier = transformers.AutoModelForSequenceClassification.from_config(stock_model().config)
+    assert details(classifier)["padding"].startswith("computed")
+    assert "rotary" not in details(stock_model("deepseek_v3", rope_interleave=True))
+    assert "rotary" in details(stock_model("deepseek_v3", rope_interleave=False))
+    names = [entry.name for entry in optimize(vision_model("qwen3_vl_moe")).entries if entry.kind == "rotary"]
+    assert names == ["model.language_model.rotary_emb"]
 
 
 def test_the_report_exclusion_copies_and_the_undo(plain, monkeypatch):

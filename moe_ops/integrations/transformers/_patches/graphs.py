@@ -14,7 +14,7 @@ from ..._pickling import Redo, Unstored
 from .._attention import REGISTRATION, check_function
 from .._compat import COMPILED_CALL, WOULD_COMPILE, cache_keyword
 from .._stack import capture, decoding, layers
-from .._stack.checks import FAMILIES, arguments_of, check_parts, find_decoders, is_known, option, tokens_of
+from .._stack.checks import FAMILIES, arguments_of, check_parts, check_settings, find_decoders, is_known, tokens_of
 from .._stack.packing import layout_of
 from .._taps import followed
 from . import padding
@@ -67,8 +67,7 @@ def _replayed(decoder: Any, args: tuple[Any, ...], kwargs: dict[str, Any], steps
         given = arguments_of(decoder, args, kwargs)
         if steps is not None:
             return steps.step(decoder, given)
-        has_cache = given.get(cache_keyword(decoder)) is not None or option(decoder, given, "use_cache")
-        if has_cache and not torch.is_grad_enabled():  # a prompt, which is read once
+        if given.get(cache_keyword(decoder)) is not None and not torch.is_grad_enabled():  # a prompt, which is read once
             return None
         capture.check_device(device := tokens_of(given).device)
         layout = layout_of(decoder, given, may_skip=is_patched(decoder, padding.KIND))
@@ -129,8 +128,9 @@ def _check(model: Any, decoder: Any) -> str:
         raise Declined("CUDA graphs are for the decoders " + ", ".join(FAMILIES))
     check_forward(decoder, KIND)
     check_function(decoder)
+    check_settings(decoder)
     check_parts(decoder, decoder.layers, decoder.norm, decoder.rotary_emb, only_kernels=True)
-    return "CUDA graphs of its layers, and of generate's steps"
+    return "CUDA graphs of its layers, and of generate's steps in greedy search and sampling"
 
 
 def declined_calls(model: Any) -> tuple[collections.Counter[str], ...]:

@@ -10,7 +10,8 @@ import torch
 from ..._declining import Declined
 from ..._patching import Undo, check_forward
 from .._attention import REGISTRATION, check_function
-from .._stack.checks import arguments_of, check_parts, find_decoders
+from .._compat import scores_by_labels
+from .._stack.checks import arguments_of, check_parts, check_settings, find_decoders
 from .._stack.packing import layout_of, run_packed
 from .._taps import followed
 from .base import Patch, patch_parts
@@ -41,7 +42,10 @@ def _wrapper(stock: Callable[..., Any], decoder: Any, args: tuple[Any, ...], kwa
 def _check(model: Any, decoder: Any) -> str:
     check_forward(decoder, KIND)
     check_function(decoder)
+    check_settings(decoder)
     check_parts(decoder, decoder.layers, decoder.norm, decoder.rotary_emb)
+    if not all(scores_by_labels(each) for each in model.modules() if decoder in each._modules.values()):
+        return "computed, since this forward or loss may read it; sequences that come packed get no mask"
     return "skipped, in eager calls with labels and without a cache"
 
 

@@ -20,6 +20,8 @@ from .._compat import is_stock
 from .base import Patch, patch_parts
 
 _KIND, _MARK, _FUNCTION = "rotary", "_moe_ops_rotary", "apply_rotary_pos_emb"
+# A family that has this function too calls it instead, unless its config says otherwise.
+_INTERLEAVED = _FUNCTION + "_interleave"
 # By the name of the family's Python module.
 PATCHES: dict[str, LibraryPatch] = {}
 
@@ -65,8 +67,11 @@ def _family(embedding: Any) -> Any:
 
 
 def _is_usual(module: Any) -> bool:
-    """Some families pair neighbouring columns, or turn queries and keys in two calls."""
-    if not (type(module).__name__.endswith("RotaryEmbedding") and is_stock(type(module).forward)):
+    """Some families pair neighbouring columns, or turn queries and keys in two calls. Vision has its own function."""
+    name = type(module).__name__
+    if not (name.endswith("RotaryEmbedding") and "Vision" not in name and is_stock(type(module).forward)):
+        return False
+    if hasattr(_family(module), _INTERLEAVED) and getattr(vars(module).get("config"), "rope_interleave", True):
         return False
     try:
         return hasattr(_family(module), _FUNCTION) and _agrees(getattr(_family(module), _FUNCTION), 8)

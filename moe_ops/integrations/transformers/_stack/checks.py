@@ -118,16 +118,18 @@ def arguments_of(decoder: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
         raise Declined("an input is not an ordinary tensor")
     if tensors[0].is_cuda and torch.cuda.is_current_stream_capturing():
         raise Declined("the call is being captured in a CUDA graph")
-    if not getattr(decoder.config, "is_causal", True) or option(decoder, given, "output_attentions"):
-        raise Declined("its attention is not causal, or is returned")
-    if changes_frequencies(decoder):
-        raise Declined("its rotary embedding depends on the batch's length")
+    if option(decoder, given, "output_attentions"):
+        raise Declined("its attention is returned")
+    check_settings(decoder)
     return given
 
 
-def changes_frequencies(decoder: Any) -> bool:
-    kind = decoder.rotary_emb.rope_type
-    return "dynamic" in kind or kind == "longrope"
+def check_settings(decoder: Any) -> None:
+    """Raises `Declined` if the config rules out every call."""
+    if not getattr(decoder.config, "is_causal", True):
+        raise Declined("its attention is not causal")
+    if "dynamic" in (kind := decoder.rotary_emb.rope_type) or kind == "longrope":
+        raise Declined("its rotary embedding depends on the batch's length")
 
 
 def option(decoder: Any, given: dict[str, Any], name: str) -> Any:
