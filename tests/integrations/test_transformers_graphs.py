@@ -343,6 +343,20 @@ def test_on_the_cpu_it_warns_and_runs_without(plain):
     assert len(report.declined) == 1
 
 
+def test_each_kind_may_be_excluded_and_come_back(graphs):
+    (model, stock, report), inputs = pair(), ragged(device=DEVICE)
+    report = optimize(model, compile=True, exclude={entry.kind for entry in report.entries})
+    assert_same(model, stock, inputs)
+    assert not graphs and {entry.detail for entry in report.entries} == {"it is excluded"}
+    optimize(model, compile=True, exclude=["padding"])
+    with record_routing(model):  # its patch stays, and keeps those under it in their order
+        pass
+    report = optimize(model, compile=True)
+    assert_same(model, stock, inputs)
+    assert graphs == [1] * 4 and not report.declined
+    assert vars(unoptimize(model).model).keys() == vars(stock.model).keys()
+
+
 def test_copies_pickles_and_the_undo(graphs):
     (model, stock, _), inputs = pair(), ragged(device=DEVICE)
     assert_same(model, stock, inputs)

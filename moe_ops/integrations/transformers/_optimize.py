@@ -46,7 +46,7 @@ _RECORD = "_moe_ops_optimized"
 _PATCHES = tuple(
     each.PATCH for each in (experts, blocks, routers, norms, adapters, rotary, attention, padding, graphs, masks, loss)
 )
-_KINDS = tuple(dict.fromkeys(patch.kind for patch in _PATCHES if patch is not graphs.PATCH))
+_KINDS = tuple(dict.fromkeys(patch.kind for patch in _PATCHES))
 _LIBRARY_PATCHES = (
     _experts.REGISTRATION,
     experts_adapters.PATCH,

@@ -149,7 +149,8 @@ def _apply(model: Any, decoders: list[Any]) -> Undo:
     for decoder in decoders:
         REGISTRATION.apply()
         vars(decoder)[_STATE] = _State(decoder)
-        patch_forward(decoder, KIND, _wrapper)
+        with padding.within(decoder):
+            patch_forward(decoder, KIND, _wrapper)
     for module in model.modules():
         if module._modules.get("model") in decoders and all(
             hasattr(module, each) for each in (WOULD_COMPILE, COMPILED_CALL)

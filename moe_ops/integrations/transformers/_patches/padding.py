@@ -1,14 +1,15 @@
 """A decoder's layers skip the padding of a batch, and attend within each sequence without a mask."""
 
+import contextlib
 import functools
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
 from ..._declining import Declined
-from ..._patching import Undo, check_forward
+from ..._patching import Undo, check_forward, is_patched, patch_forward, unpatch_forwards
 from .._attention import REGISTRATION, check_function
 from .._compat import scores_by_labels
 from .._stack.checks import arguments_of, check_parts, check_settings, find_decoders
@@ -37,6 +38,16 @@ def _packed(stock: Callable[..., Any], decoder: Any, args: tuple[Any, ...], kwar
 def _wrapper(stock: Callable[..., Any], decoder: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     output = None if torch.compiler.is_compiling() else _packed(stock, decoder, args, kwargs)
     return stock(decoder, *args, **kwargs) if output is None else output
+
+
+@contextlib.contextmanager
+def within(decoder: Any) -> Iterator[None]:
+    """A patch that is made in this block lies around this one, even if only a later `optimize` turns this one on."""
+    is_on = is_patched(decoder, KIND)
+    patch_forward(decoder, KIND, _wrapper)
+    yield
+    if not is_on:
+        unpatch_forwards(decoder, KIND)
 
 
 def _check(model: Any, decoder: Any) -> str:
