@@ -171,6 +171,14 @@ def test_while_routing_is_recorded_or_replayed_every_position_is_computed(plain,
     assert_same_gradients(model, stock, 2e-4)
 
 
+def test_refused_ids_leave_the_model_as_it_was(plain):
+    model, _, _ = model_pair()
+    before = [dict(vars(each)) for each in model.modules()]
+    with pytest.raises(ValueError, match="must have shape"), replay_routing(model, torch.zeros(1, 1).long()):
+        pass
+    assert [vars(each) for each in model.modules()] == before
+
+
 def _hook(model, inputs):
     model.model.layers[1].mlp.register_forward_hook(lambda module, args, output: output.cumsum(1))
 

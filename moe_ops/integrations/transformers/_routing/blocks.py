@@ -2,7 +2,7 @@
 
 import contextlib
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch import nn
@@ -11,15 +11,15 @@ from ...._runtime import invariance
 from .._compat import model_inside
 from . import generation
 from .record import RecordedRouting, Recorder
-from .replay import Replayer
+from .replay import Layout, Replayer
 from .watch import Watch, watch_of
 
 
-def _watch(function: str, model: nn.Module) -> Watch:
+def _watch(function: str, model: nn.Module, make: Callable[[Layout], Any]) -> tuple[Watch, Any]:
     who, inner = f"moe_ops.integrations.transformers.{function}", model_inside(function, model)
     if isinstance(model, nn.DataParallel) and len(model.device_ids) > 1:
         raise ValueError(f"{who}: DataParallel splits each call among replicas; use DistributedDataParallel")
-    return watch_of(who, inner)
+    return watch_of(who, inner, make)
 
 
 @contextlib.contextmanager
@@ -48,8 +48,8 @@ def record_routing(model: nn.Module) -> Iterator[RecordedRouting]:
     The result has `expert_ids` `[batch, positions, L, k]`, the same without padding as `sequences`, and `counts`
     `[L, E]`. After `generate`, the rows are those of the returned sequences, without their last position.
     """
-    watch, adapter = _watch("record_routing", model), getattr(model, "active_peft_config", None)
-    recorder = Recorder(getattr(adapter, "num_virtual_tokens", None) or 0)
+    prefix = getattr(getattr(model, "active_peft_config", None), "num_virtual_tokens", None) or 0
+    watch, recorder = _watch("record_routing", model, lambda layout: Recorder(prefix))
     with _opened(watch, recorder):
         yield RecordedRouting(recorder, watch.layout.num_experts)
 
@@ -62,8 +62,7 @@ def replay_routing(model: nn.Module, expert_ids: Any) -> Iterator[None]:
     sequence, without padding. A row of -1 chooses freely, and so does a last token that has none. Backward may come
     after the block has ended.
     """
-    watch = _watch("replay_routing", model)
-    replayer = Replayer(expert_ids, watch.layout)
+    watch, replayer = _watch("replay_routing", model, lambda layout: Replayer(expert_ids, layout))
     with _opened(watch, replayer):
         yield
     replayer.check_all_used()

@@ -8,7 +8,7 @@ import inspect
 import threading
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -25,6 +25,7 @@ from .replay import Layout, Replayer
 from .routers import find_routers, layout_of, patched_copies
 from .steps import Steps
 
+_Block = TypeVar("_Block")
 _KIND = "routing"
 _LOCK = threading.RLock()
 # For the ops, which can only be given a number.
@@ -63,8 +64,8 @@ class Watch(Transient):
         self.unwatched_calls = 0
         _WATCHES[self.key] = self
 
-    def attach(self, who: str) -> None:
-        """For each block, as wrappers and patches may have come or gone since the last."""
+    def attach(self, who: str, make: Callable[[Layout], _Block]) -> _Block:
+        """For each block, as wrappers and patches may have come or gone since the last. It may refuse to be made."""
         found = []
         outer: dict[Any, list[Tap]] = {}
         for tap in self.taps:
@@ -76,8 +77,8 @@ class Watch(Transient):
                 if hasattr(type(module), "gradient_checkpointing"):
                     outer.setdefault(module, []).append(tap)
             found.append(patched_copies(who, tap.name, module))
-        self.layout = layout_of(who, self.decoder, self.names, [copies[0] for copies in found])
-        self.checkpointed = list(outer.items())
+        block = make(layout := layout_of(who, self.decoder, self.names, [copies[0] for copies in found]))
+        self.layout, self.checkpointed = layout, list(outer.items())
         for tap, copies in zip(self.taps, found, strict=True):
             for router in copies:
                 vars(router)[TAP] = tap
@@ -85,6 +86,7 @@ class Watch(Transient):
         # The decoder's other patches may rearrange its tokens, so they come after this one.
         patch_forward(self.decoder, _KIND, _routed, outermost=True)
         self.follow_checkpoints()
+        return block
 
     def follow_checkpoints(self) -> None:
         for module, taps in self.checkpointed:
@@ -94,15 +96,15 @@ class Watch(Transient):
                 vars(module)[CHECKPOINT] = ours
 
 
-def watch_of(who: str, model: Any) -> Watch:
+def watch_of(who: str, model: Any, make: Callable[[Layout], _Block]) -> tuple[Watch, _Block]:
     with _LOCK:
         watch = vars(model).get(WATCH)
         if watch is None or vars(watch.decoder).get(WATCH) is not watch:
             decoder, names = find_routers(who, model)
             watch = vars(decoder).get(WATCH) or Watch(decoder, names)
-        watch.attach(who)
+        block = watch.attach(who, make)
         vars(model)[WATCH] = watch
-        return watch
+        return watch, block
 
 
 def unwatch(model: nn.Module) -> None:
