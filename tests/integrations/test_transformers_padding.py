@@ -118,6 +118,15 @@ def test_offloaded_experts_skip_it_and_get_no_graphs(plain, monkeypatch, tmp_pat
     for one, other in zip(ours, theirs, strict=True):
         assert_near(one, other, 2e-4)
     assert counts == [16, 16, 27, 27]
+    model.gradient_checkpointing_enable()
+    with record_routing(model) as routing:
+        twin, inputs = copy.deepcopy(model), ragged(MASKS["left"])
+        assert_near(step(model, inputs)[0].loss, resident(**inputs).loss, 1e-5)
+    with replay_routing(twin, routing.expert_ids):
+        assert_near(step(twin, inputs)[0].loss, resident(**inputs).loss, 1e-5)
+    assert_same_gradients(twin, model, 2e-4)
+    texts = [each.eval().generate(inputs["input_ids"], max_new_tokens=3, use_cache=True) for each in (model, resident)]
+    assert torch.equal(*texts)
 
 
 def test_embeddings_positions_shifted_labels_and_a_tuple(plain, monkeypatch):
