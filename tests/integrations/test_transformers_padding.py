@@ -146,7 +146,9 @@ def test_sequences_that_come_packed_get_no_mask(plain, monkeypatch):
     del inputs["attention_mask"]
     inputs["position_ids"] = torch.tensor([[0, 1, 2, 0, 1, 0, 0, 1, 2], [3, 4, 5, 6, 0, 1, 2, 3, 4]])
     bounds = torch.tensor([0, 3, 5, 6, 9, 13, 18], dtype=torch.int32)
-    inputs |= dict(cu_seq_lens_q=bounds, cu_seq_lens_k=bounds, max_length_q=5, max_length_k=5, seq_idx=torch.zeros(2, 9))
+    inputs |= dict(
+        cu_seq_lens_q=bounds, cu_seq_lens_k=bounds, max_length_q=5, max_length_k=5, seq_idx=torch.zeros(2, 9)
+    )
     expected, _ = step(stock, inputs)
     monkeypatch.setattr("moe_ops.integrations.transformers._attention.sdpa_attention_forward", None)
     assert_near(step(model, inputs)[0].loss, expected.loss, 1e-5)

@@ -66,7 +66,7 @@ def cache_keyword(decoder: Any) -> str:
 
 
 def scores_by_labels(model: Any) -> bool:
-    """Whether it is a causal language model with transformers' own `forward` and loss, which read where labels count."""
+    """Whether it has transformers' own causal `forward` and loss, which read only where a label counts."""
     forward = type(model).forward
     if not (is_stock(forward) and forward.__qualname__.endswith("ForCausalLM.forward")):
         return False
