@@ -20,7 +20,7 @@ from ..support import HAS_GPU  # noqa: E402
 from ..support.compare import assert_near  # noqa: E402
 from ..support.hf_models import step, stock_model  # noqa: E402
 from ..support.paths import path_fixture  # noqa: E402
-from ..support.ragged import FAMILIES, MASKS, assert_same_gradients, model_pair, ragged, with_lora  # noqa: E402
+from ..support.ragged import FAMILIES, MASKS, assert_same_gradients, model_pair, ragged, tokens_seen, with_lora  # noqa: E402
 
 DEVICE, DTYPE, TOLERANCE = ("cuda", torch.bfloat16, 8e-2) if HAS_GPU else ("cpu", torch.float32, 2e-4)
 on_device = path_fixture("triton" if HAS_GPU else "plain")
@@ -109,6 +109,20 @@ def test_steps_with_adapters_accumulation_and_checkpointing(graphs):
         model, stock, ragged(["1" * 30, "1" * 20 + "0" * 10], DEVICE), ragged(device=DEVICE), output_router_logits=True
     )
     assert graphs == [7] * 4 + [1] * 4 and not report.declined
+
+
+@pytest.mark.every_version
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointing_adds_no_pass_to_a_graph(graphs, monkeypatch, reentrant):
+    passes = []
+    for is_checkpointed in (False, True):
+        model, stock, _ = pair()
+        if is_checkpointed:
+            model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+        with tokens_seen(monkeypatch) as counts:
+            assert_same(model, stock, ragged(device=DEVICE))
+        passes.append(len(counts))
+    assert passes[0] == passes[1] > 0 and graphs == [1] * 8
 
 
 def test_a_change_to_the_model_is_never_replayed_stale(graphs):
@@ -232,16 +246,25 @@ def test_generate_between_training_steps(graphs):
     assert graphs[6:] == [4] and not report.declined
 
 
+def test_a_sliding_window_with_a_cache_that_knows_of_none(graphs):
+    model, stock, report = pair("mixtral", sliding_window=4, output_router_logits=False)
+    warnings.filterwarnings("ignore", "moe_ops runs a call without CUDA graphs")
+    assert_generates(model, stock, 3, past_key_values=transformers.DynamicCache())
+    assert not graphs and "sliding window" in str(report)
+
+
 def test_a_call_that_it_cannot_serve_runs_without_and_is_reported(graphs):
     (model, stock, report), inputs = pair(), ragged(device=DEVICE)
     warnings.filterwarnings("ignore", "moe_ops runs a call without CUDA graphs")
     assert_same(model, stock, inputs, output_hidden_states=True)
     assert_same(model, stock, inputs, use_cache=True)
+    with torch.no_grad():
+        assert_same(model, stock, inputs, use_cache=True)
     for each in (model, stock):
         each.model.layers[0].register_forward_hook(lambda module, args, output: 2 * output)
     assert_same(model, stock, inputs)
     assert_generates(model, stock, 4)
-    assert not graphs and list(report.declined.values()) == [1, 1, 2]
+    assert not graphs and list(report.declined.values()) == [1, 2, 2]
     assert "Without graphs (2), because its Qwen3MoeDecoderLayer has a hook." in str(report)
     assert "compile model: stock, because its Qwen3MoeDecoderLayer has a hook" in str(optimize(model, compile=True))
     assert "stock, because CUDA graphs are for the decoders" in str(optimize(stock_model("gpt_oss"), compile=True))
@@ -318,6 +341,20 @@ def test_on_the_cpu_it_warns_and_runs_without(plain):
     with pytest.warns(UserWarning, match="CUDA graphs need a CUDA device"):
         assert_near(model(**(inputs := ragged())).loss, stock(**inputs).loss, 1e-5)
     assert len(report.declined) == 1
+
+
+def test_each_kind_may_be_excluded_and_come_back(graphs):
+    (model, stock, report), inputs = pair(), ragged(device=DEVICE)
+    report = optimize(model, compile=True, exclude={entry.kind for entry in report.entries})
+    assert_same(model, stock, inputs)
+    assert not graphs and {entry.detail for entry in report.entries} == {"it is excluded"}
+    optimize(model, compile=True, exclude=["padding"])
+    with record_routing(model):  # its patch stays, and keeps those under it in their order
+        pass
+    report = optimize(model, compile=True)
+    assert_same(model, stock, inputs)
+    assert graphs == [1] * 4 and not report.declined
+    assert vars(unoptimize(model).model).keys() == vars(stock.model).keys()
 
 
 def test_copies_pickles_and_the_undo(graphs):

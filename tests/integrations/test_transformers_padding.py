@@ -13,6 +13,7 @@ from moe_ops.integrations.transformers._stack import checks  # noqa: E402
 
 from ..support.compare import assert_near  # noqa: E402
 from ..support.hf_models import assert_same_step, step, stock_model  # noqa: E402
+from ..support.packed_models import vision_model  # noqa: E402
 from ..support.ragged import FAMILIES, MASKS, assert_same_gradients, model_pair, ragged, tokens_seen, with_lora  # noqa: E402
 
 COMPUTED = {"right": 16, "left": 18, "both, a hole and an empty row": 12}
@@ -82,6 +83,13 @@ def test_with_adapters_and_checkpointing(plain, monkeypatch, reentrant):
     assert counts == [18] * 4
 
 
+@pytest.mark.skipif(not hasattr(peft, "VeloraConfig"), reason="this release of PEFT has no VeLoRA")
+def test_a_variant_of_lora_that_averages_over_the_batch_sees_all_of_it(plain):
+    options = dict(target_parameters=None, velora_config=peft.VeloraConfig(num_groups=4))
+    model, stock, _ = model_pair(adapt=lambda each: with_lora(each, **options))
+    assert_same_step(model, stock, ragged())
+
+
 def test_under_fsdp(plain, monkeypatch, tmp_path):
     fsdp = pytest.importorskip("torch.distributed.fsdp")
     (model, stock, _), inputs = model_pair(), ragged(MASKS["left"]) | {"output_router_logits": True}
@@ -110,6 +118,15 @@ def test_offloaded_experts_skip_it_and_get_no_graphs(plain, monkeypatch, tmp_pat
     for one, other in zip(ours, theirs, strict=True):
         assert_near(one, other, 2e-4)
     assert counts == [16, 16, 27, 27]
+    model.gradient_checkpointing_enable()
+    with record_routing(model) as routing:
+        twin, inputs = copy.deepcopy(model), ragged(MASKS["left"])
+        assert_near(step(model, inputs)[0].loss, resident(**inputs).loss, 1e-5)
+    with replay_routing(twin, routing.expert_ids):
+        assert_near(step(twin, inputs)[0].loss, resident(**inputs).loss, 1e-5)
+    assert_same_gradients(twin, model, 2e-4)
+    texts = [each.eval().generate(inputs["input_ids"], max_new_tokens=3, use_cache=True) for each in (model, resident)]
+    assert torch.equal(*texts)
 
 
 def test_embeddings_positions_shifted_labels_and_a_tuple(plain, monkeypatch):
@@ -128,6 +145,10 @@ def test_sequences_that_come_packed_get_no_mask(plain, monkeypatch):
     (model, stock, _), inputs = model_pair(), ragged(["1" * 9] * 2)
     del inputs["attention_mask"]
     inputs["position_ids"] = torch.tensor([[0, 1, 2, 0, 1, 0, 0, 1, 2], [3, 4, 5, 6, 0, 1, 2, 3, 4]])
+    bounds = torch.tensor([0, 3, 5, 6, 9, 13, 18], dtype=torch.int32)
+    inputs |= dict(
+        cu_seq_lens_q=bounds, cu_seq_lens_k=bounds, max_length_q=5, max_length_k=5, seq_idx=torch.zeros(2, 9)
+    )
     expected, _ = step(stock, inputs)
     monkeypatch.setattr("moe_ops.integrations.transformers._attention.sdpa_attention_forward", None)
     assert_near(step(model, inputs)[0].loss, expected.loss, 1e-5)
@@ -161,6 +182,14 @@ def test_while_routing_is_recorded_or_replayed_every_position_is_computed(plain,
     assert_same_gradients(model, stock, 2e-4)
 
 
+def test_refused_ids_leave_the_model_as_it_was(plain):
+    model, _, _ = model_pair()
+    before = [dict(vars(each)) for each in model.modules()]
+    with pytest.raises(ValueError, match="must have shape"), replay_routing(model, torch.zeros(1, 1).long()):
+        pass
+    assert [vars(each) for each in model.modules()] == before
+
+
 def _hook(model, inputs):
     model.model.layers[1].mlp.register_forward_hook(lambda module, args, output: output.cumsum(1))
 
@@ -174,12 +203,34 @@ def _own_loss(model, inputs):
     model.loss_function = lambda logits, *args, **kwargs: logits.square().mean()
 
 
+def _own_forward(model, inputs):
+    class RegularisedForCausalLM(type(model)):
+        def forward(self, **inputs):
+            output = super().forward(**inputs)
+            output.loss += output.logits.square().mean()
+            return output
+
+    model.__class__ = RegularisedForCausalLM
+
+
+def _mask_from_a_hook(model, inputs):
+    inputs["attention_mask"], mask = None, {"attention_mask": ragged()["attention_mask"]}
+    model.model.register_forward_pre_hook(lambda module, args, kwargs: (args, kwargs | mask), with_kwargs=True)
+
+
 UNSURE = {
     "no labels say": lambda model, inputs: inputs.pop("labels", None),
-    "no labels say ": _own_loss,
+    "no labels": _own_loss,
+    "labels say": _own_forward,
+    "labels say that": _mask_from_a_hook,
+    "results go unread": lambda model, inputs: setattr(model, "loss_type", "ForMaskedLM"),
+    "go unread": lambda model, inputs: inputs.update(logits_to_keep=torch.arange(9).flip(0)),
     "a label counts within the padding": lambda model, inputs: inputs.update(labels=inputs["input_ids"]),
     "uses a cache": lambda model, inputs: inputs.update(use_cache=True),
     "sets `is_causal`": lambda model, inputs: inputs.update(is_causal=False),
+    "memory of the longest": lambda model, inputs: inputs.update(
+        attention_mask=None, position_ids=torch.tensor([[0, 1, 2, 3, 4, 0, 0, 0, 0]])
+    ),
     "has a hook": _hook,
     "has been replaced": _forward,
     "holds a torch.nn.modules.batchnorm": lambda model, inputs: setattr(model.model, "norm", torch.nn.BatchNorm1d(9)),
@@ -195,7 +246,21 @@ def test_where_it_cannot_be_sure_all_positions_are_stocks(plain, reason):
         UNSURE[reason](each, inputs)
     with unittest.TestCase().assertLogs("moe_ops", "DEBUG") as logged:
         assert_near(model(**inputs).logits, stock(**inputs).logits, 2e-4)
-    assert reason.strip() in "".join(logged.output)
+    assert reason in "".join(logged.output)
+
+
+def test_the_report_promises_nothing_that_no_call_gets(plain):
+    def details(model):
+        return {entry.kind: entry.detail for entry in optimize(model, compile=True).entries}
+
+    found = details(stock_model(rope_parameters=dict(rope_type="dynamic", factor=2.0, rope_theta=1e4)))
+    assert found["padding"] == found["compile"] == "its rotary embedding depends on the batch's length"
+    classifier = transformers.AutoModelForSequenceClassification.from_config(stock_model().config)
+    assert details(classifier)["padding"].startswith("computed")
+    assert "rotary" not in details(stock_model("deepseek_v3", rope_interleave=True))
+    assert "rotary" in details(stock_model("deepseek_v3", rope_interleave=False))
+    names = [entry.name for entry in optimize(vision_model("qwen3_vl_moe")).entries if entry.kind == "rotary"]
+    assert names == ["model.language_model.rotary_emb"]
 
 
 def test_the_report_exclusion_copies_and_the_undo(plain, monkeypatch):

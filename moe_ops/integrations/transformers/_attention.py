@@ -25,10 +25,12 @@ from ._compat import attention_implementation, is_torchs_attention, registered_a
 MARK = "_moe_ops_attention_layers"
 # The keyword by which a packed batch's `Sequences` reach the attention.
 SEQUENCES = "moe_ops_sequences"
+# What collators that pack sequences add for other kinds of attention. Under `sdpa` the positions part the sequences.
+PACKING_KEYWORDS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx")
 # The starts of the keywords that pass through a model, and that transformers' function does not read.
 _UNREAD = (
     "position_ids", "use_cache", "sliding_window", "output_hidden_states", "output_router_logits", "return_dict",
-    "num_items_in_batch", "shift_labels", "ignore_index", "moe_ops_",
+    "num_items_in_batch", "shift_labels", "ignore_index", "moe_ops_", *PACKING_KEYWORDS,
 )  # fmt: skip
 # Lengths that are a multiple of this are few, and are those of most batches of one length, so their plans are reused.
 _ROUND = 512
@@ -55,6 +57,11 @@ def _cast(*tensors: Tensor) -> tuple[Tensor, ...]:
         return tensors
     dtype = torch.get_autocast_dtype("cuda")
     return tuple([each if each.dtype in (dtype, torch.float64) else each.to(dtype) for each in tensors])
+
+
+def may_flash(device: torch.device) -> bool:
+    """Whether the device has flash attention for tensors of 16 bits."""
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
 
 
 def _can_flash(query: Tensor, key: Tensor, value: Tensor, dropout: float, is_causal: bool) -> bool:

@@ -1,16 +1,18 @@
 """A decoder's layers skip the padding of a batch, and attend within each sequence without a mask."""
 
+import contextlib
 import functools
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
 from ..._declining import Declined
-from ..._patching import Undo, check_forward
+from ..._patching import Undo, check_forward, is_patched, patch_forward, unpatch_forwards
 from .._attention import REGISTRATION, check_function
-from .._stack.checks import arguments_of, check_parts, find_decoders
+from .._compat import scores_by_labels
+from .._stack.checks import arguments_of, check_parts, check_settings, find_decoders
 from .._stack.packing import layout_of, run_packed
 from .._taps import followed
 from .base import Patch, patch_parts
@@ -38,10 +40,23 @@ def _wrapper(stock: Callable[..., Any], decoder: Any, args: tuple[Any, ...], kwa
     return stock(decoder, *args, **kwargs) if output is None else output
 
 
+@contextlib.contextmanager
+def within(decoder: Any) -> Iterator[None]:
+    """A patch that is made in this block lies around this one, even if only a later `optimize` turns this one on."""
+    is_on = is_patched(decoder, KIND)
+    patch_forward(decoder, KIND, _wrapper)
+    yield
+    if not is_on:
+        unpatch_forwards(decoder, KIND)
+
+
 def _check(model: Any, decoder: Any) -> str:
     check_forward(decoder, KIND)
     check_function(decoder)
+    check_settings(decoder)
     check_parts(decoder, decoder.layers, decoder.norm, decoder.rotary_emb)
+    if not all(scores_by_labels(each) for each in model.modules() if decoder in each._modules.values()):
+        return "computed, since this forward or loss may read it; sequences that come packed get no mask"
     return "skipped, in eager calls with labels and without a cache"
 
 

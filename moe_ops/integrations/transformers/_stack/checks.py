@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from ..._declining import Declined, name_of
 from ..._modules import has_global_hooks
 from ..._patching import foreign_forward
+from .._attention import PACKING_KEYWORDS
 from .._compat import CAPTURING_HOOKS, is_stock, parameters_of
 
 # In these, tokens meet only in causal attention, which gets the decoder's keywords, and positions enter only through
@@ -33,7 +34,7 @@ _INPUTS = ("input_ids", "attention_mask", "position_ids", "inputs_embeds")
 # The arguments that may have any value. Any other must be `None` or `False`.
 _UNDERSTOOD = {
     *_INPUTS, "past_key_values", "cache", "use_cache", "output_hidden_states", "output_router_logits", "return_dict",
-    "num_items_in_batch", "shift_labels", "ignore_index",
+    "num_items_in_batch", "shift_labels", "ignore_index", *PACKING_KEYWORDS,
 }  # fmt: skip
 
 
@@ -87,6 +88,9 @@ def check_parts(decoder: Any, *modules: nn.Module, only_kernels: bool = False) -
             raise Declined(f"the forward of its {kind.__name__} has been replaced")
         if state.get("_compiled_call_impl") is not None:
             raise Declined(f"its {kind.__name__} is compiled")
+        for variant in state.get("lora_variant", {}).values():  # some keep statistics of the batch
+            if not type(variant).__name__.startswith("Dora"):
+                raise Declined(f"it holds a {name_of(type(variant))}")
         if only_kernels and state.get("host_layer") is not None:
             raise Declined("its experts are in host memory")
         if state.get("jitter_noise") and module.training:
@@ -114,16 +118,18 @@ def arguments_of(decoder: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
         raise Declined("an input is not an ordinary tensor")
     if tensors[0].is_cuda and torch.cuda.is_current_stream_capturing():
         raise Declined("the call is being captured in a CUDA graph")
-    if not getattr(decoder.config, "is_causal", True) or option(decoder, given, "output_attentions"):
-        raise Declined("its attention is not causal, or is returned")
-    if changes_frequencies(decoder):
-        raise Declined("its rotary embedding depends on the batch's length")
+    if option(decoder, given, "output_attentions"):
+        raise Declined("its attention is returned")
+    check_settings(decoder)
     return given
 
 
-def changes_frequencies(decoder: Any) -> bool:
-    kind = decoder.rotary_emb.rope_type
-    return "dynamic" in kind or kind == "longrope"
+def check_settings(decoder: Any) -> None:
+    """Raises `Declined` if the config rules out every call."""
+    if not getattr(decoder.config, "is_causal", True):
+        raise Declined("its attention is not causal")
+    if "dynamic" in (kind := decoder.rotary_emb.rope_type) or kind == "longrope":
+        raise Declined("its rotary embedding depends on the batch's length")
 
 
 def option(decoder: Any, given: dict[str, Any], name: str) -> Any:
