@@ -13,7 +13,14 @@ import torch
 
 transformers, peft = map(pytest.importorskip, ("transformers", "peft"))
 
-from moe_ops.integrations.transformers import load_packed, optimize, record_routing, replay_routing, unoptimize  # noqa: E402
+from moe_ops.integrations.transformers import (  # noqa: E402
+    _experts,
+    load_packed,
+    optimize,
+    record_routing,
+    replay_routing,
+    unoptimize,
+)
 from moe_ops.integrations.transformers._stack import capture, decoding, layers  # noqa: E402
 
 from ..support import HAS_GPU  # noqa: E402
@@ -123,6 +130,15 @@ def test_checkpointing_adds_no_pass_to_a_graph(graphs, monkeypatch, reentrant):
             assert_same(model, stock, ragged(device=DEVICE))
         passes.append(len(counts))
     assert passes[0] == passes[1] > 0 and graphs == [1] * 8
+
+
+def test_fp8_turned_on_later_is_not_replayed_in_16_bits(graphs, monkeypatch):
+    (model, stock, report), inputs = pair(), ragged(device=DEVICE)
+    assert_same(model, stock, inputs)
+    monkeypatch.setitem(_experts.FP8_OF, _experts.NAME, "block")
+    with pytest.warns(UserWarning, match="run in fp8"):
+        assert_same(model, stock, inputs)
+    assert graphs == [1] * 4 and report.declined
 
 
 def test_a_change_to_the_model_is_never_replayed_stale(graphs):

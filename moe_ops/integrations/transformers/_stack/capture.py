@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from ...._runtime import devices
 from ..._declining import Declined
 from .._compat import experts_implementation
-from .._experts import NAME
+from .._experts import FP8_OF, NAME
 from .._weights import uses_interface
 from .checks import parts_of
 
@@ -30,6 +30,8 @@ def check_device(device: torch.device) -> None:
 
 def check_weights(module: nn.Module, device: torch.device) -> None:
     """A graph holds addresses, and cannot wait for the host as transformers' own experts do."""
+    if FP8_OF.get(NAME) is not None:
+        raise Declined("its experts run in fp8, whose prequantised copies move from step to step")
     for part in parts_of(module):
         if "has_gate" in part.__dict__ and uses_interface(part) and experts_implementation(part) != NAME:
             raise Declined(f"its experts do not run on {NAME!r}")

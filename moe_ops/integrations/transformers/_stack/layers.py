@@ -19,6 +19,7 @@ from ...._runtime import invariance
 from ..._declining import Declined
 from .._attention import SEQUENCES, Sequences
 from .._compat import checkpoints_plainly, collected_router_logits, collecting_router_logits, install_capturing_hooks
+from .._experts import FP8_OF, NAME
 from .._taps import Tap, choices_in, followed, given_to, report
 from . import capture
 from .checks import asks_for_hidden_states, check_parts, option, parts_of, tokens_of
@@ -54,7 +55,7 @@ def _frozen(value: Any) -> Any:
 
 def _state_of(layer: nn.Module) -> tuple[tuple[Any, ...], list[Tensor]]:
     """All that may change which kernels it launches on which memory, and its trained parameters."""
-    state: list[Any] = []
+    state: list[Any] = [FP8_OF.get(NAME)]
     trained = {}
     for part in parts_of(layer):
         values = [each for name, each in part.__dict__.items() if name not in _OF_TORCH]
