@@ -277,6 +277,7 @@ def test_a_replica_runs_on_its_own_weights(family):
     (model, _), other, inputs = optimized_pair(family, **settings), stock_model(family, **settings), batch()
     for name, parameter in other.named_parameters():
         parameter.data.normal_(1 if "norm" in name else 0, 0.3)
+    inputs["attention_mask"] = (inputs["labels"] != -100).long()
     with recorded_calls() as calls:
         loss = replica_of(model, dict(other.named_parameters()))(**inputs).loss
     assert calls == ["swiglu", "loss"]

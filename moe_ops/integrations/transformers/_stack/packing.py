@@ -55,7 +55,9 @@ def layout_of(decoder: Any, given: dict[str, Any], *, may_skip: bool = True) -> 
     rows, length = shape = tokens_of(given).shape[0], tokens_of(given).shape[1]
     mask, positions = given.get("attention_mask"), given.get("position_ids")
     whole = Layout(shape, torch.arange(rows * length, device="cpu"), [length] * rows)
-    device, is_narrow = tokens_of(given).device, torch.is_autocast_enabled("cuda") or decoder.dtype.itemsize == 2
+    # A replica of `DataParallel` lists no parameters, and so has no `dtype`.
+    is_narrow = torch.is_autocast_enabled("cuda") or decoder.norm.weight.dtype.itemsize == 2
+    device = tokens_of(given).device
     if mask is None:
         if positions is None:
             return whole
