@@ -113,7 +113,7 @@ class Walk:
 
     def __init__(self, seed, folder):
         self.random, self.folder = random.Random(seed), folder
-        self.stock = stock_model(self.random.choice(["qwen3_moe", "granitemoe", "deepseek_v3"]))
+        self.stock = stock_model(self.random.choice(["qwen3_moe", "granitemoe", "deepseek_v3"]), rope_interleave=False)
         self.model, self.is_sharded, self.has_trl = copy.deepcopy(self.stock), False, False
         self.optimize()
 
