@@ -46,7 +46,9 @@ def curve(tmp_path, *options):
 
 
 @pytest.mark.parametrize(
-    ("options", "op", "tolerance"), [([], "_experts", 1e-4), (["--fp8", "block"], "_fp8_mm", 2e-2)], ids=["fp32", "fp8"]
+    ("options", "op", "tolerance"),
+    [([], "_experts", 1e-4), (["--fp8", "block"], "_experts", 2e-2)],
+    ids=["fp32", "fp8"],
 )
 def test_training_follows_plain_pytorch(plain, tmp_path, capsys, options, op, tolerance):
     expected = curve(tmp_path, "--plain")
