@@ -55,11 +55,12 @@ def test_training_follows_plain_pytorch(plain, tmp_path, capsys, options, op, to
     assert not plain.fell_back, "the baseline uses our ops"
     capsys.readouterr()
     losses = curve(tmp_path, *options)
-    assert {op, "_loss_exps"} <= plain.fell_back
+    assert {"_experts", "_loss_exps"} <= plain.fell_back
     assert "tokens/s, peak" in capsys.readouterr().out
     assert len(losses) == 8
     assert losses[-1] < losses[0] - 0.5
     assert losses == pytest.approx(expected, rel=tolerance)
+    assert not options or losses != pytest.approx(expected, rel=1e-5), "fp8 had no effect"
 
 
 def test_training_runs_the_kernels(kernels, tmp_path):

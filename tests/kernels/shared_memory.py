@@ -4,6 +4,7 @@
 leaves out the variants, and `--quick` also keeps only the cases that CI runs, and one launch of each
 kernel for each tile shape and set of dtypes. Every kernel is then still compiled for every card, but cards of one
 generation share a further launch of it that is the same on both. Capabilities such as `90` select cards.
+`--front-end` instead puts every case's Gluon launches through the compiler's first stage alone.
 """
 
 import itertools
@@ -22,7 +23,7 @@ from moe_ops._runtime.launch import Launch, Pointer
 from moe_ops._runtime.plan import Described, Planner
 from moe_ops._runtime.runner import map_parts
 
-from ..support.ahead_of_time import CARDS, compile_for, name_of, planning, skip_optimising
+from ..support.ahead_of_time import CARDS, compile_for, name_of, planning, skip_optimising, translate_for
 from . import exchange_cases, head_cases, lora_cases, quant_cases, router_cases
 
 BF16, FP32, FP8 = torch.bfloat16, torch.float32, torch.float8_e4m3fn
@@ -143,6 +144,9 @@ OTHERS = {
     "layer, block recipe": lambda: layer(fp8="block"),
     "layer, block recipe, with adapters": lambda: layer(inner=2048, fp8="block", **adapters(2048, 16)),
     "interleaved layer, block recipe": lambda: layer(inner=4096, fp8="block", activation="swiglu_oss"),
+    "fp8 weight gradient": lambda: backward(
+        moe_ops.grouped_mm(meta(4 * T, H), meta(E, H, 2 * H, trained=True), ints(E), fp8="row")
+    ),
     "fp8, one token": lambda: layer(tokens=1, fp8="row", trained=False),
 }
 for cases in (exchange_cases, head_cases, lora_cases, quant_cases, router_cases):
@@ -191,7 +195,22 @@ def arrives_early(binary):
     return any("arrive" in step and "bar" not in before for before, step in itertools.pairwise(steps))
 
 
+def translate_gluon():
+    distinct = {}
+    for case in (QUICK | OTHERS).values():
+        with planning(CARDS[90]) as launches:
+            case()
+        distinct |= {identity_of(launch): launch for launch in launches if launch.kernel.is_gluon()}
+    for launch in distinct.values():
+        translate_for(CARDS[90], launch)
+        schedule = launch.examples["S"]
+        print(name_of(launch), *[field for field in ("FP8", "RANK") if getattr(schedule, field)])
+    return 0
+
+
 def main(arguments):
+    if "--front-end" in arguments:
+        return translate_gluon()
     quick = "--quick" in arguments
     if quick:
         skip_optimising()

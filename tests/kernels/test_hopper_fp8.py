@@ -83,7 +83,7 @@ def test_terms_of_one_sign(kernels, recipe, data):
         ("row", 1024, 1024, torch.bfloat16),
         ("row", 1264, 856, torch.float32),
         ("tensor", 2816, 384, torch.bfloat16),
-        ("tensor", 1002, 904, torch.float16),
+        ("tensor", 1000, 902, torch.float16),
     ],
     ids=str,
 )

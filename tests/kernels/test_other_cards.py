@@ -29,6 +29,15 @@ def test_every_kernel_compiles_and_fits(capabilities):
         check_card(capability, [line.split(": ")[1:] for line in own])
 
 
+@pytest.mark.every_version
+@pytest.mark.skipif(not triton.__version__.startswith(GLUON_RELEASES), reason="needs a release whose Gluon is used")
+def test_every_form_of_the_gluon_kernels_passes_the_front_end():
+    command = [sys.executable, "-m", "tests.kernels.shared_memory", "--front-end"]
+    result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert {"hopper_wgrad FP8", "hopper_up_projection FP8 RANK"} <= set(result.stdout.splitlines())
+
+
 def check_card(capability, lines):
     missing = set() if capability == 90 else {"down_backward"}
     if capability != 90 or not triton.__version__.startswith(GLUON_RELEASES):

@@ -6,6 +6,7 @@ import os
 import torch
 import triton
 from torch.utils._python_dispatch import TorchDispatchMode
+from triton._C.libtriton import ir
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.experimental.gluon._runtime import GluonASTSource
@@ -35,7 +36,7 @@ def skip_optimising():
     llvm.OPTIMIZE_O3 = llvm.OPTIMIZE_O0
 
 
-def compile_for(card, launch):
+def _source_for(card, launch):
     """Specialises the arguments just as the launch would."""
     kernel, target = launch.kernel, GPUTarget("cuda", card.capability, 32)
     backend = make_backend(target)
@@ -45,9 +46,23 @@ def compile_for(card, launch):
     )
     options, signature, constants, attributes = kernel._pack_args(backend, keywords, bound, specialization, options)
     source = (GluonASTSource if kernel.is_gluon() else ASTSource)(kernel, signature, constants, attributes)
+    return source, target, options
+
+
+def compile_for(card, launch):
+    source, target, options = _source_for(card, launch)
     compiled = triton.compile(source, target=target, options=options.__dict__)
     reassemble(compiled, launch.config.whole_lines)
     return compiled
+
+
+def translate_for(card, launch):
+    """Only the front end, which is quick, and in which Gluon's releases differ most."""
+    source, target, options = _source_for(card, launch)
+    backend, context = make_backend(target), ir.context()
+    ir.load_dialects(context)
+    backend.load_dialects(context)
+    source.make_ir(target, options, backend.get_codegen_implementation(options), backend.get_module_map(), context)
 
 
 def name_of(launch):

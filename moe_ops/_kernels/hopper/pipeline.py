@@ -69,14 +69,14 @@ class Schedule(NamedTuple):
 
 @gluon.constexpr_function
 def of_adapter(S: Schedule) -> Schedule:
-    """That of an adapter's steps."""
-    return S._replace(K_MAJOR=S.FACTOR_K_MAJOR) if S.FP8 else S
+    """That of an adapter's steps. From Triton 3.8 on, `S` comes as Triton's own tuple, which has no `_replace`."""
+    return Schedule(*S)._replace(K_MAJOR=S.FACTOR_K_MAJOR) if S.FP8 else S
 
 
 @gluon.constexpr_function
 def as_loaded(S: Schedule) -> Schedule:
     """The operands of an fp8 weight gradient lie as those of a dense product do: see `quant/by_columns.py`."""
-    return S._replace(WGRAD=False, E=1, K_MAJOR=True) if S.WGRAD and S.FP8 else S
+    return Schedule(*S)._replace(WGRAD=False, E=1, K_MAJOR=True) if S.WGRAD and S.FP8 else S
 
 
 class Place(NamedTuple):
