@@ -24,6 +24,13 @@ KINDS: list[Kind] = []
 _COPIES = "_moe_ops_prequantized"
 
 
+class _Copies(dict[str, Prequantized]):
+    """A module's, by the weight's name. They end with their block, so a copy or a pickle of the module gets none."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, ()
+
+
 def with_copies(module: nn.Module, name: str, weight: Any) -> Any:
     """`weight`, with the module's copies of it if it has some. FSDP and PEFT may pass another tensor in each call."""
     copies = getattr(module, _COPIES, None)
@@ -63,13 +70,13 @@ def prequantized(model: nn.Module) -> Iterator[None]:
             f"moe_ops.nn.prequantized: {type(model).__name__} has no experts that run in fp8; set fp8= on the modules "
             "of moe_ops.nn, or in moe_ops.integrations.transformers.register"
         )
-    if any(_COPIES in vars(each) for each in wanted):
+    if any(vars(each).get(_COPIES) for each in wanted):
         raise RuntimeError("moe_ops.nn.prequantized: these experts are inside another such block already")
     with torch.no_grad():
         made = _copies_in(model, wanted)
     try:
         for each, copies in made.items():
-            setattr(each, _COPIES, copies)
+            setattr(each, _COPIES, _Copies(copies))
         yield
     finally:
         for each in made:

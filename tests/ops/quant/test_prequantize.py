@@ -1,6 +1,7 @@
 """fp8 as a form of the fused layer, and the copies that `prequantize` makes for it."""
 
 import copy
+import pickle
 
 import pytest
 import torch
@@ -173,6 +174,18 @@ def test_modules_make_their_copies_once_for_all_micro_batches(plain, compiles):
         model.experts.w_up.detach().mul_(2)
         run(batches[0])
     model(batches[0])
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
+def test_a_model_copied_inside_the_block_is_outside_it(plain, duplicate):
+    model, x = moe_ops.nn.MoE(32, 24, 4, 2, fp8="block"), torch.randn(9, 32)
+    with moe_ops.nn.prequantized(model):
+        twin = duplicate(model)
+    for each in (model, twin):
+        each.experts.w_up.detach().mul_(2)
+    assert torch.equal(twin(x).output, model(x).output)
+    with moe_ops.nn.prequantized(twin):
+        assert torch.equal(twin(x).output, model(x).output)
 
 
 def test_a_block_that_could_do_nothing_is_refused():
