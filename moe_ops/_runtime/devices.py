@@ -43,6 +43,10 @@ def has_triton() -> bool:
     return importlib.util.find_spec("triton") is not None
 
 
+def triton_release() -> tuple[int, ...]:
+    return tuple(int(part) for part in importlib.import_module("triton").__version__.split(".")[:2])
+
+
 def interpreting() -> bool:
     return os.environ.get("TRITON_INTERPRET") == "1" and has_triton()
 
@@ -73,7 +77,7 @@ def why_no_gluon() -> str:
         return f"{GLUON_SWITCH} is set"
     if interpreting():
         return INTERPRETER.no_gluon
-    release = ".".join(importlib.import_module("triton").__version__.split(".")[:2])
+    release = ".".join(map(str, triton_release()))
     return "" if release in GLUON_RELEASES else f"the Gluon kernels have not been checked on Triton {release}"
 
 

@@ -62,7 +62,15 @@ def translate_for(card, launch):
     backend, context = make_backend(target), ir.context()
     ir.load_dialects(context)
     backend.load_dialects(context)
-    source.make_ir(target, options, backend.get_codegen_implementation(options), backend.get_module_map(), context)
+    code = backend.get_codegen_implementation(options)
+    return source.make_ir(target, options, code, backend.get_module_map(), context), backend, options
+
+
+def laid_out(card, launch):
+    """A Triton kernel's text once the compiler has chosen its layouts."""
+    module, backend, options = translate_for(card, launch)
+    module = backend.make_ttir(module, {}, options, card.capability)
+    return str(backend.make_ttgir(module, {}, options, card.capability))
 
 
 def name_of(launch):

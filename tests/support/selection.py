@@ -31,6 +31,7 @@ SHORT = [
     "test_token_counts_share_one_compilation",
     "test_backend_runs_our_kernels",
     "test_generated_code",
+    "test_triton_deals_weights_as_the_kernels_expect",
     "test_every_value_gives_what_eager_does[divergence-beta]",
     "test_a_stored_program_gives_its_values[layer_nvfp4_lora]",
     "test_a_stored_program_gives_its_values[parallel_lora]",

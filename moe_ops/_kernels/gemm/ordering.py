@@ -10,6 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..._formats.encoded import Encoded
+from ..._runtime.devices import triton_release
 from ..._runtime.runner import Runner
 from ..architectures import architecture_of
 from ..common.codes import halved, side_by_side
@@ -105,6 +106,7 @@ def dealing(run: Runner, x: Tensor, w: Encoded, tiles: Tiles) -> tuple[int, bool
 
     Triton spreads a tile over the banks of shared memory only if a thread's four values are one element, which halves
     the time. It deals a thread 32 bits of the narrowest load, and twice as many values if any tiles are joined.
+    From 3.8 on, it deals four of an 8-bit weight whatever its scales are.
     """
     has_warpgroups = architecture_of(run.card).warpgroup_products and tiles.warps % 4 == 0
     if x.element_size() != 2 or (has_warpgroups and tiles.cols % 64 == tiles.rows % 16 == 0):
@@ -112,5 +114,6 @@ def dealing(run: Runner, x: Tensor, w: Encoded, tiles: Tiles) -> tuple[int, bool
     outer = [step * each.element_size() for each in (x, w.data) for step in each.stride()[:-1]]
     is_dense = all(run.known(each.stride(-1) == 1) and run.aligned(each) for each in (x, w.data))
     if is_dense and x.shape[1] % 4 == 0 and all(run.known(step % 8 == 0) for step in outer):
-        return 8 if w.scale.element_size() == 1 or w.zero_point is not None else 4, True
+        loads_bytes = w.scale.element_size() == 1 or w.zero_point is not None
+        return 8 if loads_bytes and (w._coding.packing > 1 or triton_release() < (3, 8)) else 4, True
     return 8 if w._coding.packing > 1 else 4, False

@@ -81,6 +81,16 @@ def _capped_unless_marked(masked: tl.tensor, cap: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _dots(left: tl.tensor, right: tl.tensor) -> tl.tensor:
+    """Of each row. In `a * b + c * d` the compiler fuses either product, and not the same one in every kernel.
+
+    So every other one is rounded first. Writing out the pairs' `fma` spills registers on Triton 3.9.
+    """
+    is_odd = tl.arange(0, left.shape[1])[None, :] % 2 == 1
+    return tl.sum(tl.where(is_odd, tl.fma(left, right, tl.zeros_like(left)), left * right), 1)
+
+
+@triton.jit
 def stored_shift(peak: tl.tensor) -> tl.tensor:
     """Exponentials of ordinary logits fit bf16 unshifted, so a row's tiles nearly always agree on a shift."""
     return tl.where(tl.abs(peak) < 40, 0.0, peak)
@@ -233,9 +243,9 @@ def logit_stats_kernel(
             lesser = tl.where(is_column(lanes, lane), 0.0, powers)
             mass, best = tl.sum(lesser, 1), step % L.SPAN * P.BN + lane
             if partials.moment is not None:
-                moment = tl.sum(lesser * (gaps if w.bias is None else tl.maximum(gaps, -1e30)), 1)
+                moment = _dots(lesser, gaps if w.bias is None else tl.maximum(gaps, -1e30))
             if partials.squares is not None:
-                squares = tl.sum(lesser * lesser, 1)
+                squares = _dots(lesser, lesser)
             if exps is not None:
                 store_rows(output, low, tile.first, end, col_tile * P.BN)
                 store_rows(output, high, tile.first, end, col_tile * P.BN + P.BN // 2)

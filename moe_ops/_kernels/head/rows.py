@@ -60,6 +60,12 @@ def _part_of_groups(
 
 
 @triton.jit
+def _dot(left: tl.tensor, right: tl.tensor) -> tl.tensor:
+    """Each product is rounded, where the compiler might fuse some with the sum, and others for another batch."""
+    return tl.sum(tl.fma(left, right, tl.zeros_like(left)))
+
+
+@triton.jit
 def merge_stats_kernel(partials: Partials, head: Settings, stats: Stats, BLOCK: tl.constexpr, L: tl.constexpr) -> None:
     row = tl.program_id(0).to(tl.int64)
     live = row < counted_rows(head.live, tl.num_programs(0))
@@ -78,21 +84,21 @@ def merge_stats_kernel(partials: Partials, head: Settings, stats: Stats, BLOCK: 
 
     top, top_logprob, entropy, total, squares = tl.full((), 0, tl.int32), zero, zero, zero, zero
     if partials.best is None:
-        others = tl.sum(masses * decays)
+        others = _dot(masses, decays)
         log_mass = tl.where(own == 1, log_one_plus(others), tl.log(others + own))
     else:
         top = tl.minimum(tl.min(tl.where(peaks == peak, places, L.N - 1)), L.N - 1)
         label_wins = (label >= 0) & (own_peak == peak) & ((label < top) | (tl.max(peaks) < peak))
         top = tl.where(label_wins, label, top)
         beaten, own_beaten = tl.where(places == top, 0.0, 1.0), tl.where(label_wins, 0.0, own)
-        others = tl.sum((masses + beaten) * decays) + own_beaten
+        others = _dot(masses + beaten, decays) + own_beaten
         log_mass = log_one_plus(others)
         top_logprob = -log_mass
         if partials.moment is not None:
             moments = groups.moment + (peaks - peak) * (masses + 1)
-            entropy = log_mass - (tl.sum(moments * decays) + own * (own_peak - peak)) / (1 + others)
+            entropy = log_mass - (_dot(moments, decays) + own * (own_peak - peak)) / (1 + others)
         if partials.squares is not None:
-            lesser = tl.sum((groups.squares + beaten) * decays * decays)
+            lesser = _dot((groups.squares + beaten) * decays, decays)
             squares = (1 + lesser + own_beaten * own_beaten) / ((1 + others) * (1 + others))
     if partials.total is not None:
         total = tl.sum(groups.total)
