@@ -6,6 +6,7 @@ from typing import Any
 from torch.nn.modules import module as torch_module
 
 from ._declining import name_of
+from ._hub_kernels import is_hub_kernel
 
 Hooks = dict[int, Callable[..., Any]]
 
@@ -51,6 +52,6 @@ def are_bare(*modules: Any) -> bool:
     """Whether each has neither a hook nor a `forward` of its own, so that skipping its call skips only its class's."""
     for each in modules:
         is_hooked = each._forward_pre_hooks or each._forward_hooks or each._backward_pre_hooks or each._backward_hooks
-        if is_hooked or "forward" in each.__dict__:
+        if is_hooked or ("forward" in each.__dict__ and not is_hub_kernel(each, each.__dict__["forward"])):
             return False
     return True

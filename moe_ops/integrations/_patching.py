@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from ._declining import Arguments, Declined, warn_once
+from ._hub_kernels import is_hub_kernel, sparing
 from ._pickling import Redo, Unstored
 
 Undo = Callable[[], None]
@@ -61,6 +62,17 @@ class LibraryPatch:
                 self.undos.pop()()
 
 
+# By the class whose patched modules they keep from transformers' kernels.
+SPARINGS: dict[type, LibraryPatch] = {}
+
+
+def _spare(kind: type) -> None:
+    def change() -> list[Undo]:
+        return [patch_attributes(kind, **sparing(kind, lambda module: _STATE in vars(module)))]
+
+    SPARINGS.setdefault(kind, LibraryPatch(change)).apply()
+
+
 class _Active(NamedTuple):
     wrapper: Wrapper
     # The function that was bound to the module for this patch, and its class's `forward` at the time.
@@ -85,6 +97,8 @@ class _Forwards(Unstored):
         self.active: dict[str, _Active] = {}
         # An entry outlives its patch if something has wrapped our function since, and may still call it.
         self.inner: dict[str, Callable[..., Any]] = {}
+        # The kernel from the Hub that the patches have displaced.
+        self.displaced: Callable[..., Any] | None = None
 
     def redo(self) -> Redo:
         return {_slot(self.module): foreign_forward(self.module), _REPLICATE: None}, ()
@@ -138,7 +152,7 @@ def foreign_forward(module: Any) -> Any:
     forward = vars(module).get(_slot(module))
     while patch := _patch_in(_method_of(module, forward)):
         forward = _under(module, patch[1])
-    return None if _method_of(module, forward) is type(module).forward else forward
+    return None if _method_of(module, forward) is type(module).forward or is_hub_kernel(module, forward) else forward
 
 
 def _held_by(module: Any, outer: Any, declared: bool) -> list[Any]:
@@ -207,12 +221,16 @@ def patch_forward(module: Any, kind: str, wrapper: Wrapper, *, outermost: bool =
         inner = vars(module).get(slot)
         method = _method_of(module, inner)
         if function is None or (outermost and method is not function):
-            if inner is not None and method is not type(module).forward:
+            if is_hub_kernel(module, inner):
+                state.displaced = method
+            elif inner is not None and method is not type(module).forward:
                 key = uuid.uuid4().hex
                 state.inner[key] = method or _Unbound(inner)
             function = _function(kind, key, type(module).forward)
             vars(module)[slot] = MethodType(function, module)
         state.active[kind] = _Active(wrapper, function, type(module).forward)
+        if hasattr(type(module), "kernel_layer_name"):
+            _spare(type(module))
 
 
 def unpatch_forwards(model: nn.Module, *kinds: str) -> None:
@@ -224,8 +242,9 @@ def unpatch_forwards(model: nn.Module, *kinds: str) -> None:
             state.active = {kind: patch for kind, patch in state.active.items() if kind not in kinds}
             slot = _slot(module)
             while (patch := _patch_in(_method_of(module, vars(module).get(slot)))) and patch[0] not in state.active:
-                vars(module)[slot] = _under(module, patch[1]) or MethodType(type(module).forward, module)
-                if state.inner.pop(patch[1], None) is None and slot == "forward":
+                former = state.displaced or type(module).forward
+                vars(module)[slot] = _under(module, patch[1]) or MethodType(former, module)
+                if state.inner.pop(patch[1], None) is None and slot == "forward" and state.displaced is None:
                     del module.forward
             if not (state.active or state.inner):
                 del vars(module)[_STATE], vars(module)[_REPLICATE]

@@ -15,7 +15,7 @@ from transformers import PretrainedConfig
 from ..._kernels.architectures import architecture_of
 from ..._runtime import devices
 from .._declining import Declined
-from .._patching import Undo
+from .._patching import SPARINGS, Undo
 from .._pickling import Redo, Unstored
 from ..peft import linears
 from . import _attention, _experts
@@ -214,6 +214,6 @@ def unoptimize(model: _Model) -> _Model:
         record.undo()
         unwatch(record.module)
         if not _is_in_use():
-            for patch in (*_LIBRARY_PATCHES, *rotary.PATCHES.values()):
+            for patch in (*_LIBRARY_PATCHES, *rotary.PATCHES.values(), *SPARINGS.values()):
                 patch.undo()
     return model

@@ -1,0 +1,31 @@
+"""Kernels from the Hub, which transformers puts in the place of some modules' `forward`.
+
+Recent releases do so by default in `from_pretrained`, and again in every `train()` or `eval()` that changes the mode.
+Such a kernel computes what its class does, so a norm or an activation that has one still counts as stock.
+"""
+
+import functools
+from collections.abc import Callable
+from types import MethodType
+from typing import Any
+
+# Their names in the package `kernels`. Each treats a token by itself, and only launches kernels.
+_SIMPLE = ("RMSNorm", "SiLU", "GeLU", "GeluTanh", "NewGELU", "FastGELU", "QuickGELU", "SoftmaxTopKRouter")
+
+
+def is_hub_kernel(module: Any, forward: Any) -> bool:
+    """The repository stays on record if other code replaces `forward` afterwards. Dynamo can trace this."""
+    repository = module.__dict__.get("_kernel_repo")
+    if repository is None or not isinstance(forward, MethodType) or type(module).kernel_layer_name not in _SIMPLE:
+        return False
+    return forward.__func__.__qualname__ == getattr(repository, "layer_name", "") + ".forward"
+
+
+def _unless(is_spared: Callable[[Any], bool], condition: Callable[[Any], bool] | None, module: Any) -> bool:
+    return not is_spared(module) and (condition is None or condition(module))
+
+
+def sparing(kind: type, is_spared: Callable[[Any], bool]) -> dict[str, Any]:
+    """The attributes of a class under which the `forward` of those of its modules is neither replaced nor removed."""
+    condition = getattr(kind, "kernel_condition", None)
+    return {"kernel_condition": staticmethod(functools.partial(_unless, is_spared, condition))}
