@@ -544,13 +544,18 @@ def test_the_card_holds_two_layers_at_most(kernels, large):
     start, model = torch.cuda.memory_allocated(), load_packed(large, offload=True)
     layer = host_layers(model)[0].nbytes
     assert torch.cuda.max_memory_allocated() - start < layer
-    inputs = batch("cuda", rows=5)
-    step(model, inputs)
-    model.cuda()
-    torch.cuda.reset_peak_memory_stats()
-    start = torch.cuda.memory_allocated()
-    step(model, inputs)
-    assert 1.5 * layer < torch.cuda.max_memory_allocated() - start < 2.5 * layer
+
+    def peak_of(model):
+        """Recent releases of PyTorch allocate cuBLAS's workspace within it."""
+        inputs = batch("cuda", rows=5)
+        step(model, inputs)
+        model.cuda()
+        torch.cuda.reset_peak_memory_stats()
+        start = torch.cuda.memory_allocated()
+        step(model, inputs)
+        return torch.cuda.max_memory_allocated() - start
+
+    assert 1.5 * layer < peak_of(model) - peak_of(load_packed(large, device_map="cuda")) < 2.5 * layer
 
 
 @pytest.mark.gpu
