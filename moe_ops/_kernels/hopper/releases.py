@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import triton
 from triton._C.libtriton import ir
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -10,7 +9,9 @@ from triton.experimental.gluon.language._core import builtin
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier, tma
 from triton.language import debug_barrier
 
-_RELEASE = tuple(int(part) for part in triton.__version__.split(".")[:2])
+from ..._runtime.devices import triton_release
+
+_RELEASE = triton_release()
 
 if _RELEASE >= (3, 8):
     tma_load, tma_store, async_load = tma.async_load, tma.async_store, async_copy.async_load
