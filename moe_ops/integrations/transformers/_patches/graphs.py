@@ -67,10 +67,8 @@ def _replayed(decoder: Any, args: tuple[Any, ...], kwargs: dict[str, Any], steps
         given = arguments_of(decoder, args, kwargs)
         if steps is not None:
             return steps.step(decoder, given)
-        if (
-            given.get(cache_keyword(decoder)) is not None and not torch.is_grad_enabled()
-        ):  # a prompt, which is read once
-            return None
+        if given.get(cache_keyword(decoder)) is not None and not torch.is_grad_enabled():
+            return None  # a prompt, which is read once
         capture.check_device(device := tokens_of(given).device)
         layout = layout_of(decoder, given, may_skip=is_patched(decoder, padding.KIND))
         layers.check_call(decoder, given, layout)

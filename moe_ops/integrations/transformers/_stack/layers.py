@@ -297,9 +297,8 @@ class LayerGraphs:
             object.__new__(type(decoder)),
             _frozen({name: each for name, each in vars(decoder.config).items() if not name.endswith(_UNREAD)}),
         )
-        layers = [
-            functools.partial(self._layer, *each, config, followed(decoder)) for each in enumerate(decoder.layers)
-        ]
+        routers = followed(decoder)
+        layers = [functools.partial(self._layer, *each, config, routers) for each in enumerate(decoder.layers)]
         vars(twin).update(vars(decoder), layers=layers)
         forward = functools.partial(type(decoder).forward, twin)
         return run_packed(forward, decoder, given, layout, size_for(len(layout.places)))
