@@ -4,7 +4,6 @@ Recent releases do so by default in `from_pretrained`, and again in every `train
 Such a kernel computes what its class does, so a norm or an activation that has one still counts as stock.
 """
 
-import functools
 from collections.abc import Callable
 from types import MethodType
 from typing import Any
@@ -21,11 +20,7 @@ def is_hub_kernel(module: Any, forward: Any) -> bool:
     return forward.__func__.__qualname__ == getattr(repository, "layer_name", "") + ".forward"
 
 
-def _unless(is_spared: Callable[[Any], bool], condition: Callable[[Any], bool] | None, module: Any) -> bool:
-    return not is_spared(module) and (condition is None or condition(module))
-
-
-def sparing(kind: type, is_spared: Callable[[Any], bool]) -> dict[str, Any]:
-    """The attributes of a class under which the `forward` of those of its modules is neither replaced nor removed."""
-    condition = getattr(kind, "kernel_condition", None)
-    return {"kernel_condition": staticmethod(functools.partial(_unless, is_spared, condition))}
+def sparing(kind: type, is_spared: Callable[[Any], bool]) -> Any:
+    """A `kernel_condition` for the class, under which those modules' `forward` is neither replaced nor removed."""
+    stock = getattr(kind, "kernel_condition", None)
+    return staticmethod(lambda module: not is_spared(module) and (stock is None or stock(module)))

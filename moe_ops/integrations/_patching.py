@@ -68,7 +68,7 @@ SPARINGS: dict[type, LibraryPatch] = {}
 
 def _spare(kind: type) -> None:
     def change() -> list[Undo]:
-        return [patch_attributes(kind, **sparing(kind, lambda module: _STATE in vars(module)))]
+        return [patch_attributes(kind, kernel_condition=sparing(kind, lambda module: _STATE in vars(module)))]
 
     SPARINGS.setdefault(kind, LibraryPatch(change)).apply()
 
