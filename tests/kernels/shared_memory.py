@@ -53,7 +53,7 @@ def layer(tokens=T, inner=256, dtype=BF16, master=None, trained=True, gated=True
 
 def adapters(inner, rank):
     shapes = dict(up_lora=(2 * inner, H), down_lora=(H, inner))
-    return {name: moe_ops.LoRA(meta(E, rank, K), meta(E, N, rank, trained=True)) for name, (N, K) in shapes.items()}
+    return {name: lora_cases.adapter(*shape, rank, BF16) for name, shape in shapes.items()}
 
 
 def split_layer(tokens=T, trained=True, are_sorted=False, **options):
