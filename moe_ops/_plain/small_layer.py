@@ -4,6 +4,8 @@ The layer's inner ops serve any routing and keep little, for which they launch t
 step would wait for that.
 """
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -32,18 +34,36 @@ def suits(x: Tensor, expert_ids: Tensor, mlps: Mlps) -> bool:
     )
 
 
+class _Move(torch.autograd.Function):
+    """Copies tokens into their rows, or sums each token's rows. Either is the other's gradient, without atomics.
+
+    Products leave the rows of dropped slots unwritten. If there are any, the last row is one, so it stands for all.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, source: Tensor, sums: bool, tokens: Tensor, rows: Tensor, drops: Tensor) -> Tensor:
+        ctx.sums = sums
+        ctx.save_for_backward(tokens, rows, drops)
+        if not sums:
+            return source.index_select(0, tokens)
+        source[-1].masked_fill_(drops, 0)
+        return source[rows].sum(1, dtype=source.dtype)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return _Move.apply(grad, not ctx.sums, *ctx.saved_tensors), None, None, None, None
+
+
 def experts(x: Tensor, expert_ids: Tensor, probs: Tensor, mlps: Mlps) -> Tensor:
-    """Products leave the rows of dropped slots unwritten, in both directions. So masks stand on both sides of them."""
-    (tokens, top_k), num_experts = expert_ids.shape, len(mlps.up.data)
+    count, num_experts = expert_ids.numel(), len(mlps.up.data)
     groups, slots, ends = sorted_slots(expert_ids, num_experts)
-    dropped = (groups == num_experts).unsqueeze(1)
+    dropped = groups == num_experts
+    rows = torch.arange(count, device=x.device).masked_fill_(dropped, count - 1)
+    rows = torch.empty_like(rows).scatter_(0, slots, rows).view(expert_ids.shape)
+    maps = slots // expert_ids.shape[1], rows, dropped[-1]
 
-    def in_order(of_slots: Tensor) -> Tensor:
-        rows = of_slots.reshape(tokens * top_k, -1).index_select(0, slots)
-        return rows.masked_fill_(dropped, 0) if rows.requires_grad else rows
-
-    # The gradient of an expansion is an fp32 sum in a fixed order, which that of a repeated index is not.
-    hidden = F.grouped_mm(in_order(x.unsqueeze(1).expand(-1, top_k, -1)), mlps.up.data, offs=ends)
-    weighted = (activate(hidden, mlps.activation).value * in_order(probs)).to(x.dtype)
-    rows = F.grouped_mm(weighted, mlps.down.data, offs=ends).masked_fill_(dropped, 0)
-    return torch.empty_like(rows).index_copy_(0, slots, rows).view(tokens, top_k, -1).sum(1, dtype=x.dtype)
+    hidden = F.grouped_mm(_Move.apply(x, False, *maps), mlps.up.data, offs=ends)
+    # The mask is for the gradient, which comes from unwritten rows too.
+    weights = probs.reshape(-1).gather(0, slots).masked_fill_(dropped, 0).unsqueeze(1)
+    weighted = (activate(hidden, mlps.activation).value * weights).to(x.dtype)
+    return _Move.apply(F.grouped_mm(weighted, mlps.down.data, offs=ends), True, *maps)
