@@ -38,6 +38,11 @@ def quantize(
     return (q.mT if transposed else q).contiguous(), scales
 
 
+def find_peaks(x: Tensor) -> Tensor:
+    sizes = F.pad(x.flatten(1).float().abs().nan_to_num(0, torch.inf), (0, 1))
+    return sizes.amax(1).view(torch.int32).view(-1, 1, 1)
+
+
 def _quantize_stack(w: Tensor, block: Sequence[int]) -> tuple[Tensor, Tensor]:
     data, scales = quantize(w, block, E4M3, transposed=True)
     return data.mT, scales

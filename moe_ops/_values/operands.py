@@ -78,6 +78,8 @@ class Fp8Copies(NamedTuple):
     scale: Any = None
     back: Any = None
     back_scale: Any = None
+    # Without copies: the bits of each expert's largest magnitude, which serve both passes if it has a single scale.
+    peaks: Any = None
 
 
 class Weight(NamedTuple):
@@ -103,7 +105,7 @@ class Weight(NamedTuple):
         """What a gradient goes back through."""
         scales = None if self.scales is None else self.scales.mT
         adapter = self.adapter and LoRA(self.adapter.b.mT, self.adapter.a.mT, self.adapter.scale)
-        copies = Fp8Copies(*self.copies[2:], *self.copies[:2])
+        copies = Fp8Copies(*self.copies[2:4], *self.copies[:2], self.copies.peaks)
         return Weight(self.data.mT, None, scales, self.format, adapter, None, self.recipe, copies)
 
     def in_fp8(self, quantize: Callable[..., tuple[Tensor, Tensor]], transpose: Callable[[Tensor], Tensor]) -> "Weight":

@@ -11,17 +11,17 @@ from ..._values.operands import Maps, Rows, Weight
 from .quantize import quantize, transpose
 
 
-def _quantize_stack(run: Runner, w: Tensor, block: Sequence[int]) -> tuple[Tensor, Tensor]:
+def _quantize_stack(run: Runner, peaks: Tensor | None, w: Tensor, block: Sequence[int]) -> tuple[Tensor, Tensor]:
     """`[E, K, N]` with `K` dense, read along whichever is dense in `w`."""
     if run.known(w.stride(1) == 1):
-        data, scales = quantize(run, w.mT, block[::-1], E4M3, False, None)
+        data, scales = quantize(run, w.mT, block[::-1], E4M3, False, None, peaks=peaks)
         return data.mT, scales.mT
-    data, scales = quantize(run, w, block, E4M3, True, None)
+    data, scales = quantize(run, w, block, E4M3, True, None, peaks=peaks)
     return data.mT, scales
 
 
 def weight_operand(run: Runner, weight: Weight) -> Weight:
-    return weight.in_fp8(partial(_quantize_stack, run), partial(transpose, run))
+    return weight.in_fp8(partial(_quantize_stack, run, weight.copies.peaks), partial(transpose, run))
 
 
 def rows_operand(run: Runner, rows: Rows, weight: Weight, maps: Maps) -> Rows:

@@ -1,5 +1,6 @@
 """Quantisation to fp8, optionally of an activation computed on the way."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -161,6 +162,47 @@ def _tiles(block_rows: int | None, block_cols: int | None, width: int, transpose
     return dict(BM=min(rows, 256), BN=cols, SPAN=span, SHARED_ROWS=shared_rows, SHARED_COLS=shared_cols), whole
 
 
+def _arguments(run: Runner, x: Tensor, block: Sequence[int], width: int) -> dict[str, Any]:
+    """Those of a launch that reads all of `x`, and has nowhere to write."""
+    absent = dict.fromkeys(("offsets", "row_of_slot", "peaks", "q", "scales", "q_strides", "clamp", "A"))
+    return dict(
+        absent,
+        x=x,
+        num_rows=x.shape[-2],
+        block_rows=1 << 30 if block[0] == WHOLE else block[0],
+        scale_rows=count_blocks(block, x.shape[-2], width)[0],
+        strides=(0, *x.stride())[-3:],
+        N=width,
+        E=0,
+        TOP_K=0,
+        BLOCK_COLS=width if block[1] == WHOLE else block[1],
+        TRANSPOSED=False,
+        LARGEST=0.0,
+    )
+
+
+def _launch(run: Runner, arguments: dict[str, Any], tiles: dict[str, Any], updated: str) -> None:
+    x = arguments["x"]
+    ctas = math.prod(x.shape[:-2]) * cdiv(x.shape[-2], tiles["BM"]) * cdiv(arguments["N"], tiles["SPAN"])
+    warps = min(max(tiles["BM"] * tiles["BN"] // 1024, 4), 8 if arguments["TRANSPOSED"] else 16)
+    run.launch(quantize_kernel, arguments, [Config(ctas, tiles, warps=warps)], updates=(updated,))
+
+
+def _under_one_scale(width: int) -> dict[str, Any]:
+    """The tiles that find its peak. Atomics on one address queue up, so each CTA covers several."""
+    return dict(BM=32, BN=128, SPAN=min(cdiv(width, 128), 32) * 128, SHARED_ROWS=True, SHARED_COLS=True)
+
+
+def find_peaks(run: Runner, x: Tensor) -> Tensor:
+    """The bits of each matrix's largest magnitude in fp32."""
+    peaks = run.zeros((x.shape[0], 1, 1), torch.int32)
+    if not run.is_empty(x):
+        x = x.mT if run.known(x.stride(1) == 1) else x
+        arguments = dict(_arguments(run, x, (WHOLE, WHOLE), x.shape[2]), peaks=peaks)
+        _launch(run, arguments, _under_one_scale(x.shape[2]), "peaks")
+    return peaks
+
+
 def quantize(
     run: Runner,
     x: Tensor,
@@ -170,10 +212,13 @@ def quantize(
     offsets: Tensor | None,
     curve: Activation | None = None,
     row_of_slot: Tensor | None = None,
+    peaks: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """Of a matrix or a stack. Rows past `offsets[-1]` read as zeros, as do tokens without a row in `row_of_slot`."""
+    """Of a matrix or a stack. Rows past `offsets[-1]` read as zeros, as do tokens without a row in `row_of_slot`.
+
+    `peaks` from `find_peaks` spare a pass.
+    """
     *stack, num_rows, width = x.shape
-    count = stack[0] if stack else 1
     if curve is not None:
         x, width = run.contiguous(x), width // curve.inputs
     block_rows, block_cols = (None if size == WHOLE else size for size in block)
@@ -185,38 +230,25 @@ def quantize(
     # A row count that is 0 only at run time starts no CTA, and must still leave a finite scale.
     may_vanish = block_rows is None and not run.known(num_rows > 0)
     scales = run.full(scale_shape, 1.0, torch.float32) if may_vanish else run.empty(scale_shape, torch.float32)
-    strides, q_strides = ((0, *each.stride())[-3:] for each in (x, q))
+    q_strides = (0, *q.stride())[-3:]
     formula, clamp = (None, None) if curve is None else activation_arguments(run, curve, torch.float32)
     arguments = dict(
-        x=x,
+        _arguments(run, x, block, width),
         offsets=run.dense(offsets),
         row_of_slot=run.dense(row_of_slot),
-        peaks=None if whole else run.zeros(scale_shape, torch.int32),
-        num_rows=num_rows,
-        block_rows=block_rows or 1 << 30,
-        scale_rows=scale_shape[-2],
-        strides=strides,
+        peaks=run.dense(peaks),
         q_strides=(q_strides[0], q_strides[2], q_strides[1]) if transposed else q_strides,
-        N=width,
         E=0 if offsets is None else offsets.shape[0],
         TOP_K=0 if row_of_slot is None else row_of_slot.shape[1],
-        BLOCK_COLS=block_cols or width,
         TRANSPOSED=transposed,
         LARGEST=torch.finfo(dtype).max,
         A=formula,
         clamp=clamp,
     )
-
-    def configs(tiles: dict[str, Any]) -> list[Config]:
-        ctas = count * cdiv(num_rows, tiles["BM"]) * cdiv(width, tiles["SPAN"])
-        warps = min(max(tiles["BM"] * tiles["BN"] // 1024, 4), 8 if transposed else 16)
-        return [Config(ctas, tiles, warps=warps)]
-
-    if not whole:
-        # Atomics on one address queue up, so under a single scale each CTA covers several tiles.
-        wide = dict(tiles, BM=32, SPAN=min(cdiv(width, 128), 32) * 128, BN=128) if max(block) == WHOLE else tiles
-        run.launch(quantize_kernel, dict(arguments, q=None, scales=None), configs(wide), updates=("peaks",))
-    run.launch(quantize_kernel, dict(arguments, q=q, scales=scales), configs(tiles), updates=("scales",))
+    if not whole and peaks is None:
+        arguments["peaks"] = run.zeros(scale_shape, torch.int32)
+        _launch(run, arguments, _under_one_scale(width) if max(block) == WHOLE else tiles, "peaks")
+    _launch(run, dict(arguments, q=q, scales=scales), tiles, "scales")
     return q, scales
 
 

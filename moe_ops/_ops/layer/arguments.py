@@ -14,7 +14,7 @@ from ..common.adapters import adapter_of
 from ..common.checks import surely
 from ..common.dtypes import cast_weight, is_transposed
 from ..common.encodings import pin_weights
-from ..common.library import pin
+from ..common.library import call, pin
 
 # How a schema spells the fields of `Experts`.
 WEIGHTS = "Tensor w_up, Tensor w_down, Tensor? up_bias, Tensor? down_bias"
@@ -69,10 +69,12 @@ class Experts(NamedTuple):
     up_fp8_scale: Tensor | None = None
     up_fp8_back: Tensor | None = None
     up_fp8_back_scale: Tensor | None = None
+    up_fp8_peaks: Tensor | None = None
     down_fp8_data: Tensor | None = None
     down_fp8_scale: Tensor | None = None
     down_fp8_back: Tensor | None = None
     down_fp8_back_scale: Tensor | None = None
+    down_fp8_peaks: Tensor | None = None
 
     @property
     def is_adapted(self) -> bool:
@@ -94,7 +96,7 @@ class Experts(NamedTuple):
 
     def tensors(self) -> tuple[Tensor | None, ...]:
         """In the order of `TENSORS`."""
-        return (*self[:4], *self[7:11], *self[12:14], *self[16:18], *self[19:21], *self[22:])
+        return (*self[:4], *self[7:11], *self[12:14], *self[16:18], *self[19:21], *self[_UP_COPIES:])
 
     def packs_transposed(self) -> bool:
         """How the adapters are packed: see `Packed`."""
@@ -126,9 +128,16 @@ class Experts(NamedTuple):
         w_gate, gate_master = (None, None) if self.w_gate is None else cast_weight(self.w_gate, dtype)
         return self._replace(w_up=w_up, w_down=w_down, w_gate=w_gate), Masters(up_master, down_master, gate_master)
 
+    def with_peaks(self) -> "Experts":
+        """Backward quantises the weights again, and under `"tensor"` it need not read them twice for that."""
+        sides = {"up": (self.w_up, self.up_fp8_data), "down": (self.w_down, self.down_fp8_data)}
+        return self._replace(
+            **{f"{side}_fp8_peaks": call("_peaks", w.detach()) for side, (w, copy) in sides.items() if copy is None}
+        )
+
     def pin(self) -> None:
         pin_weights(*self.weights())
-        for each in (self.w_gate, self.up_a, self.up_b, self.down_a, self.down_b, *self[22:]):
+        for each in (self.w_gate, self.up_a, self.up_b, self.down_a, self.down_b, *self[_UP_COPIES:]):
             pin(*(() if each is None else each.shape))
 
     def mlps(self, adapters: tuple[LoRA | None, LoRA | None] | None = None) -> Mlps:
@@ -136,13 +145,16 @@ class Experts(NamedTuple):
         (w_up, w_down), (up, down) = self.weights(), adapters or self.adapters()
         gate = None if self.w_gate is None else self.w_gate.mT
         recipe = None if self.fp8 is None else RECIPES[self.fp8]
+        of_up, of_down = Fp8Copies(*self[_UP_COPIES:_DOWN_COPIES]), Fp8Copies(*self[_DOWN_COPIES:])
         return Mlps(
-            Weight(w_up.mT, self.up_bias, adapter=up, gate=gate, recipe=recipe, copies=Fp8Copies(*self[22:26])),
+            Weight(w_up.mT, self.up_bias, adapter=up, gate=gate, recipe=recipe, copies=of_up),
             activation_of(self.activation, self.alpha, self.limit, self.clamp),
-            Weight(w_down.mT, self.down_bias, adapter=down, recipe=recipe, copies=Fp8Copies(*self[26:])),
+            Weight(w_down.mT, self.down_bias, adapter=down, recipe=recipe, copies=of_down),
         )
 
 
+# Where the fields of fp8 begin.
+RECIPE, _UP_COPIES, _DOWN_COPIES = map(Experts._fields.index, ("fp8", "up_fp8_data", "down_fp8_data"))
 BUNDLES: dict[str, Any] = dict(maps=Maps, experts=Experts, masters=Masters, mlps=lambda experts: experts.mlps())
 TENSORS: tuple[Any, ...] = Experts._make(Experts._fields).tensors()
 

@@ -12,7 +12,7 @@ from ..common.dtypes import operand_dtype
 from ..common.fast_path import are_unwatched
 from ..common.library import call, composite, needs_grad
 from ..routing.route import checked_route
-from .arguments import BUNDLES, Experts
+from .arguments import BUNDLES, RECIPE, Experts
 from .checks import check_tokens
 from .routed import routed
 
@@ -60,7 +60,7 @@ def _layer(
         and experts.can_fuse()
     ):
         return call(
-            "_few_tokens", x if x.dtype == dtype else x.to(dtype), expert_ids, probs, *experts.cast(dtype)[0][:21]
+            "_few_tokens", x if x.dtype == dtype else x.to(dtype), expert_ids, probs, *experts.cast(dtype)[0][:RECIPE]
         )
     maps = Maps(*checked_route(check, expert_ids, int(experts.w_up.shape[0]), 1, capacity)[:3])
     return routed(x, maps, probs, experts, probs_first=False)

@@ -41,6 +41,8 @@ def routed(
     if experts.can_fuse() and not (maps.are_sorted and any(surely(size == 0) for size in shapes)):
         save = needs_grad(x, probs, *experts.tensors())
         x, master = (x.detach().to(dtype), x) if narrow else (x, None)
+        if save and experts.fp8 == "tensor" and not experts.is_quantized and devices.path_for(x.device).triton:
+            experts = experts.with_peaks()
         cast = experts.cast(dtype)
         if x_rows is not None and devices.path_for(x.device).triton:
             made = call_experts(x.detach(), maps, probs, *cast, probs_first=probs_first, save=save, x_rows=x_rows)

@@ -42,6 +42,13 @@ def _quantize(
     return q, x.new_empty(count, *count_blocks(block, rows, cols), dtype=torch.float32)
 
 
+@inner("_peaks(Tensor x) -> Tensor", plain=plain.find_peaks, program=lambda: _kernels.quant.quantize.find_peaks)
+def _peaks(x: Tensor) -> Tensor:
+    """The bits of each matrix's largest magnitude in fp32, in which a NaN has no part."""
+    pin(*x.shape)
+    return x.new_empty(x.shape[0], 1, 1, dtype=torch.int32)
+
+
 def quantize_stack(x: Tensor, block: Sequence[int], dtype: torch.dtype, *, transposed: bool) -> tuple[Tensor, Tensor]:
     """Quantises `[B, M, N]`, reading along the dense dimension. `transposed` makes the result's `M` the dense one."""
     x = x.detach()

@@ -41,6 +41,19 @@ def test_copies_give_the_same_bits(path, recipe):
     path.assert_ran("up_projection", "wgrad")
 
 
+def test_backward_takes_the_peaks_that_forward_found(fast):
+    (x, ids, probs, *weights), options = layer_case(fast.device, 20, fp8="tensor")
+    weights[0].detach()[1, 2, 3] = -100.0
+    copies = [moe_ops.prequantize(w, "tensor") for w in weights]
+    fast.launched.clear()
+    expected = step(x, ids, probs, copies, weights, **options)
+    of_rows = fast.launched.count("quantize")
+    fast.launched.clear()
+    y = fast(moe_ops.experts)(x, ids, probs, *weights, **options)
+    assert_same((y, *torch.autograd.grad(y, (x, probs, *weights), torch.ones_like(y))), expected)
+    assert fast.name == "compiled" or fast.launched.count("quantize") == of_rows + 2 * 3
+
+
 @pytest.mark.parametrize("form", ["function", "gate", "sorted", "one of the two"])
 def test_every_form_takes_them(plain, form):
     (x, ids, probs, w_up, w_down), _ = layer_case("cpu", 20)
