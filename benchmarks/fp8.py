@@ -78,9 +78,12 @@ def beside_torchao(name: str) -> Iterator[Row]:
     """Every expert has the same number of rows, a multiple of 128, which spares torchao its padding."""
     if not (importlib.util.find_spec("torchao") and importlib.util.find_spec("deep_gemm")):
         return
+    from torchao.prototype.blockwise_fp8_training.deepgemm_grouped_kernels import can_use_deepgemm_grouped_training
     from torchao.prototype.moe_training.blockwise_fp8.grouped_mm import _to_fp8_blockwise_then_scaled_grouped_mm
 
     steps = Steps(LAYERS[name])
+    if not can_use_deepgemm_grouped_training(steps.x, torch.bfloat16, 128):
+        raise AssertionError("torchao cannot use this DeepGEMM here, and would only emulate its products")
     T, _, _, E, k = steps.layer
     ids = (torch.randperm(T, device="cuda")[:, None] * k + torch.arange(k, device="cuda")) % E
     routed = ids, choices(steps.layer)[1]

@@ -11,6 +11,7 @@ from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 import torch
 
 from . import (
+    beside_unsloth,
     collective,
     fp8,
     generate,
@@ -52,7 +53,7 @@ JOBS |= {
     for shape in shapes
 }
 JOBS |= head.JOBS | invariance.JOBS | lora.JOBS | plain.JOBS | quantized.JOBS | replay.JOBS | router.JOBS
-JOBS |= offload.JOBS | parallel.JOBS
+JOBS |= offload.JOBS | parallel.JOBS | beside_unsloth.JOBS
 
 
 def fill_caches(names: list[str], workers: int) -> None:

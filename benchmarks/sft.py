@@ -60,9 +60,10 @@ class Run(NamedTuple):
     ms: float
     first_step_s: float
     peak_mib: float | None
+    parameters: int
 
 
-def _tokenizer() -> Any:
+def tokenizer() -> Any:
     """The data is already tokens, so the trainer reads only the special ones."""
     import tokenizers
     import transformers
@@ -71,7 +72,7 @@ def _tokenizer() -> Any:
     return transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="<pad>", eos_token="<eos>")
 
 
-def _lengths(setup: Setup) -> list[int]:
+def lengths(setup: Setup) -> list[int]:
     count = (setup.warm_up + setup.steps) * setup.batch
     if not setup.is_ragged:
         return [setup.sequence] * count
@@ -79,11 +80,11 @@ def _lengths(setup: Setup) -> list[int]:
     return (shares * setup.sequence).long().clamp(3, setup.sequence).tolist()
 
 
-def _dataset(setup: Setup) -> Any:
+def dataset(setup: Setup) -> Any:
     import datasets
 
     generator, parts = torch.Generator().manual_seed(0), 3 if setup.is_ragged else 2
-    rows = [torch.randint(2, setup.sizes["vocab_size"], (n,), generator=generator).tolist() for n in _lengths(setup)]
+    rows = [torch.randint(2, setup.sizes["vocab_size"], (n,), generator=generator).tolist() for n in lengths(setup)]
     labels = [[-100] * (len(row) // parts) + row[len(row) // parts :] for row in rows]
     return datasets.Dataset.from_dict({"input_ids": rows, "labels": labels})
 
@@ -115,11 +116,10 @@ def lora_config() -> Any:
     )
 
 
-def trainer_for(setup: Setup, model: Any, folder: str, **settings: Any) -> Any:
+def options_for(setup: Setup, folder: str, **settings: Any) -> Any:
     import trl
 
-    torch.manual_seed(0)
-    options = trl.SFTConfig(
+    return trl.SFTConfig(
         folder,
         max_steps=setup.warm_up + setup.steps,
         per_device_train_batch_size=setup.batch,
@@ -130,17 +130,22 @@ def trainer_for(setup: Setup, model: Any, folder: str, **settings: Any) -> Any:
         **({} if setup.checkpointing else {"gradient_checkpointing": False}),
         **({"max_length": setup.sequence} | settings),
     )
+
+
+def trainer_for(setup: Setup, model: Any, folder: str, **settings: Any) -> Any:
+    import trl
+
+    torch.manual_seed(0)
+    options = options_for(setup, folder, **settings)
     return trl.SFTTrainer(
-        model, args=options, train_dataset=_dataset(setup), processing_class=_tokenizer(), peft_config=lora_config()
+        model, args=options, train_dataset=dataset(setup), processing_class=tokenizer(), peft_config=lora_config()
     )
 
 
-def train(setup: Setup, contender: str) -> Run:
+def timed(setup: Setup, trainer: Any) -> Run:
     import transformers
 
-    from moe_ops.integrations import trl
-
-    on_gpu, times, (options, settings) = setup.device == "cuda", {}, CONTENDERS[contender]
+    on_gpu, times = setup.device == "cuda", {}
 
     class Clock(transformers.TrainerCallback):
         def on_step_end(self, args: Any, state: Any, control: Any, **unused: Any) -> None:
@@ -152,6 +157,20 @@ def train(setup: Setup, contender: str) -> Run:
             if on_gpu and state.global_step == setup.warm_up:
                 torch.cuda.reset_peak_memory_stats()
 
+    trainer.add_callback(Clock())
+    start = time.perf_counter()
+    with contextlib.redirect_stdout(io.StringIO()):
+        trainer.train()
+    peak = torch.cuda.max_memory_allocated() / 2**20 if on_gpu else None
+    ms = 1e3 * (times[setup.warm_up + setup.steps] - times[setup.warm_up]) / setup.steps
+    trained = sum(each.numel() for each in trainer.model.parameters() if each.requires_grad)
+    return Run(trainer.state.log_history[:COMPARED], ms, times[1] - start, peak, trained)
+
+
+def train(setup: Setup, contender: str) -> Run:
+    from moe_ops.integrations import trl
+
+    options, settings = CONTENDERS[contender]
     gc.collect()  # a trainer holds its model in cycles
     with contextlib.ExitStack() as stack:
         if options is not None:
@@ -159,16 +178,10 @@ def train(setup: Setup, contender: str) -> Run:
             if not trl.enable():
                 raise AssertionError("TRL keeps its own head")
         model, found = model_for(setup, options)
-        trainer = trainer_for(setup, model, stack.enter_context(tempfile.TemporaryDirectory()), **settings)
-        trainer.add_callback(Clock())
-        start = time.perf_counter()
-        with contextlib.redirect_stdout(io.StringIO()):
-            trainer.train()
-    if on_gpu and found is not None and found.declined:
+        run = timed(setup, trainer_for(setup, model, stack.enter_context(tempfile.TemporaryDirectory()), **settings))
+    if setup.device == "cuda" and found is not None and found.declined:
         raise AssertionError(f"some steps ran without graphs\n{found}")
-    peak = torch.cuda.max_memory_allocated() / 2**20 if on_gpu else None
-    ms = 1e3 * (times[setup.warm_up + setup.steps] - times[setup.warm_up]) / setup.steps
-    return Run(trainer.state.log_history[:COMPARED], ms, times[1] - start, peak)
+    return run
 
 
 def compare(setup: Setup) -> Iterator[Row]:
@@ -180,7 +193,7 @@ def compare(setup: Setup) -> Iterator[Row]:
         theirs, ours = ([log[name] for log in each.logs] for each in (stock, run))
         if not all(abs(one - other) <= tolerance * other for one, other in zip(ours, theirs, strict=True)):
             raise AssertionError(f"the first steps' {name} is {ours} with {label}, and stock's is {theirs}")
-    tokens = setup.batch * statistics.mean(_lengths(setup))
+    tokens = setup.batch * statistics.mean(lengths(setup))
     batches = f"{setup.batch} x up to {setup.sequence}" if setup.is_ragged else f"{tokens:.0f}"
     for label, run in runs.items():
         yield {

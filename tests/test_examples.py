@@ -2,6 +2,7 @@
 
 import json
 import runpy
+import sys
 from pathlib import Path
 
 import pytest
@@ -129,6 +130,22 @@ def test_the_ragged_benchmarks(plain):
         AcceleratorState._reset_state(True)
     assert [row["contender"] for row in rows] == ["stock", "optimize"] * 2
     assert rows[1]["speed-up"] == pytest.approx(rows[0]["ms"] / rows[1]["ms"])
+
+
+def test_the_benchmark_beside_unsloth(monkeypatch):
+    from benchmarks import beside_unsloth, sft
+
+    monkeypatch.delenv("UNSLOTH_PYTHON", raising=False)
+    monkeypatch.setitem(sys.modules, "unsloth", None)
+    assert not list(beside_unsloth.compare())
+
+    setup, run = sft.Setup({}), sft.Run([{"loss": 12.0}], 100.0, 1.0, None, 1000)
+    theirs = {"Unsloth": run, "Unsloth, TRL's AdamW": run._replace(ms=80.0)}
+    rows = beside_unsloth.rows(setup, theirs | {"optimize": run._replace(ms=40.0)})
+    assert [row["speed-up"] for row in rows] == [0.8, 1.0, 2.0]
+    for change, message in (({"parameters": 999}, "999 parameters"), ({"logs": [{"loss": 12.1}]}, "loss")):
+        with pytest.raises(AssertionError, match=message):
+            list(beside_unsloth.rows(setup, theirs | {"optimize": run._replace(**change)}))
 
 
 def test_model_benchmark(default, tmp_path):
