@@ -15,7 +15,6 @@ import importlib.util
 import json
 import os
 import shutil
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -81,7 +80,7 @@ def rows(setup: sft.Setup, runs: dict[str, sft.Run]) -> Iterator[Row]:
     """Speed-ups are over Unsloth's fastest run."""
     best = min((run for label, run in runs.items() if label in THEIRS), key=lambda run: run.ms)
     expected = [log["loss"] for log in best.logs]
-    tokens = setup.batch * statistics.mean(sft.lengths(setup))
+    tokens = sft.timed_tokens(setup)
     for label, run in runs.items():
         if run.parameters != best.parameters:
             raise AssertionError(f"{label} trains {run.parameters} parameters, and Unsloth {best.parameters}")
