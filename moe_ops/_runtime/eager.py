@@ -1,8 +1,9 @@
 """Eager execution: finds the plan for a call, or makes it."""
 
+import contextlib
 import contextvars
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -31,6 +32,8 @@ class Executor:
     `check` sees the arguments of each call that needs a new plan. A call may name a `sequel(run, arguments, results)`,
     a program that is likely to follow, whose kernels then compile beside those of the first plan.
     """
+
+    pauses = False
 
     def __init__(
         self, program: Callable[..., Any], varying: Mapping[int, int], check: Callable[..., None] | None = None
@@ -104,4 +107,24 @@ class Executor:
         returned = self.program(planner, described)
         if sequel is not None:
             planner.rehearse(lambda run: sequel(run, described, returned))
-        return planner.finish(variables, returned)
+        return planner.finish(variables, returned, pauses=self.pauses)
+
+
+def _advance(device: torch.device, context: contextvars.Context, steps: Iterator[Any]) -> Any:
+    if torch.compiler.is_dynamo_compiling():
+        return torch.compiler.disable(_advance)(device, context, steps)
+    with torch.no_grad(), torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
+        return context.run(next, steps, None)
+
+
+class PausingExecutor(Executor):
+    """Runs a program as far as its `run.pause()`, and leaves the rest to the caller."""
+
+    pauses = True
+
+    def begin(
+        self, device: torch.device, arguments: Sequence[Any], sequel: Sequel | None = None
+    ) -> tuple[Any, Callable[[], None]]:
+        """The results, and the function that runs the rest. The first result is unwritten until that has returned."""
+        advance = functools.partial(_advance, device, contextvars.copy_context(), self(device, arguments, sequel))
+        return advance(), advance

@@ -72,6 +72,8 @@ class _Step(NamedTuple):
     # Makes the line of source. That of a launch is known only once the launch is bound.
     line: Callable[[], str]
     variables: set[str]
+    # The variable that it allocates, if it is no launch.
+    makes: str | None = None
 
 
 class Plan(NamedTuple):
@@ -88,6 +90,7 @@ class Planner(Runner):
         self._sizes: list[str] = []
         self._conditions: dict[str, None] = {}
         self._steps: list[_Step] = []
+        self._pause: int | None = None  # the number of steps before it
         self._temporaries: dict[str, Described] = {}
         # The bytes of each temporary that only launches touch, and those of them that are addresses in the pool.
         self._poolable: dict[str, int] = {}
@@ -114,7 +117,7 @@ class Planner(Runner):
         def line() -> str:
             return "" if variable in self._pooled else f"{variable} = {source(self._temporaries[variable])}"
 
-        self._steps.append(_Step(line, {variable, *reads}))
+        self._steps.append(_Step(line, {variable, *reads}, variable))
         return cast(Tensor, made)
 
     def _allocation(self, like: Described) -> str:
@@ -160,6 +163,9 @@ class Planner(Runner):
 
     def note(self, choice: str) -> None:
         self._notes.append(choice)
+
+    def pause(self) -> None:
+        self._pause = len(self._steps)
 
     def _passed_dtype(self, tensor: Described) -> torch.dtype:
         return tensor.dtype if self.card.fp8 else FP8_BITS.get(tensor.dtype, tensor.dtype)
@@ -242,7 +248,16 @@ class Planner(Runner):
         lines += [f"{name} = address + {start!r}" for name, start in zip(sizes, starts, strict=True)]
         return lines + [f"{set_allocator}(lambda size, alignment, stream: scratch)"] * bool(scratch)
 
-    def finish(self, parameters: Sequence[str], returned: Any) -> Plan:
+    def _yielding(self, results: Sequence[str]) -> list[_Step]:
+        """The steps of a generator that hands out the results at the pause, and so allocates all of them before it."""
+        pause = len(self._steps) if self._pause is None else self._pause
+        before, after = self._steps[:pause], self._steps[pause:]
+        allocations = [step for step in after if step.makes in results]
+        assert all(step.variables == {step.makes} for step in allocations), "a result is a copy made after the pause"
+        handing = _Step(lambda: f"yield {', '.join(results)}", set())
+        return [*before, *allocations, handing, *(step for step in after if step.makes not in results)]
+
+    def finish(self, parameters: Sequence[str], returned: Any, *, pauses: bool = False) -> Plan:
         """`parameters` are the variables of the arguments, and `returned` is what the program returned.
 
         That is a tensor, or a sequence or a dictionary of them. One that is a view is allocated as that view.
@@ -252,15 +267,16 @@ class Planner(Runner):
         tensors = [tensors] if isinstance(tensors, Described) else tensors
         self._temporaries.update({each.variable: each for each in tensors})
         results = [each.variable for each in tensors]
-        last_use = {variable: step for step in self._steps for variable in step.variables}
+        steps = self._yielding(results) if pauses else self._steps
+        last_use = {variable: step for step in steps for variable in step.variables}
         lines = self._prologue(results)
         freed = [name for name in self._temporaries if name not in (*results, *self._pooled)]
-        for step in self._steps:
+        for step in steps:
             lines.append(step.line())
             lines += [f"del {name}" for name in freed if last_use[name] is step]
         if isinstance(returned, dict):
             lines.append(f"return {{{', '.join(f'{name!r}: {each.variable}' for name, each in returned.items())}}}")
-        else:
+        elif not pauses:
             lines.append(f"return {', '.join(results)}")
         source = f"def holds({', '.join(self._sizes)}): return {' and '.join(self._conditions) or True}\n"
         source += "\n    ".join([f"def run({', '.join(['stream', *parameters, *self._sizes])}):", *lines])

@@ -85,6 +85,9 @@ class Runner(ABC):
         """Tell `explain` of a choice of kernel."""
         report.chose(choice)
 
+    def pause(self) -> None:  # noqa: B027
+        """Marks the point from which launches write no result but the first. A `PausingExecutor` stops here."""
+
     def like(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         """What `empty` would return, to describe a problem with. No launch may receive it."""
         return self.empty(shape, dtype)

@@ -26,6 +26,7 @@ from moe_ops.integrations.transformers._stack import capture, decoding, layers  
 from ..support import HAS_GPU  # noqa: E402
 from ..support.compare import assert_near  # noqa: E402
 from ..support.hf_models import step, stock_model  # noqa: E402
+from ..support.kernel_names import passes_in  # noqa: E402
 from ..support.paths import path_fixture  # noqa: E402
 from ..support.ragged import FAMILIES, MASKS, assert_same_gradients, model_pair, ragged, tokens_seen, with_lora  # noqa: E402
 
@@ -49,7 +50,7 @@ class Repeating:
 
 
 @pytest.fixture
-def graphs(monkeypatch, on_device):
+def replays(monkeypatch):
     """How often each graph so far has been replayed."""
     counts = []
 
@@ -70,6 +71,11 @@ def graphs(monkeypatch, on_device):
     monkeypatch.setattr(layers, "size_for", lambda tokens: tokens + -tokens % 24)
     monkeypatch.setattr(decoding, "_ROOM", 16)
     return counts
+
+
+@pytest.fixture
+def graphs(replays, on_device):
+    return replays
 
 
 def pair(family="qwen3_moe", **settings):
@@ -130,6 +136,18 @@ def test_checkpointing_adds_no_pass_to_a_graph(graphs, monkeypatch, reentrant):
             assert_same(model, stock, ragged(device=DEVICE))
         passes.append(len(counts))
     assert passes[0] == passes[1] > 0 and graphs == [1] * 8
+
+
+@pytest.mark.every_version
+@pytest.mark.parametrize(("family", "skips"), [("qwen3_moe", True), ("granitemoe", True), ("qwen2_moe", False)])
+def test_the_graph_of_backward_repeats_only_what_it_reads(replays, kernels, family, skips):
+    """Qwen2-MoE gates its shared expert after the routed ones."""
+    model, stock, _ = pair(family, adapt=with_lora if family == "qwen3_moe" else None, num_hidden_layers=1)
+    assert_same(model, stock, ragged(device=DEVICE))
+    # Each pass runs twice, to warm up and then for its graph. Before those of backward comes a checkpoint's first.
+    assert passes_in(kernels.launched) == (5, 3 if skips else 5)
+    assert_same(model, stock, ragged(MASKS["right"][::-1], DEVICE))
+    assert replays == [2, 2]
 
 
 def test_fp8_turned_on_later_is_not_replayed_in_16_bits(graphs, monkeypatch):

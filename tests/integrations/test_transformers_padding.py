@@ -11,8 +11,10 @@ transformers, peft = map(pytest.importorskip, ("transformers", "peft"))
 from moe_ops.integrations.transformers import load_packed, optimize, record_routing, replay_routing, unoptimize  # noqa: E402
 from moe_ops.integrations.transformers._stack import checks  # noqa: E402
 
+from ..support import HAS_GPU  # noqa: E402
 from ..support.compare import assert_near  # noqa: E402
 from ..support.hf_models import assert_same_step, step, stock_model  # noqa: E402
+from ..support.kernel_names import passes_in  # noqa: E402
 from ..support.packed_models import vision_model  # noqa: E402
 from ..support.ragged import FAMILIES, MASKS, assert_same_gradients, model_pair, ragged, tokens_seen, with_lora  # noqa: E402
 
@@ -81,6 +83,20 @@ def test_with_adapters_and_checkpointing(plain, monkeypatch, reentrant):
     with tokens_seen(monkeypatch) as counts:
         assert_same_step(model, stock, ragged(MASKS["left"]) | {"output_router_logits": True})
     assert counts == [18] * 4
+
+
+@pytest.mark.parametrize("adapt", [None, with_lora])
+def test_checkpointing_repeats_no_down_product(kernels, adapt):
+    (model, *_), inputs = model_pair(device=kernels.device, adapt=adapt), ragged(device=kernels.device)
+    whole = copy.deepcopy(model)
+    model.gradient_checkpointing_enable()
+    whole.gradient_checkpointing_enable({"use_reentrant": False, "early_stop": False})
+    for each, finished in ((model, 0), (whole, 2)):
+        loss = each(**inputs).loss
+        kernels.launched.clear()
+        loss.backward()
+        assert passes_in(kernels.launched) == (2, finished)
+    assert_same_gradients(model, whole, 1e-5 if HAS_GPU else 0)  # attention's backward adds in any order on a GPU
 
 
 @pytest.mark.skipif(not hasattr(peft, "VeloraConfig"), reason="this release of PEFT has no VeLoRA")

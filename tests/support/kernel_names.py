@@ -26,3 +26,13 @@ WARP_SPECIALIZED = {
 
 def kernels_for(job):
     return JOBS.get(job, {job})
+
+
+def passes_in(launched):
+    """How many forward passes of the layer these launches begin, and how many go on to the down product and combine."""
+    ups, downs = JOBS["up_projection"], JOBS["grouped_mm"]
+    names = [name for name in launched if name in {*ups, *downs, *JOBS["activation_gradient"], "unpermute"}]
+    # Backward's first product is followed by the activation's gradient, and not by a combine.
+    triples = zip(names, names[1:], names[2:], strict=False)
+    whole = [up in ups and down in downs and last == "unpermute" for up, down, last in triples]
+    return sum(name in ups for name in names), sum(whole)

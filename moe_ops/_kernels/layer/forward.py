@@ -70,6 +70,7 @@ def experts(
     # Backward multiplies unweighted gradients, so it needs the adapter's input weighted.
     weights = weights_of(run, late_probs if save and down.adapter else None, maps)
     inputs, weighted = project(groups, inputs, down, weights=weights, num_slots=num_slots)
+    run.pause()  # backward reads nothing that is made from here on
     rows = multiply_groups(Multiplication(run, inputs, down), groups, maps.rows_dtype(x.dtype))
     out = rows if maps.are_sorted or not sums else unpermute(run, rows, maps.row_of_slot, late_probs, out_dtype)
     return out, hidden, *(of_adapters(up.rows.projected, weighted) if save else of_adapters(None, None))

@@ -3,7 +3,7 @@
 import functools
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -11,7 +11,8 @@ from torch import Tensor
 
 from ... import _kernels
 from ..._formats.encoded import QuantizedWeight
-from ..._runtime.eager import Executor
+from ..._runtime.compat import is_in_backward
+from ..._runtime.eager import Executor, PausingExecutor
 from ..._runtime.runner import Runner
 from ..._values.activations import are_caps
 from ..._values.operands import LoRA, Maps
@@ -58,9 +59,11 @@ def _route_and_run(run: Runner, arguments: Sequence[Any], *, save: bool) -> Any:
 _few = Executor(_few_tokens, _VARYING, _check)
 _inference = Executor(functools.partial(_route_and_run, save=False), _VARYING, _check)
 _training = Executor(functools.partial(_route_and_run, save=True), _VARYING, _check)
+_repeating = PausingExecutor(_training.program, _VARYING, _check)
 
 
-def _forward(ctx: Any, *given: Any) -> Tensor:
+def _forward(ctx: Any, unfinished: list[Callable[[], None]] | None, *given: Any) -> Tensor:
+    """If there is a list, it leaves the output unwritten, and puts there the function that writes it."""
     masters, arguments = Masters(*given[:3]), given[3:]
     experts = Experts(*arguments[4:])
     settings = backward.settings_of(experts, masters, False, experts.packs_transposed(), arguments[3])
@@ -72,14 +75,30 @@ def _forward(ctx: Any, *given: Any) -> Tensor:
             saved = described[0], described[2], *results[1:4], None, *like.tensors(), *results[4:]
             backward.program(run, (results[0], settings, wanted, like.alpha, like.limit, *saved))
 
-    results = _training(arguments[0].device, arguments, rehearse)
+    if unfinished is None:
+        results = _training(arguments[0].device, arguments, rehearse)
+    else:
+        results, finish = _repeating.begin(arguments[0].device, arguments, rehearse)
+        unfinished.append(finish)
     ctx.save_for_backward(arguments[0], arguments[2], *results[1:4], None, *experts.tensors(), *results[4:])
     ctx.settings, ctx.numbers, ctx.is_unwatched = settings, (experts.alpha, experts.limit), True
     return results[0]
 
 
-_RECORDED = *Masters._fields, *_NAMES
+_RECORDED = "unfinished", *Masters._fields, *_NAMES
 _record = autograd_node("moe_experts", _forward, backward_by_name(_RECORDED, backward.gradient))
+
+
+def _repeat(*given: Any) -> Tensor:
+    """A call within backward, where autograd saves its tensors before the down product and the combine are launched.
+
+    A checkpoint ends its repeat by raising from the last tensor that is saved. If that is one of these, the two are
+    skipped and nobody gets the output. Otherwise they run before the caller has it.
+    """
+    unfinished: list[Callable[[], None]] = []
+    out = _record(unfinished, *given)
+    unfinished.pop()()
+    return out
 
 
 @fast_path("experts")
@@ -152,6 +171,6 @@ def experts_at_once(
         fields = cast[: len(fields)]
     arguments = x, expert_ids, probs, foldings, *fields
     if trains:
-        return _record(*masters, *arguments)
+        return _repeat(*masters, *arguments) if is_in_backward() else _record(None, *masters, *arguments)
     few = has_few_tokens(expert_ids, w_up, w_down, decodes_to=dtype if is_quantized else None)
     return (_few if few else _inference)(x.device, arguments)

@@ -23,6 +23,7 @@ import moe_ops
 
 from ...support import HAS_GPU, KERNEL_DEVICE
 from ...support.gloo import LOOPBACK
+from ...support.kernel_names import passes_in
 from ...support.paths import path_fixture
 
 transformers, peft = map(pytest.importorskip, ("transformers", "peft"))
@@ -151,6 +152,14 @@ def test_a_step_moves_each_layer_at_most_twice(default, folders, checkpointing):
     assert traffic.whole == FORWARD + BACKWARD + FORWARD[2:] + BACKWARD
     assert (traffic.most, traffic.chosen) == (2, [])
     assert host_layers(model)[0].streamer.moved == len(traffic.whole) * host_layers(model)[0].nbytes
+
+
+def test_a_repeat_skips_the_down_product_of_adapted_experts(kernels, folders):
+    model, resident = pair(folders / "one")
+    optimize(model), optimize(resident)
+    model.gradient_checkpointing_enable()
+    assert_same_step(model, resident)
+    assert passes_in(kernels.launched) == (3, 2)
 
 
 def test_the_next_layer_is_on_its_way_before_this_one_runs(default, folders):

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from ...._runtime import invariance
 from ..._declining import Declined
@@ -75,6 +76,16 @@ def _replica(module: Any, parameters: dict[int, Tensor]) -> Any:
         name: None if each is None else _replica(each, parameters) for name, each in module._modules.items()
     }
     return twin
+
+
+def _checkpointed(run: Callable[[], list[Tensor]], hidden: Tensor) -> list[Tensor]:
+    """Its results, whose backward repeats it on what the buffers hold by then, and only as far as it reads.
+
+    So no node in a layer may keep a tensor other than by saving it.
+    """
+    # Hooks of the caller's must not move what is saved here. `hidden` tells the checkpoint whose autocast to restore.
+    with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved):
+        return checkpoint(lambda _: run(), hidden, use_reentrant=False, preserve_rng_state=False)
 
 
 class _Context(NamedTuple):
@@ -151,7 +162,9 @@ class _Graphs:
                     return [output, *(logits if has_logits else ()), *chosen]
 
             passes = [functools.partial(self._forward, run)]
-            passes += [functools.partial(self._backward, run, leaves)] if wants_input or trained else []
+            if wants_input or trained:
+                traced = functools.cache(functools.partial(_checkpointed, run, leaves[0]))
+                passes.append(functools.partial(self._backward, traced, leaves))
             with self._rewinding():
                 before = self._random_state()
                 for each in passes:
@@ -187,15 +200,15 @@ class _Graphs:
             for buffer, each in zip(self.outputs, results, strict=True):
                 buffer.copy_(each)
 
-    def _backward(self, run: Callable[[], list[Tensor]], leaves: list[Tensor]) -> None:
-        # The outputs' buffers take the outputs' gradients. Hooks of the caller's must not move what is saved here.
-        with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved):
-            pairs = [pair for pair in zip(run(), self.outputs, strict=True) if pair[0].requires_grad]
+    def _backward(self, traced: Callable[[], list[Tensor]], leaves: list[Tensor]) -> None:
+        """Only the warm-up runs the checkpoint's first forward, so the graph holds its repeat and its backward."""
+        # The outputs' buffers take the outputs' gradients.
+        pairs = [pair for pair in zip(traced(), self.outputs, strict=True) if pair[0].requires_grad]
         wanted = {place: leaf for place, leaf in enumerate(leaves) if leaf.requires_grad}
         if pairs:
             results, seeds = zip(*pairs, strict=True)
             with torch.autocast(self.place.type, enabled=False):
-                grads = torch.autograd.grad(results, list(wanted.values()), seeds, allow_unused=True)
+                grads = torch.autograd.grad(results, list(wanted.values()), seeds, retain_graph=True, allow_unused=True)
             found = {place: grad for place, grad in zip(wanted, grads, strict=True) if grad is not None}
             self.grads = self.grads or {
                 place: self.buffers.like(("grad", place), each) for place, each in found.items()
