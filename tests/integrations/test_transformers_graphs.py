@@ -1,5 +1,6 @@
 """`optimize(model, compile=True)`. Without a GPU, a graph is stood in for by calling its function again."""
 
+import contextlib
 import copy
 import pickle
 import runpy
@@ -13,14 +14,17 @@ import torch
 
 transformers, peft = map(pytest.importorskip, ("transformers", "peft"))
 
+from moe_ops.integrations._declining import Declined  # noqa: E402
 from moe_ops.integrations.transformers import (  # noqa: E402
     _experts,
+    _reel,
     load_packed,
     optimize,
     record_routing,
     replay_routing,
     unoptimize,
 )
+from moe_ops.integrations.transformers._routing import replay  # noqa: E402
 from moe_ops.integrations.transformers._stack import capture, decoding, layers  # noqa: E402
 
 from ..support import HAS_GPU  # noqa: E402
@@ -329,6 +333,69 @@ def test_routing_is_recorded_and_replayed_in_the_graphs(graphs):
         stock(sequences[:, :-1])
     assert (routing.expert_ids == expected.expert_ids).float().mean() >= (0.8 if HAS_GPU else 1)
     assert graphs[4:] == [4, 4] and not report.declined
+
+
+@pytest.mark.parametrize("cache", [None, "static"])
+@pytest.mark.parametrize("interrupted", [False, True])
+def test_routing_follows_a_long_generation(graphs, monkeypatch, interrupted, cache):
+    """It outlasts its reel, its first cache and the given ids. Steps may run eagerly, and be read while it goes on."""
+    for module in (_reel, replay):
+        monkeypatch.setattr(module, "STEPS", 5)
+    (model, *_), prompts = pair(num_experts_per_tok=2), ragged(device=DEVICE)["input_ids"][:, :4]
+    ids, step_of = torch.rand(3, 35, 2, 4, device=DEVICE).argsort(3)[..., :2], decoding.Steps.step
+
+    def declining(steps, decoder, given):
+        if (position := int(given["position_ids"][0, 0])) in (8, 9, 20):
+            raise Declined("the test says so")
+        if position == 13:
+            assert torch.equal(inner.expert_ids, ids[:, :13])
+        return step_of(steps, decoder, given)
+
+    if interrupted:
+        monkeypatch.setattr(decoding.Steps, "step", declining)
+        warnings.filterwarnings("ignore", ".*the test says so")
+    options = dict(max_new_tokens=40, use_cache=True, eos_token_id=None, cache_implementation=cache)
+    with replay_routing(model.eval(), ids), record_routing(model) as outer, record_routing(model) as inner:
+        sequences = model.generate(prompts, **options)
+    assert torch.equal(outer.expert_ids, inner.expert_ids) and torch.equal(outer.expert_ids[:, :35], ids)
+    assert outer.expert_ids.shape[1] == 43 and outer.expert_ids.min() >= 0 and sum(graphs) >= 30
+    monkeypatch.setattr(decoding.Steps, "step", step_of)
+    if not (HAS_GPU and interrupted):  # an eager step rounds its attention differently
+        with replay_routing(model, ids):
+            assert torch.equal(model.generate(prompts, **options), sequences)
+
+
+@pytest.mark.filterwarnings("ignore:.*Profiler")
+def test_routing_adds_no_op_to_a_step_outside_its_graph(graphs, monkeypatch):
+    (model, *_), prompts = pair(num_experts_per_tok=2), ragged(device=DEVICE)["input_ids"]
+    ids, options = torch.rand(3, 20, 2, 4, device=DEVICE).argsort(3)[..., :2], dict(use_cache=True, eos_token_id=None)
+    monkeypatch.setattr(capture.Recorder, "capture", lambda self, function: lambda: None)
+
+    def ops(tokens, *blocks):
+        with contextlib.ExitStack() as stack:
+            for block in blocks:
+                stack.enter_context(block(model))
+            with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+                model.eval().generate(prompts, max_new_tokens=tokens, **options)
+        return sum(each.name.startswith("aten::") and each.cpu_parent is None for each in profile.events())
+
+    both = record_routing, lambda model: replay_routing(model, ids)
+    ops(4), ops(4, *both)
+    assert ops(9, *both) - ops(4, *both) == ops(9) - ops(4) > 0
+
+
+def test_replay_alone_and_in_a_call_that_graphs_decline(graphs):
+    (model, stock, _), inputs = pair(num_experts_per_tok=2), ragged(device=DEVICE)
+    optimize(stock, exclude=["padding"])
+    ids = torch.rand(3, 9, 2, 4, device=DEVICE).argsort(3)[..., :2]
+    with replay_routing(model, ids), replay_routing(stock, ids):
+        assert_same(model, stock, inputs)
+    assert graphs == [1] * 4
+    model.gradient_checkpointing_enable()
+    model.model.layers[0].mlp.compile(backend="aot_eager")
+    with pytest.warns(UserWarning, match="is compiled"), replay_routing(model, ids), record_routing(model) as routing:
+        model(**inputs).loss.backward()
+    assert torch.equal(routing.expert_ids, ids.masked_fill(inputs["attention_mask"][..., None, None] == 0, -1))
 
 
 def test_beam_search_and_disable_compile_run_eagerly(graphs):

@@ -3,9 +3,10 @@
 Dynamo traces all that a router does here but `Repeats.recall`, and the layers of a model share what it compiles.
 """
 
+import itertools
 import threading
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
@@ -13,6 +14,7 @@ from torch import Tensor
 
 from ..._runtime.compat import running_node
 from .._declining import Declined
+from ._reel import Reel
 
 TAP, WATCH = "_moe_ops_tap", "_moe_ops_watch"
 
@@ -24,12 +26,40 @@ class Transient:
         return type(None), ()
 
 
+class Routing:
+    """What the routers of one call have in common, so that code which serves them all need not visit each."""
+
+    def __init__(self, given: Tensor | None, is_recorded: bool) -> None:
+        """`given` is `[L, T, k]`."""
+        self.given, self.is_replayed, self.is_recorded = given, given is not None, is_recorded
+        # How often the routers have run without the call's own turns, and then their choices if those are recorded.
+        self.servings = 0
+        self.chosen: Tensor | None = None
+        self.put_off: Callable[[], None] | None = None
+
+    def prepare(self) -> None:
+        """Does what has been put off because CUDA graphs would not need it."""
+        if self.put_off is not None:
+            self.put_off()
+            self.put_off = None
+
+    def wind(self, reel: Reel) -> None:
+        """Before a graph runs the call as a step on this reel."""
+        reel.rewind(None if self.given is None else self.given.unsqueeze(0))
+
+    def collect(self, reel: Reel) -> None:
+        """After that step."""
+        self.servings += 1
+        self.chosen = None if reel.chosen is None else reel.chosen[0]
+        reel.drain()
+
+
 class Turn:
     """One router's part in one call of its model."""
 
-    def __init__(self, given: Tensor | None, buffer: Tensor | None, reports: bool) -> None:
+    def __init__(self, given: Tensor | None, buffer: Tensor | None, reports: bool, routing: Any = None) -> None:
         """Compiled code reports in the `buffer`, if there is one: under checkpointing it may not set an attribute."""
-        self.given, self.buffer, self.reports = given, buffer, reports
+        self.given, self.buffer, self.reports, self.routing = given, buffer, reports, routing
         self.chosen: Tensor | None = None
         self.eager_runs = 0
 
@@ -123,7 +153,7 @@ def with_turns(taps: list[Tap], turns: list[Any], function: Callable[..., Any], 
 
 def followed(decoder: Any) -> list[Tap]:
     """Its routers, if the call that is under way is recorded or replayed."""
-    watch = vars(decoder).get(WATCH)
+    watch = decoder.__dict__.get(WATCH)
     if watch is None or not watch.local.blocks.is_open:
         return []
     if (turn := watch.taps[0].local.place.turn) is None:
@@ -131,24 +161,41 @@ def followed(decoder: Any) -> list[Tap]:
     return watch.taps if turn.reports else []
 
 
-def given_to(taps: list[Tap], out: Tensor | None = None) -> Tensor | None:
-    """`[L, T, k]`, if the call is replayed."""
+def routing_of(taps: list[Tap]) -> Routing:
+    """For routers that are followed."""
+    return taps[0].local.place.turn.routing  # type: ignore[union-attr]
+
+
+def prepare_routers(decoder: Any) -> None:
+    """For a call that the decoder's CUDA graphs do not serve after all."""
+    watch = decoder.__dict__.get(WATCH)
+    if watch is not None and (turn := watch.taps[0].local.place.turn) is not None and turn.routing is not None:
+        turn.routing.prepare()
+
+
+def given_to(taps: list[Tap]) -> Tensor | None:
+    """`[len(taps), T, k]`, if the call is replayed."""
     given: list[Any] = [tap.turn().given for tap in taps]
-    return torch.stack(given, out=out) if given and given[0] is not None else None
+    if not given or given[0] is None:
+        return None
+    return given[0].unsqueeze(0) if len(given) == 1 else torch.stack(given)
 
 
-def choices_in(function: Callable[[], Any], taps: list[Tap], given: Tensor | None) -> tuple[Any, list[Any]]:
-    """Runs routers on other rows or other memory than the call's. The result, and what each has chosen."""
-    turns = [Turn(None if given is None else given[layer], None, True) for layer in range(len(taps))]
+def choices_in(function: Callable[[], Any], taps: list[Tap], given: Any, is_recorded: bool) -> tuple[Any, list[Any]]:
+    """Runs routers on other rows or other memory than the call's. The result, and their choices if those are recorded.
+
+    `given` is `None`, or has each router's ids.
+    """
+    routing = Routing(None, is_recorded)
+    turns = [Turn(None if given is None else given[layer], None, True, routing) for layer in range(len(taps))]
     result = with_turns(taps, turns, function)
-    return result, [
-        turn.chosen if turn.eager_runs == 1 else tap.refuse() for tap, turn in zip(taps, turns, strict=True)
-    ]
+    chosen = [turn.chosen if turn.eager_runs == 1 else tap.refuse() for tap, turn in zip(taps, turns, strict=True)]
+    return result, chosen if is_recorded else []
 
 
-def report(taps: list[Tap], chosen: Iterable[Tensor]) -> None:
-    """For routers that have run in `choices_in`, or in a CUDA graph of it."""
-    for tap, ids in zip(taps, chosen, strict=True):
+def report(taps: list[Tap], chosen: list[Tensor]) -> None:
+    """For routers that have run in a CUDA graph of `choices_in`."""
+    for tap, ids in itertools.zip_longest(taps, chosen):
         tap.turn().report(ids)
 
 
@@ -156,11 +203,14 @@ def on_places(function: Callable[[], Any], taps: list[Tap], places: Tensor, coun
     """Runs routers on these `places` among the call's `total` positions. Those after the first `count` are filler."""
     if not taps:
         return function()
-    if (given := given_to(taps)) is not None:
-        given = given.index_select(1, places)
-        for tap, ids in zip(taps, given.unbind(), strict=True):
+    routing, given = routing_of(taps), None
+    if routing.given is not None:
+        given = routing.given.index_select(1, places).unbind()
+        for tap, ids in zip(taps, given, strict=True):
             tap.turn().given = ids  # for `Repeats`
-    result, chosen = choices_in(function, taps, given)
-    spread = places.new_full((len(taps), total, chosen[0].shape[1]), -1)
-    report(taps, spread.index_copy_(1, places[:count], torch.stack(chosen)[:, :count]).unbind())
+    result, chosen = choices_in(function, taps, given, routing.is_recorded)
+    if chosen:
+        spread = places.new_full((len(taps), total, chosen[0].shape[1]), -1)
+        routing.chosen = spread.index_copy_(1, places[:count], torch.stack(chosen)[:, :count])
+    routing.servings += 1
     return result

@@ -16,14 +16,14 @@ from .._compat import COMPILED_CALL, WOULD_COMPILE, cache_keyword
 from .._stack import capture, decoding, layers
 from .._stack.checks import FAMILIES, arguments_of, check_parts, check_settings, find_decoders, is_known, tokens_of
 from .._stack.packing import layout_of
-from .._taps import followed
+from .._taps import followed, prepare_routers
 from . import padding
 from .base import Patch
 
 KIND = "compile"
 _STATE = "_moe_ops_graphs"
 # The keyword by which a call of `generate` hands its `Steps` to the decoder.
-_STEPS = "moe_ops_steps"
+STEPS_KEYWORD = "moe_ops_steps"
 
 
 class _State(Unstored):
@@ -68,12 +68,14 @@ def _replayed(decoder: Any, args: tuple[Any, ...], kwargs: dict[str, Any], steps
         if steps is not None:
             return steps.step(decoder, given)
         if given.get(cache_keyword(decoder)) is not None and not torch.is_grad_enabled():
+            prepare_routers(decoder)
             return None  # a prompt, which is read once
         capture.check_device(device := tokens_of(given).device)
         layout = layout_of(decoder, given, may_skip=is_patched(decoder, padding.KIND))
         layers.check_call(decoder, given, layout)
     except Declined as reason:
         _decline(state.declined, str(reason))
+        prepare_routers(decoder)
         return None
     if device not in state.graphs:
         state.graphs.setdefault(device, layers.LayerGraphs(device, functools.partial(_decline, state.declined)))
@@ -81,7 +83,7 @@ def _replayed(decoder: Any, args: tuple[Any, ...], kwargs: dict[str, Any], steps
 
 
 def _wrapper(stock: Callable[..., Any], decoder: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    steps = kwargs.pop(_STEPS, None)
+    steps = kwargs.pop(STEPS_KEYWORD, None)
     output = None if torch.compiler.is_compiling() else _replayed(decoder, args, kwargs, steps)
     return stock(decoder, *args, **kwargs) if output is None else output
 
@@ -111,7 +113,7 @@ def _compiled_call(model: Any, compile_config: Any = None) -> Callable[..., Any]
     if compile_config is None and _serves(model):
         device = model.model.device
         steps = decoding.Steps(device, vars(model.model)[_STATE].recorders.setdefault(device, []))
-        return functools.partial(model.__call__, **{_STEPS: steps})
+        return functools.partial(model.__call__, **{STEPS_KEYWORD: steps})
     return getattr(type(model), COMPILED_CALL)(model, compile_config)
 
 

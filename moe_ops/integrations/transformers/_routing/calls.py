@@ -7,9 +7,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-# Decoding waits for the host, so its ids are copied for this many steps at a time.
-STEPS = 64
-
 
 class Call(NamedTuple):
     batch: int
@@ -34,6 +31,13 @@ class Call(NamedTuple):
             own = mask[:, 0].diagonal(min(past, mask.shape[3] - self.size), 1, 2)
             real[:, past:] = own > torch.finfo(own.dtype).min / 2 if own.is_floating_point() else own != 0
         return real
+
+    def padding(self, past: int) -> Tensor:
+        """`[batch or 1, size]`: true at those of the new positions that are padding."""
+        mask, end = self.mask, past + self.size
+        if mask is not None and mask.ndim == 2 and mask.shape[1] >= end:
+            return (mask if mask.shape[1] == self.size else mask[:, past:end]).logical_not()
+        return ~self.real(past)[:, past:]
 
 
 class Run:

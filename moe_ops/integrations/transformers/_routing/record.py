@@ -6,7 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .calls import STEPS, Block, Call, Run
+from .._reel import STEPS, Reel
+from .calls import Block, Call, Run
 
 # Enough for the most experts that `top_k` takes.
 _STORED = torch.int16
@@ -26,16 +27,32 @@ class _Recorded(Run):
         super().__init__(batch)
         self.pieces: list[Tensor] = []  # each [L, batch, positions, k]
         self.steps: list[list[Tensor]] = []  # single positions after those, each [batch, k] for every layer
+        self.reel: Reel | None = None  # or the graph's reel that holds such positions
+
+    def follow(self, reel: Reel) -> None:
+        """The next positions are those that a graph writes to this reel, which has just been rewound."""
+        self.gather_steps()
+        self.reel = reel
+        reel.readers.append(self._add_steps)
+
+    def _add_steps(self, ids: Tensor) -> None:
+        """`ids` is `[positions, L, batch, k]`."""
+        self.pieces.append(ids.to(_STORED).permute(1, 2, 0, 3))
+        self.reel = None
 
     def add_step(self, chosen: list[Tensor]) -> None:
+        if self.reel is not None:
+            self.reel.drain()
         self.steps.append(chosen)
         if len(self.steps) == STEPS:
             self.gather_steps()
 
     def gather_steps(self) -> None:
+        if self.reel is not None:
+            self.reel.drain()
         if self.steps:
-            ids = torch.stack([each for step in self.steps for each in step]).to(_STORED)
-            self.pieces.append(ids.unflatten(0, (len(self.steps), -1)).permute(1, 2, 0, 3))
+            ids = torch.stack([each for step in self.steps for each in step])
+            self._add_steps(ids.view(len(self.steps), -1, *ids.shape[1:]))
             self.steps = []
 
     def write(self, past: int, piece: Tensor) -> None:
@@ -78,10 +95,10 @@ class Recorder(Block):
 
     def _write(self, run: _Recorded, call: Call, past: int, chosen: Tensor, is_later: bool) -> None:
         """`generate` has no padding after its first call but what `settle` finds."""
-        piece = chosen.to(_STORED).unflatten(1, (call.batch, call.size))
+        piece = chosen.to(_STORED).view(chosen.shape[0], call.batch, call.size, chosen.shape[2])
         if not is_later:
             if call.mask is not None:
-                piece.masked_fill_(~call.real(past)[None, :, past:, None].to(piece.device), -1)
+                piece.masked_fill_(call.padding(past).unsqueeze(2).to(piece.device), -1)
         elif call.cache is None:  # it runs the earlier positions again, whose tokens were sampled already
             piece, past = piece[:, :, run.length :].clone(), run.length
         run.write(past, piece)

@@ -8,7 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...._ops.common.checks import INTEGERS
-from .calls import STEPS, Block, Call, Place, Run
+from .._reel import STEPS
+from .calls import Block, Call, Place, Run
 
 _WHO = "moe_ops.integrations.transformers.replay_routing"
 _SIGNED = (torch.int16, torch.int32, torch.int64)
@@ -70,6 +71,12 @@ class _Replayed(Run):
             parts, layers = self.cut(position, size, (1, 2, 0, 3)).flatten(0, 1).unbind(), self.ids.shape[2]
             self.first_step, self.steps = position, [parts[at : at + layers] for at in range(0, len(parts), layers)]
         return self.steps[position - self.first_step]
+
+    def ahead(self) -> Tensor:
+        """`[positions, L, batch, k]` for up to `STEPS` of the next positions."""
+        if self.length >= self.ids.shape[1]:
+            return self.cut(self.length, STEPS, (1, 2, 0, 3))
+        return self.ids[:, self.length : self.length + STEPS].permute(1, 2, 0, 3)
 
     def check_reached(self, end: int) -> None:
         if self.ids.shape[1] > end and (self.ids[:, end:] >= 0).any():

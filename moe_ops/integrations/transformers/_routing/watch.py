@@ -16,9 +16,10 @@ from transformers import Cache
 
 from ...._runtime import invariance
 from ...._runtime.compat import next_node, running_node, version_of
-from ..._patching import patch_forward, unpatch_forwards
+from ..._patching import is_patched, patch_forward, unpatch_forwards
 from .._compat import CACHE_NAMES, CHECKPOINT
-from .._taps import FREE, TAP, WATCH, Repeats, Span, Tap, Transient, Turn, with_turns
+from .._patches import graphs
+from .._taps import FREE, TAP, WATCH, Repeats, Routing, Span, Tap, Transient, Turn, with_turns
 from .calls import Call
 from .record import Recorder
 from .replay import Layout, Replayer
@@ -208,15 +209,30 @@ def _turns(watch: Watch, call: Call, given: Tensor | None, is_traced: bool) -> l
             watch.repeats.has_unbound = True
             if is_traced:
                 watch.repeats.may_lack_span = True
-    shape, is_buffered = (call.batch * call.size, watch.layout.k), torch.is_grad_enabled()
-    is_buffered = is_buffered or (is_traced and watch.decoder.training)
-    return [
-        Turn(each, torch.full(shape, -1, dtype=torch.int64, device=call.device) if is_buffered else None, True)
-        for each in ([None] * len(watch.taps) if given is None else given.unbind())
+    routing = Routing(given, is_traced or bool(watch.local.blocks.recorders))
+    turns = [
+        Turn(each, None, True, routing) for each in ([None] * len(watch.taps) if given is None else given.unbind())
     ]
+    if torch.is_grad_enabled() or (is_traced and watch.decoder.training):
+        shape = call.batch * call.size, watch.layout.k
+        if not is_traced and is_patched(watch.decoder, graphs.KIND):
+            routing.put_off = functools.partial(_add_buffers, turns, shape, call.device)
+        else:
+            _add_buffers(turns, shape, call.device)
+    return turns
 
 
-def _chosen(watch: Watch, turns: list[Turn], device: torch.device, is_traced: bool) -> list[Tensor]:
+def _add_buffers(turns: list[Turn], shape: tuple[int, int], device: torch.device) -> None:
+    for turn in turns:
+        turn.buffer = torch.full(shape, -1, dtype=torch.int64, device=device)
+
+
+def _chosen(watch: Watch, turns: list[Turn], device: torch.device, is_traced: bool) -> Any:
+    """`[L, T, k]` or a list by layers. It may be `None` if nothing records."""
+    if (routing := turns[0].routing).servings:
+        if routing.servings + turns[0].eager_runs > 1:
+            watch.taps[0].refuse()
+        return routing.chosen
     chosen = []
     for tap, turn in zip(watch.taps, turns, strict=True):
         ids: Any = turn.buffer if turn.chosen is None else turn.chosen
@@ -239,8 +255,9 @@ def _traced(watch: Watch, stock: Callable[..., Any], args: tuple[Any, ...], kwar
     given = _given_op(watch.layout.layers, watch.layout.k, *arguments) if blocks.replays else None
     turns = _turns(watch, call, given, True)
     output = with_turns(watch.taps, turns, stock, decoder, *args, **kwargs)
+    chosen = _chosen(watch, turns, call.device, True)
     # Keeping its result keeps the op in the graph.
-    blocks.receipt = _finish_op(torch.stack(_chosen(watch, turns, call.device, True)), *arguments)
+    blocks.receipt = _finish_op(chosen if isinstance(chosen, Tensor) else torch.stack(chosen), *arguments)
     return output
 
 
@@ -250,8 +267,10 @@ def _steps_after(watch: Watch, call: Call, kwargs: dict[str, Any]) -> Steps | No
         if block.generation is None or block.is_aside(call):
             return None
         runs.append(block.generation.run)
+    if not (has_graphs := is_patched(watch.decoder, graphs.KIND)) and call.size != 1:
+        return None
     name, replayed = CACHE_NAMES[CACHE_NAMES[1] in kwargs], runs.pop() if blocks.replays else None
-    return Steps(call, name, watch.taps, runs, replayed)
+    return Steps(call, name, watch.taps, runs, replayed, has_graphs)
 
 
 @torch.compiler.disable
@@ -289,13 +308,14 @@ def _after(
                 if (node := getattr(each, "grad_fn", None)) is not None:
                     node.metadata[WATCH] = span
     if call is not None:
-        blocks, chosen = watch.local.blocks, _chosen(watch, turns, call.device, False)
+        blocks, routing = watch.local.blocks, turns[0].routing
+        chosen, routing.put_off = _chosen(watch, turns, call.device, False), None
         if call.cache is None:
             call = call._replace(cache=next((each for each in results if isinstance(each, Cache)), None))
         # A CUDA graph writes over its results in its next run.
-        is_eager = all([turn.eager_runs for turn in turns])
+        is_eager = routing.servings or all([turn.eager_runs for turn in turns])
         _finish(blocks, call, chosen if is_eager or not blocks.recorders else torch.stack(chosen))
-        if is_eager and call.size == 1 and call.cache is not None and not torch.is_grad_enabled():
+        if is_eager and call.cache is not None and not torch.is_grad_enabled():
             blocks.steps = _steps_after(watch, call, kwargs)
 
 

@@ -19,7 +19,8 @@ from ...._ops.common.fast_path import are_unwatched
 from ..._declining import Declined
 from .._attention import check_function
 from .._compat import cache_keyword
-from .._taps import Tap, choices_in, followed, given_to, report
+from .._reel import Reel
+from .._taps import Tap, choices_in, followed, routing_of
 from . import capture
 from .checks import arguments_of, asks_for_hidden_states, check_parts, option, tokens_of
 
@@ -72,9 +73,10 @@ class Steps:
         self.results: list[Tensor] = []
         # A config that was trained with the auxiliary loss asks for the routers' logits in every call.
         self.has_logits = False
-        # The routers, if their choices are recorded or replayed, and the ids that they read.
+        # The routers, if their choices are recorded or replayed, which of the two they are, and their ids.
         self.taps: list[Tap] = []
-        self.expert_ids: Tensor | None = None
+        self.is_recorded = self.is_replayed = False
+        self.reel: Reel | None = None
 
     def _is_current(self, cache: Any, embeddings: Tensor) -> bool:
         if cache is not self.cache or embeddings.shape != self.inputs["inputs_embeds"].shape:
@@ -106,9 +108,13 @@ class Steps:
         step = functools.partial(
             type(decoder).forward, decoder, **self.inputs, **keywords, use_cache=True, return_dict=True
         )
-        output, chosen = choices_in(step, self.taps, self.expert_ids)
+        if self.reel is None:
+            output = step()
+        else:
+            output, chosen = choices_in(step, self.taps, self.reel.read(), self.is_recorded)
+            self.reel.write(chosen)
         logits = output.get("router_logits")
-        results = [output.last_hidden_state, *(torch.stack(each) for each in (logits, chosen) if each)]
+        results = [output.last_hidden_state, *([torch.stack(logits)] if logits else [])]
         if self.output is None:
             self.output, self.results = output, results
         else:
@@ -138,12 +144,15 @@ class Steps:
         embeddings = tokens if given.get("input_ids") is None else decoder.embed_tokens(tokens)
         has_logits = bool(option(decoder, given, "output_router_logits"))
         taps = followed(decoder)
-        replays = bool(taps) and taps[0].turn().given is not None
-        is_same = (has_logits, taps, replays) == (self.has_logits, self.taps, self.expert_ids is not None)
+        routing = routing_of(taps) if taps else None
+        modes = (False, False) if routing is None else (routing.is_recorded, routing.is_replayed)
+        is_same = (has_logits, taps, modes) == (self.has_logits, self.taps, (self.is_recorded, self.is_replayed))
         if is_first := not (is_same and self._is_current(cache, embeddings)):
             self._start(decoder, cache, embeddings, positions)
-            self.has_logits, self.taps, self.expert_ids = has_logits, taps, None
-        self.expert_ids = given_to(taps, self.expert_ids)
+            self.has_logits, self.taps, (self.is_recorded, self.is_replayed) = has_logits, taps, modes
+            self.reel = Reel(embeddings.device) if taps else None
+        if routing is not None and self.reel is not None:
+            routing.wind(self.reel)
         bias = self.inputs["attention_mask"]
         if cache is not self.static:
             bias = bias[..., : (length := cache.get_seq_length() + 1)]
@@ -164,7 +173,8 @@ class Steps:
                 layer.keys, layer.values = twin.keys.narrow(2, 0, length), twin.values.narrow(2, 0, length)
         self.held = [each for layer in cache.layers for each in (layer.keys, layer.values)]
         hidden, *logits = [each.clone() for each in self.results]
-        if taps:
-            report(taps, logits.pop().unbind())
+        if routing is not None and self.reel is not None:
+            self.reel.count()
+            routing.collect(self.reel)
         others = {cache_keyword(decoder): cache} | ({"router_logits": logits[0].unbind()} if logits else {})
         return type(self.output)(last_hidden_state=hidden, **others)

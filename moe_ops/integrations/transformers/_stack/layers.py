@@ -21,7 +21,7 @@ from ..._declining import Declined
 from .._attention import SEQUENCES, Sequences
 from .._compat import checkpoints_plainly, collected_router_logits, collecting_router_logits, install_capturing_hooks
 from .._experts import FP8_OF, NAME
-from .._taps import Tap, choices_in, followed, given_to, report
+from .._taps import Tap, choices_in, followed, given_to, report, routing_of
 from . import capture
 from .checks import asks_for_hidden_states, check_parts, option, parts_of, tokens_of
 from .packing import Layout, run_packed
@@ -76,6 +76,10 @@ def _replica(module: Any, parameters: dict[int, Tensor]) -> Any:
         name: None if each is None else _replica(each, parameters) for name, each in module._modules.items()
     }
     return twin
+
+
+def _are_recorded(taps: list[Tap]) -> bool:
+    return bool(taps) and routing_of(taps).is_recorded
 
 
 def _checkpointed(run: Callable[[], list[Tensor]], hidden: Tensor) -> list[Tensor]:
@@ -140,6 +144,8 @@ class _Graphs:
         """`inputs` are the hidden states and a `_Context`. Without gradients, `trained` is empty."""
         self.buffers, self.device = buffers, torch.get_device_module(inputs[0].device)
         self.place, wants_input = inputs[0].device, torch.is_grad_enabled() and inputs[0].requires_grad
+        # The routers' choices are the last of the outputs, if they are recorded.
+        self.choices = len(taps) if (is_recorded := _are_recorded(taps)) else 0
         self.outputs: list[Tensor] = []
         self.output_grads: list[Tensor] = []
         self.grads: dict[int, Tensor] = {}
@@ -158,7 +164,8 @@ class _Graphs:
 
             def run() -> list[Tensor]:
                 with collecting_router_logits() as logits:
-                    output, chosen = choices_in(functools.partial(twin, leaves[0], **keywords), taps, expert_ids)
+                    call = functools.partial(twin, leaves[0], **keywords)
+                    output, chosen = choices_in(call, taps, expert_ids, is_recorded)
                     return [output, *(logits if has_logits else ()), *chosen]
 
             passes = [functools.partial(self._forward, run)]
@@ -224,11 +231,11 @@ class _Graphs:
             self.replays[0]()
             return [each.clone() for each in self.outputs], state
 
-    def backward(self, inputs: Sequence[Any], grads: Sequence[Tensor], state: Tensor | None) -> dict[int, Tensor]:
+    def backward(self, inputs: Sequence[Any], grads: Sequence[Any], state: Tensor | None) -> dict[int, Tensor]:
         with self.buffers.taken(), contextlib.nullcontext() if state is None else self._rewinding(state):
             self._load(inputs)
-            for buffer, each in zip(self.outputs, grads, strict=True):
-                buffer.copy_(each)
+            for buffer, each in zip(self.outputs[: len(self.outputs) - self.choices], grads, strict=False):
+                buffer.zero_() if each is None else buffer.copy_(each)
             self.replays[1]()
             return {place: each.clone() for place, each in self.grads.items()}
 
@@ -239,6 +246,7 @@ class _Replay(torch.autograd.Function):
         outputs, ctx.state = graphs.forward((hidden, *context))
         ctx.graphs, ctx.context, ctx.trained = graphs, context, [(each, each._version) for each in trained]
         ctx.save_for_backward(hidden)
+        ctx.set_materialize_grads(False)
         return tuple(outputs)
 
     @staticmethod
@@ -272,7 +280,8 @@ class LayerGraphs:
         has_logits, inputs = collected_router_logits() is not None, (hidden, *context)
         key = (
             *[each if each is None else (each.shape, each.dtype) for each in inputs], longest, has_logits, trains,
-            len(taps), hidden.requires_grad, torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind),
+            len(taps), _are_recorded(taps), hidden.requires_grad,
+            torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind),
             torch.are_deterministic_algorithms_enabled(), torch.backends.cuda.matmul.fp32_precision, invariance.is_on(),
         )  # fmt: skip
         if key not in sizes:
@@ -297,7 +306,7 @@ class LayerGraphs:
             return layer(hidden, **kwargs)
         hidden, *logits = _Replay.apply(graphs, context, hidden, *trained)
         if taps:
-            report(taps, [logits.pop() for _ in taps][::-1])
+            report(taps, [logits.pop() for _ in range(graphs.choices)][::-1])
         if logits:
             collected_router_logits().extend(logits)  # type: ignore[union-attr]
         return hidden
