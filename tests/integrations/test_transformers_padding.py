@@ -85,6 +85,22 @@ def test_with_adapters_and_checkpointing(plain, monkeypatch, reentrant):
     assert counts == [18] * 4
 
 
+@pytest.mark.parametrize("reentrant", [None, False, True])
+def test_unoptimize_before_backward(plain, reentrant):
+    (model, stock, _), inputs = model_pair(), ragged()
+    if reentrant is not None:
+        model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    loss = model(**inputs).loss
+    unoptimize(model)
+    if reentrant is not None:
+        with pytest.raises(RuntimeError, match="unoptimize has been called since"):
+            loss.backward(retain_graph=True)
+        model.zero_grad()
+        optimize(model)
+    loss.backward(), stock(**inputs).loss.backward()
+    assert_same_gradients(model, stock, 2e-4)
+
+
 @pytest.mark.parametrize("adapt", [None, with_lora])
 def test_checkpointing_repeats_no_down_product(kernels, adapt):
     (model, *_), inputs = model_pair(device=kernels.device, adapt=adapt), ragged(device=kernels.device)

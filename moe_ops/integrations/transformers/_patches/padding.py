@@ -7,11 +7,12 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from ..._declining import Declined
 from ..._patching import Undo, check_forward, is_patched, patch_forward, unpatch_forwards
-from .._attention import REGISTRATION, check_function
-from .._compat import scores_by_labels
+from .._attention import REGISTRATION, check_function, takes_sequences
+from .._compat import experts_implementation, scores_by_labels
 from .._stack.checks import arguments_of, check_parts, check_settings, find_decoders
 from .._stack.packing import layout_of, run_packed
 from .._taps import followed
@@ -19,6 +20,15 @@ from .base import Patch, patch_parts
 
 KIND = "padding"
 _log = logging.getLogger("moe_ops")
+
+
+def _check_repeat(decoder: Any, experts: Any, grad: Tensor) -> None:
+    """The checkpoints hold packed tokens, which transformers' own attention cannot take."""
+    if not takes_sequences() or experts_implementation(decoder) != experts:
+        raise RuntimeError(
+            "moe_ops: checkpointing cannot repeat this forward pass, because unoptimize has been called since, or the "
+            "model's experts or attention have been replaced; call backward first"
+        )
 
 
 @torch.compiler.disable
@@ -32,7 +42,10 @@ def _packed(stock: Callable[..., Any], decoder: Any, args: tuple[Any, ...], kwar
     except Declined as reason:
         _log.debug("%s computes all positions, because %s", type(decoder).__name__, reason)
         return None
-    return run_packed(functools.partial(stock, decoder), decoder, given, layout)
+    output = run_packed(functools.partial(stock, decoder), decoder, given, layout)
+    if decoder.gradient_checkpointing and decoder.training and (hidden := output[0]).requires_grad:
+        hidden.register_hook(functools.partial(_check_repeat, decoder, experts_implementation(decoder)))
+    return output
 
 
 def _wrapper(stock: Callable[..., Any], decoder: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
