@@ -27,8 +27,8 @@ class Steps(Routing):
         self.turns = [Turn(None, None, True) for _ in taps]
 
     def serves(self, kwargs: dict[str, Any]) -> bool:
-        tokens = kwargs.get("input_ids")
-        if kwargs.get(self.cache_name) is not self.cache or tokens is None or tokens.shape != self.shape:
+        tokens, is_own = kwargs.get("input_ids"), kwargs.get(self.cache_name) is self.cache
+        if not is_own or tokens is None or tokens.shape != self.shape:
             return False
         if not self.follows_step and STEPS_KEYWORD in kwargs:
             # That keyword shows that no layer is compiled. Since a longer call, the cache may have been cropped.

@@ -16,7 +16,7 @@ from transformers import Cache
 
 from ...._runtime import invariance
 from ...._runtime.compat import next_node, running_node, version_of
-from ..._patching import is_patched, patch_forward, unpatch_forwards
+from ..._patching import is_patched, patch_forward, runs_alone, unpatch_forwards
 from .._compat import CACHE_NAMES, CHECKPOINT
 from .._patches import graphs
 from .._taps import FREE, TAP, WATCH, Repeats, Routing, Span, Tap, Transient, Turn, with_turns
@@ -85,7 +85,8 @@ class Watch(Transient):
                 vars(router)[TAP] = tap
         vars(self.decoder)[WATCH] = self
         # The decoder's other patches may rearrange its tokens, so they come after this one.
-        patch_forward(self.decoder, _KIND, _routed, outermost=True)
+        if not runs_alone(self.decoder, _KIND):
+            patch_forward(self.decoder, _KIND, _routed, outermost=True)
         self.follow_checkpoints()
         return block
 
