@@ -14,13 +14,14 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from ...._runtime import invariance
 from ..._declining import Declined
 from .._attention import SEQUENCES, Sequences
 from .._compat import checkpoints_plainly, collected_router_logits, collecting_router_logits, install_capturing_hooks
 from .._experts import FP8_OF, NAME
-from .._taps import Tap, choices_in, followed, given_to, report
+from .._taps import Tap, choices_in, followed, given_to, report, routing_of
 from . import capture
 from .checks import asks_for_hidden_states, check_parts, option, parts_of, tokens_of
 from .packing import Layout, run_packed
@@ -77,6 +78,20 @@ def _replica(module: Any, parameters: dict[int, Tensor]) -> Any:
     return twin
 
 
+def _are_recorded(taps: list[Tap]) -> bool:
+    return bool(taps) and routing_of(taps).is_recorded
+
+
+def _checkpointed(run: Callable[[], list[Tensor]], hidden: Tensor) -> list[Tensor]:
+    """Its results, whose backward repeats it on what the buffers hold by then, and only as far as it reads.
+
+    So no node in a layer may keep a tensor other than by saving it.
+    """
+    # Hooks of the caller's must not move what is saved here. `hidden` tells the checkpoint whose autocast to restore.
+    with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved):
+        return checkpoint(lambda _: run(), hidden, use_reentrant=False, preserve_rng_state=False)
+
+
 class _Context(NamedTuple):
     """What a layer gets, beside the hidden states."""
 
@@ -129,6 +144,8 @@ class _Graphs:
         """`inputs` are the hidden states and a `_Context`. Without gradients, `trained` is empty."""
         self.buffers, self.device = buffers, torch.get_device_module(inputs[0].device)
         self.place, wants_input = inputs[0].device, torch.is_grad_enabled() and inputs[0].requires_grad
+        # The routers' choices are the last of the outputs, if they are recorded.
+        self.choices = len(taps) if (is_recorded := _are_recorded(taps)) else 0
         self.outputs: list[Tensor] = []
         self.output_grads: list[Tensor] = []
         self.grads: dict[int, Tensor] = {}
@@ -147,11 +164,14 @@ class _Graphs:
 
             def run() -> list[Tensor]:
                 with collecting_router_logits() as logits:
-                    output, chosen = choices_in(functools.partial(twin, leaves[0], **keywords), taps, expert_ids)
+                    call = functools.partial(twin, leaves[0], **keywords)
+                    output, chosen = choices_in(call, taps, expert_ids, is_recorded)
                     return [output, *(logits if has_logits else ()), *chosen]
 
             passes = [functools.partial(self._forward, run)]
-            passes += [functools.partial(self._backward, run, leaves)] if wants_input or trained else []
+            if wants_input or trained:
+                traced = functools.cache(functools.partial(_checkpointed, run, leaves[0]))
+                passes.append(functools.partial(self._backward, traced, leaves))
             with self._rewinding():
                 before = self._random_state()
                 for each in passes:
@@ -187,15 +207,15 @@ class _Graphs:
             for buffer, each in zip(self.outputs, results, strict=True):
                 buffer.copy_(each)
 
-    def _backward(self, run: Callable[[], list[Tensor]], leaves: list[Tensor]) -> None:
-        # The outputs' buffers take the outputs' gradients. Hooks of the caller's must not move what is saved here.
-        with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved):
-            pairs = [pair for pair in zip(run(), self.outputs, strict=True) if pair[0].requires_grad]
+    def _backward(self, traced: Callable[[], list[Tensor]], leaves: list[Tensor]) -> None:
+        """Only the warm-up runs the checkpoint's first forward, so the graph holds its repeat and its backward."""
+        # The outputs' buffers take the outputs' gradients.
+        pairs = [pair for pair in zip(traced(), self.outputs, strict=True) if pair[0].requires_grad]
         wanted = {place: leaf for place, leaf in enumerate(leaves) if leaf.requires_grad}
         if pairs:
             results, seeds = zip(*pairs, strict=True)
             with torch.autocast(self.place.type, enabled=False):
-                grads = torch.autograd.grad(results, list(wanted.values()), seeds, allow_unused=True)
+                grads = torch.autograd.grad(results, list(wanted.values()), seeds, retain_graph=True, allow_unused=True)
             found = {place: grad for place, grad in zip(wanted, grads, strict=True) if grad is not None}
             self.grads = self.grads or {
                 place: self.buffers.like(("grad", place), each) for place, each in found.items()
@@ -211,11 +231,11 @@ class _Graphs:
             self.replays[0]()
             return [each.clone() for each in self.outputs], state
 
-    def backward(self, inputs: Sequence[Any], grads: Sequence[Tensor], state: Tensor | None) -> dict[int, Tensor]:
+    def backward(self, inputs: Sequence[Any], grads: Sequence[Any], state: Tensor | None) -> dict[int, Tensor]:
         with self.buffers.taken(), contextlib.nullcontext() if state is None else self._rewinding(state):
             self._load(inputs)
-            for buffer, each in zip(self.outputs, grads, strict=True):
-                buffer.copy_(each)
+            for buffer, each in zip(self.outputs[: len(self.outputs) - self.choices], grads, strict=False):
+                buffer.zero_() if each is None else buffer.copy_(each)
             self.replays[1]()
             return {place: each.clone() for place, each in self.grads.items()}
 
@@ -226,6 +246,7 @@ class _Replay(torch.autograd.Function):
         outputs, ctx.state = graphs.forward((hidden, *context))
         ctx.graphs, ctx.context, ctx.trained = graphs, context, [(each, each._version) for each in trained]
         ctx.save_for_backward(hidden)
+        ctx.set_materialize_grads(False)
         return tuple(outputs)
 
     @staticmethod
@@ -259,7 +280,8 @@ class LayerGraphs:
         has_logits, inputs = collected_router_logits() is not None, (hidden, *context)
         key = (
             *[each if each is None else (each.shape, each.dtype) for each in inputs], longest, has_logits, trains,
-            len(taps), hidden.requires_grad, torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind),
+            len(taps), _are_recorded(taps), hidden.requires_grad,
+            torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind),
             torch.are_deterministic_algorithms_enabled(), torch.backends.cuda.matmul.fp32_precision, invariance.is_on(),
         )  # fmt: skip
         if key not in sizes:
@@ -284,7 +306,7 @@ class LayerGraphs:
             return layer(hidden, **kwargs)
         hidden, *logits = _Replay.apply(graphs, context, hidden, *trained)
         if taps:
-            report(taps, [logits.pop() for _ in taps][::-1])
+            report(taps, [logits.pop() for _ in range(graphs.choices)][::-1])
         if logits:
             collected_router_logits().extend(logits)  # type: ignore[union-attr]
         return hidden
