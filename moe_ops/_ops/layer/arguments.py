@@ -94,9 +94,13 @@ class Experts(NamedTuple):
             self.w_down if down is None else Encoded(down, self.w_down, self.w_down_scale, self.w_down_global_scale),
         )
 
+    def copies(self) -> tuple[Any, ...]:
+        """The fields of both weights' `Fp8Copies`."""
+        return self[_UP_COPIES:]
+
     def tensors(self) -> tuple[Tensor | None, ...]:
         """In the order of `TENSORS`."""
-        return (*self[:4], *self[7:11], *self[12:14], *self[16:18], *self[19:21], *self[_UP_COPIES:])
+        return (*self[:4], *self[7:11], *self[12:14], *self[16:18], *self[19:21], *self.copies())
 
     def packs_transposed(self) -> bool:
         """How the adapters are packed: see `Packed`."""
@@ -130,14 +134,13 @@ class Experts(NamedTuple):
 
     def with_peaks(self) -> "Experts":
         """Backward quantises the weights again, and under `"tensor"` it need not read them twice for that."""
-        sides = {"up": (self.w_up, self.up_fp8_data), "down": (self.w_down, self.down_fp8_data)}
-        return self._replace(
-            **{f"{side}_fp8_peaks": call("_peaks", w.detach()) for side, (w, copy) in sides.items() if copy is None}
-        )
+        sides = (self.w_up, self.up_fp8_data), (self.w_down, self.down_fp8_data)
+        up, down = (call("_peaks", w.detach()) if copy is None else None for w, copy in sides)
+        return self._replace(up_fp8_peaks=up, down_fp8_peaks=down)
 
     def pin(self) -> None:
         pin_weights(*self.weights())
-        for each in (self.w_gate, self.up_a, self.up_b, self.down_a, self.down_b, *self[_UP_COPIES:]):
+        for each in (self.w_gate, self.up_a, self.up_b, self.down_a, self.down_b, *self.copies()):
             pin(*(() if each is None else each.shape))
 
     def mlps(self, adapters: tuple[LoRA | None, LoRA | None] | None = None) -> Mlps:
