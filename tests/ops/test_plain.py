@@ -195,6 +195,21 @@ def test_a_small_step_is_left_to_autograd(activation):
         assert small.call_count == 3
 
 
+@pytest.mark.parametrize("alone", [0, 2, 3])
+def test_a_small_step_with_one_gradient_and_no_dropped_slot(alone):
+    with plain_path("small") as device, mock.patch.object(small_layer, "experts", wraps=small_layer.experts) as small:
+        if not grouped_mm.is_one_kernel(torch.device(device)):
+            pytest.skip("PyTorch's grouped product is a loop on this card")
+        x, ids, probs, *weights = (each.detach().nan_to_num(1) for each in layer(device, "dense")[0])
+        arguments = x, ids.abs(), probs, *weights
+        arguments[alone].requires_grad_()
+        assert_matches(moe_ops.experts, exact_layer, arguments, {}, tolerance=TOLERANCE[BF16])
+        for wrong in ((x[1:], ids, probs, *weights), (x, ids, probs[:, 1:], *weights), (x, ids, probs, *weights[::-1])):
+            with pytest.raises((ValueError, RuntimeError), match=r"moe_ops\.experts|moe\.experts"):
+                moe_ops.experts(*wrong)
+        assert small.call_count == 1
+
+
 def filled(device, *values, shape):
     """One fp16 matrix for each expert, each with its value in the first element and zeros elsewhere."""
     stack = torch.zeros(len(values), *shape)

@@ -11,16 +11,17 @@ from torch import Tensor
 
 from ... import _kernels
 from ..._formats.encoded import QuantizedWeight
+from ..._plain import small_layer
 from ..._runtime.compat import is_in_backward
 from ..._runtime.eager import Executor, PausingExecutor
 from ..._runtime.runner import Runner
-from ..._values.activations import are_caps
+from ..._values.activations import ACTIVATIONS, activation_of, are_caps
 from ..._values.operands import LoRA, Maps
 from ..common.adapters import FlatLoRA, unfolded
 from ..common.arguments import NUMBERS
 from ..common.checks import FLOATS, MAX_ROWS, Checks
 from ..common.dtypes import operand_dtype
-from ..common.fast_path import autograd_node, backward_by_name, fast_path, obstacle
+from ..common.fast_path import are_unwatched, autograd_node, backward_by_name, fast_path, obstacle
 from . import backward
 from .arguments import Experts, Masters, stored_parts
 from .checks import check_tokens
@@ -144,6 +145,10 @@ def experts_at_once(
         if each is not None:
             tensors.append(each)
     if reason := obstacle(tensors):
+        if len(tensors) == 5 and activation in ACTIVATIONS and are_unwatched(*tensors):
+            layer = x, expert_ids, probs, w_up, w_down, activation_of(activation, alpha, limit)
+            if small_layer.suits(*layer) and operand_dtype(x) == x.dtype:
+                return small_layer.experts(*layer)
         return reason
 
     slots = expert_ids.shape

@@ -4,12 +4,9 @@ import torch
 from torch import Tensor
 
 from ..._kernels.select import FEW_SLOTS, FEW_TOKENS
-from ..._plain import small_layer
-from ..._runtime import devices
 from ..._values.operands import Maps
 from ..common.checks import Checks, surely
 from ..common.dtypes import operand_dtype
-from ..common.fast_path import are_unwatched
 from ..common.library import call, composite, needs_grad
 from ..routing.route import checked_route
 from .arguments import BUNDLES, RECIPE, Experts
@@ -48,13 +45,9 @@ def _layer(
     check = Checks("experts")
     check_tokens(check, x, expert_ids, probs, experts, fp8=fp8)
     dtype = operand_dtype(x)
-    is_usual = fp8 is None and capacity is None
-    # Whatever traces or watches a call sees the inner ops, on every device.
-    is_plain = are_unwatched(x, expert_ids, probs, *experts[:2]) and not devices.path_for(x.device).triton
-    if is_usual and is_plain and x.dtype == dtype and small_layer.suits(x, expert_ids, mlps := experts.mlps()):
-        return small_layer.experts(x, expert_ids, probs, mlps)
     if (
-        is_usual
+        fp8 is None
+        and capacity is None
         and not needs_grad(x, probs, *experts.tensors())
         and has_few_tokens(expert_ids, experts.w_up, experts.w_down, decodes_to=dtype if experts.is_quantized else None)
         and experts.can_fuse()
