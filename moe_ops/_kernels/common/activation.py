@@ -9,7 +9,7 @@ import triton.language as tl
 from ..._runtime.runner import Runner
 from ..._runtime.scoping import constants_key
 from ..._values.activations import Activation
-from .tiles import HAS_PTX, Patch, alternate_columns, load_patch, patch_at, read_number
+from .tiles import HAS_PTX, alternate_columns, load_patch, patch_at, read_number
 
 
 class Formula(NamedTuple):
@@ -142,24 +142,14 @@ def activate(gate: tl.tensor, up: tl.tensor, clamp: Clamp, A: tl.constexpr) -> t
 
 
 @triton.jit
-def load_pre_activation(
-    hidden: tl.tensor, patch: Patch, I: tl.constexpr, A: tl.constexpr, POLICY: tl.constexpr
-) -> tl.tuple:
-    """As it lies in memory: gate and up if they are halves, and else one tile. An interleaved one's patch has both."""
-    if A.layout == "halves":
-        return load_patch(hidden, patch, 2 * I, I, POLICY), load_patch(hidden + I, patch, 2 * I, I, POLICY)
-    else:
-        WIDTH: tl.constexpr = I if A.layout == "ungated" else 2 * I
-        return (load_patch(hidden, patch, WIDTH, WIDTH, POLICY),)
-
-
-@triton.jit
 def load_gate_and_up(
     hidden: tl.tensor, rows: tl.tuple, col: tl.tensor, I: tl.constexpr, BN: tl.constexpr, A: tl.constexpr
 ) -> tl.tuple:
     """What `BN` of the activation's `I` columns are made of. `rows` are those of `patch_at`."""
     if A.layout == "interleaved":
-        return alternate_columns(load_pre_activation(hidden, patch_at(rows, 2 * col, 2 * BN), I, A, "")[0])
+        return alternate_columns(load_patch(hidden, patch_at(rows, 2 * col, 2 * BN), 2 * I, 2 * I, ""))
     else:
-        loaded = load_pre_activation(hidden, patch_at(rows, col, BN), I, A, "")
-        return loaded[0], loaded[1 if A.layout == "halves" else 0]
+        STRIDE: tl.constexpr = 2 * I if A.layout == "halves" else I
+        patch = patch_at(rows, col, BN)
+        gate = load_patch(hidden, patch, STRIDE, I, "")
+        return gate, load_patch(hidden + I, patch, STRIDE, I, "") if A.layout == "halves" else gate
