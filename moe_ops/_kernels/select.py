@@ -139,14 +139,23 @@ def _streaming_tiles(problem: Problem, card: Card, rows: int) -> Tiles:
     """Tiles of two warps, whose products take both operands from registers, and of which many share an SM."""
     packed, long = FORMATS[problem.encoding or ""].packing > 1, problem.K >= 1024
     few_slots = rows == 8 and problem.rows <= 8
-    if packed and rows > 8:
+    few = problem.kind.startswith("few_")
+    lines = packed and architecture_of(card).whole_lines and not few
+    # In order, nvfp4 is decoded in fp32, which leaves no registers for a wide tile.
+    wide = packed and problem.encoding != "nvfp4"
+    if rows == 32:
+        cols, K = 128 if wide and problem.invariant else 64, 128  # a wide tile spills if threads decode runs
+    elif problem.invariant and not packed and not few:
+        cols, K = 64, 128
+    elif problem.invariant and lines and (long or not wide):
+        cols, K = 64, 128 if problem.encoding in ("mxfp4", "nvfp4") else 256  # fp4 takes more registers for a step
+    elif packed and rows > 8:
         cols, K = 128, 128
     else:
         cols, K = 32 if long and not packed else 64, 256 if long else 128
     if problem.invariant and few_slots:
         cols = 32  # decoding in order is more work, which more CTAs share
     run = 32 if packed and problem.K > 64 else 0
-    lines = packed and architecture_of(card).whole_lines and not problem.kind.startswith("few_")
     return Tiles(rows, cols, K, 2, 3 if long or rows > 8 else 4, residents=8, waves=4, run=run, whole_lines=lines)
 
 
@@ -156,7 +165,7 @@ def _decoding(problem: Problem, card: Card) -> Choice:
     rows = 16 if few else block_for(3 * problem.group_rows // 2, 128 if width == 2 else 32, 16)
     if width > 2:
         tiles = Tiles(rows, 32, 32, 4, 2, residents=2)
-    elif rows == 16 and problem.decodes == "nk":
+    elif rows <= architecture_of(card).streaming_rows and problem.decodes == "nk":
         tiles = _streaming_tiles(problem, card, 8 if few and problem.group_rows <= 4 else rows)
     elif rows <= 32:
         tiles = Tiles(rows, 64, 128, 4, 4, residents=4 if roomy else 2)

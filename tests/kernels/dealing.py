@@ -24,10 +24,10 @@ def scaled_in(dtype, w):
     return moe_ops.QuantizedWeight(w.format, w.data, w.scale.to(dtype), zero_point=w.zero_point)
 
 
-def launches_of(card, format, group, scales=BF16, dtype=BF16, rows=8, step=1, is_layer=False):
+def launches_of(card, format, group, scales=BF16, dtype=BF16, rows=8, step=1, K=256, is_layer=False):
     """With a `step`, the rows cannot be read by fours."""
-    x = meta(rows * E, 256 * step, dtype=dtype, trained=False)[:, ::step]
-    w_up, w_down = (scaled_in(scales, weight(format, cols, 256, group)) for cols in (512, 256))
+    x = meta(rows * E, K * step, dtype=dtype, trained=False)[:, ::step]
+    w_up, w_down = (scaled_in(scales, weight(format, *shape, group)) for shape in ((512, K), (K, 256)))
     with moe_ops.batch_invariant(), planning(card) as launches:
         if is_layer:
             ids, probs = (meta(rows, 2, dtype=each, trained=False) for each in (torch.int64, FP32))
@@ -42,6 +42,7 @@ def main(card, is_thorough):
     if is_thorough:
         variants += [dict(scales=FP32), dict(scales=torch.float16, dtype=torch.float16), dict(rows=16), dict(step=2)]
         variants += [dict(is_layer=True, rows=rows) for rows in (1, 16)]
+        variants += [dict(K=128), dict(is_layer=True, rows=4 * E, K=1024), dict(is_layer=True, rows=8 * E)]
     wrong = []
     for stored, variant in itertools.product(WEIGHTS, variants):
         launches = launches_of(card, *stored, **variant)

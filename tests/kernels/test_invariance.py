@@ -10,10 +10,11 @@ import pytest
 import torch
 
 import moe_ops
+from moe_ops._runtime import devices
 
 from ..ops.gemm.test_quantized import BF16, FORMATS, SHIFTED, check_layer, expanding, frozen, layer, quantized
 from ..support import INTERPRETED
-from ..support.launches import needs_gluon, pretending_card
+from ..support.launches import needs_gluon, pretending_card, watching_launches
 from ..support.paths import running_on
 
 
@@ -77,6 +78,45 @@ def test_quantised_weights_give_the_bits_of_dense_ones(kernels, formats):
     with moe_ops.batch_invariant(), expanding(2**20):
         assert torch.equal(experts_on(weights, options)(*inputs)[0], dense)
     kernels.assert_ran("few_up", "up_projection", "expand")
+
+
+def with_row_padding(w, padding):
+    """The same weight, with so many bytes of ones after each row but the last expert's last."""
+    experts, cols, width = w.data.shape
+    stride = width + padding // w.data.element_size()
+    storage = w.data.new_ones((experts * cols - 1) * stride + width)
+    data = storage.as_strided(w.data.shape, (cols * stride, stride, 1)).copy_(w.data)
+    return moe_ops.QuantizedWeight(w.format, data, w.scale, w.global_scale, zero_point=w.zero_point)
+
+
+@pytest.mark.parametrize("by_tma", [True, False], ids=["tma", "pointers"])
+@pytest.mark.parametrize(
+    ("formats", "tokens", "width"),
+    [(("nvfp4", "int4 less 32"), 17, 160), (("mxfp4", "nf4"), 30, 160), (("int4", "nvfp4"), 17, 1056)],
+    ids=str,
+)
+def test_four_bits_by_tma_and_by_pointers(kernels, formats, tokens, width, by_tma):
+    """No tile divides K or the columns. On a card of one SM, a CTA describes one expert after another."""
+    inputs, weights, options = layer(kernels.maker(BF16), formats, tokens, sizes=(4, width, 160))
+    (dense,) = experts_on([w.dequantize(BF16) for w in weights], options)(*inputs)
+    weights, launches = [with_row_padding(w, 16 if by_tma else 8) for w in weights], []
+    with pretending_card(kernels.device, sms=1), moe_ops.batch_invariant(), watching_launches(launches.append):
+        assert torch.equal(experts_on(weights, options)(*inputs)[0], dense)
+    products = [each.arguments for each in launches if each.arguments.get("P_BY_FOURS")]
+    is_hopper = devices.card_of(torch.device(kernels.device)).capability == 90
+    assert [each["P_FOURS_BY_TMA"] for each in products] == [by_tma and is_hopper] * 2
+
+
+@pytest.mark.parametrize("format", ["nvfp4", "int8"])
+def test_a_template_gives_the_bits_of_dense_weights(format):
+    """With an epilogue to fuse, the product stays a template."""
+    with running_on("compiled") as path:
+        m = path.maker(BF16)
+        x, w, offsets = m.data(24, 160).detach(), quantized(m, format, 136, 160), m.ints([3, 3, 24])
+        product = path(lambda x, w: moe_ops.grouped_mm(x, w.mT, offsets).relu())
+        with moe_ops.batch_invariant():
+            assert torch.equal(product(x, w), product(x, w.dequantize(BF16)))
+        assert not path.launched
 
 
 def test_the_switch_keeps_gradients_right(kernels):
@@ -170,7 +210,7 @@ def test_quantised_weights_at_every_size(kernels, format):
     m = kernels.maker(BF16)
     w, bias = quantized(m, format, 1024, 512, 40), m.data(40, 1024).detach()
     dense = w.dequantize(BF16)
-    for rows in (4, 16, 200):
+    for rows in (4, 16, 22, 200):
         x, offsets = m.data(40 * rows, 512).detach(), m.ints([rows * each for each in range(1, 41)])
         with moe_ops.batch_invariant():
             ours = moe_ops.grouped_mm(x, w.mT, offsets, bias)

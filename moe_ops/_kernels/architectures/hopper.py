@@ -133,6 +133,7 @@ HOPPER = Architecture(
     warpgroup_products=True,
     fuses_down_backward=True,
     whole_lines=True,
+    streaming_rows=32,
     rules=_rules,
     launcher_module="moe_ops._kernels.hopper.launching",
 )

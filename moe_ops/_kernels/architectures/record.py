@@ -24,6 +24,8 @@ class Architecture(NamedTuple):
     fuses_down_backward: bool = False
     # Whether 4-bit weights load faster with `Tiles.whole_lines`.
     whole_lines: bool = False
+    # The tallest tile in which two warps decode a quantised weight faster than four.
+    streaming_rows: int = 16
     # Chooses one of its own kernels, or says what stands in the way. That is empty if it has none for the problem.
     rules: Callable[[Problem, Card], Choice | str] | None = None
     # The module that launches those kernels. It imports the kernels that they stand in for, so it loads at first use.

@@ -13,7 +13,7 @@ from ..._runtime.scoping import constants_key, device_function
 from ..common import codes
 from ..common.tiles import as_fp32, below, finished
 from .loading import Operands, Right, Tile, load_rows, tile_columns
-from .ordering import in_order, rows_by_fours, values_by_fours
+from .ordering import in_order, load_fours, open_fours, raised_in_fp32, rows_by_fours, values_of_fours
 
 # A block's side that no weight exceeds.
 _ENDLESS = 2**30
@@ -93,15 +93,20 @@ def decode_block(
     DTYPE: tl.constexpr,
     BY_ROWS: tl.constexpr,
     Q: tl.constexpr,
-    BY_FOURS: tl.constexpr = False,
+    fours: tl.tensor = None,
 ) -> tl.tensor:
     """The `start`-th run of `COLS` weights in the stored `rows`, which lack their rows' scales unless `BY_ROWS`.
 
-    Rows that are not `live` are zeros. Columns past the end hold what the code 0 means.
+    Rows that are not `live` are zeros. Columns past the end hold what the code 0 means. A caller that has
+    loaded the run passes it as `fours`.
     """
     data = w.data + expert * Q.DATA_EXPERT
-    if BY_FOURS:
-        values = values_by_fours(data + rows.to(tl.int64) * Q.DATA_ROW, live, start, COLS, Q)
+    if fours is not None:
+        values = values_of_fours(fours, w.data.dtype.element_ty, Q)
+        if w.scales is None or Q.FACTOR_ROW:
+            # This always holds, but keeps the loads of the rows' scales and zero points in the loop. Before it they get
+            # a layout of their own, from which the decoded tile reaches the product through shared memory.
+            live &= start >= 0
     else:
         BYTES: tl.constexpr = COLS // Q.PER_BYTE
         places = (start * BYTES + tl.arange(0, BYTES))[None, :]
@@ -110,7 +115,9 @@ def decode_block(
         else:
             pointers = data + rows.to(tl.int64) * Q.DATA_ROW + places.to(tl.int64) * Q.DATA_COL
         values = Q.VALUES(tl.load(pointers, live & below(places, Q.IN // Q.PER_BYTE, BYTES), other=0.0))
-    if BY_ROWS or w.row_scales is None:
+    if fours is not None and w.row_scales is not None and Q.EXPONENT and values.dtype == tl.bfloat16:
+        values = raised_in_fp32(values, Q.EXPONENT)
+    elif BY_ROWS or w.row_scales is None:
         values = raised(values, Q.EXPONENT)
     RUN: tl.constexpr = Q.BLOCK_COLS if Q.BLOCK_COLS < COLS else COLS
     COUNT: tl.constexpr = COLS // RUN
@@ -130,6 +137,9 @@ def decode_block(
             factors = raised(factors.to(tl.float32).to(values.dtype), Q.EXPONENT - _LATE)
         values, factors = for_product(values, factors, DTYPE)
         values = values * _spread(factors, COLS)
+    elif fours is not None:
+        # Triton would keep a plain broadcast of 16-bit scales in their own layout.
+        values = as_fp32(values) * _spread(_row_factors(w, expert, rows, live, Q), COLS)
     elif BY_ROWS:
         values = as_fp32(values) * _row_factors(w, expert, rows, live, Q)
     if values.dtype != DTYPE:
@@ -178,8 +188,11 @@ def multiply_decoding(total: tl.tensor, operands: Operands, tile: Tile, P: tl.co
         cols, inside = tile_columns(tile, P)
         rows, live = tl.reshape(cols, (P.BN,))[:, None], tl.reshape(inside, (P.BN,))[:, None]
         total = tl.trans(total) if P.BIAS_FIRST else tl.zeros((P.BN, P.BM), P.SUM)
+        if P.BY_FOURS:
+            source = open_fours(operands.w.data + expert * Q.DATA_EXPERT, rows, P, Q)
         for step in range(STEPS):
-            left = decode_block(operands.w, expert, rows, live, step, P.BK, DTYPE, P.AS_DENSE, Q, P.BY_FOURS)
+            fours = load_fours(source, tile, live, step, P) if P.BY_FOURS else None
+            left = decode_block(operands.w, expert, rows, live, step, P.BK, DTYPE, P.AS_DENSE, Q, fours)
             if P.RUN:
                 left, right = _dealt(left, P), _dealt_rows(operands, tile, step * P.BK, P)
             elif P.BY_FOURS:

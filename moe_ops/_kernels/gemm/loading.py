@@ -76,6 +76,7 @@ class Product(NamedTuple):
     AS_DENSE: bool = False
     DEALT: int = 0
     BY_FOURS: bool = False
+    FOURS_BY_TMA: bool = False  # the weight's
 
     @property
     def cache_key(self) -> str:

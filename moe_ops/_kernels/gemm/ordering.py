@@ -25,6 +25,17 @@ _OF_WORDS = tl.constexpr(
     " prmt.b32 d, $6, $7, 0x7362; prmt.b32 $0, a, b, 0x5410; prmt.b32 $1, a, b, 0x7632; prmt.b32 $2, c, d, 0x5410;"
     " prmt.b32 $3, c, d, 0x7632; }"
 )
+# The next two hide a positive constant from ptxas, which otherwise rebuilds an operand for each weight. A lane's mask
+# has its top bit set, so the minimum is the constant.
+_LIFT = tl.constexpr(
+    "{ .reg .b32 hidden; mov.u32 hidden, %lanemask_ge; min.u32 hidden, hidden, 0x4B000000;"
+    " prmt.b32 $0, $1, hidden, $2; }"
+)
+_RAISE = tl.constexpr(
+    "{ .reg .b32 hidden; mov.u32 hidden, %lanemask_ge; min.u32 hidden, hidden, $3; .reg .b16 low, high;"
+    " .reg .b32 both, lows, zeros; mov.b32 both, $2; mov.b32 {low, high}, both; mov.b32 lows, {low, low};"
+    " mov.b32 zeros, 0; fma.rn.bf16x2 $0, lows, hidden, zeros; fma.rn.bf16x2 $1, both, hidden, zeros; }"
+)
 
 
 @triton.jit
@@ -54,35 +65,70 @@ def _bytes_of(fours: tl.tensor) -> tl.tuple:
 def _int8_at(words: tl.tensor, PLACE: tl.constexpr) -> tl.tensor:
     """In fp32, where the last place of 2 ** 23 is 1. By way of bf16 it takes thrice the integer instructions."""
     if HAS_PTX:
-        LIFT: tl.constexpr = "prmt.b32 $0, $1, 0x4B000000, $2;"
-        lifted = tl.inline_asm_elementwise(LIFT, "=r,r,r", [words ^ 0x80808080, 0x7440 + PLACE], tl.uint32, True, 1)
+        lifted = tl.inline_asm_elementwise(_LIFT, "=r,r,r", [words ^ 0x80808080, 0x7440 + PLACE], tl.uint32, True, 1)
     else:
         lifted = (words >> 8 * PLACE) & 255 ^ 0x4B000080
     return lifted.to(tl.float32, bitcast=True) - (2.0**23 + 128)
 
 
 @triton.jit
-def values_by_fours(
-    rows: tl.tensor, live: tl.tensor, start: tl.tensor, COLS: tl.constexpr, Q: tl.constexpr
-) -> tl.tensor:
-    """`Q.VALUES` of the `start`-th run of `COLS` weights, where `rows` points to each row's first."""
-    places = (start * (COLS // 4) + tl.arange(0, COLS // 4))[None, :]
-    pointers = rows.to(tl.pointer_type(tl.uint32 if Q.PER_BYTE == 1 else tl.uint16)) + places
-    words = tl.load(pointers, live & below(places, Q.IN // 4, COLS // 4), other=0)
+def raised_in_fp32(values: tl.tensor, EXPONENT: tl.constexpr) -> tl.tensor:
+    """Finite bf16 values times `2 ** EXPONENT`. A pair whose low half is multiplied by 0 is its high half in fp32."""
+    if HAS_PTX:
+        return tl.inline_asm_elementwise(_RAISE, "=r,=r,r,r,r", [values, (127 + EXPONENT) << 23], tl.float32, True, 2)
+    else:
+        return values.to(tl.float32) * 2.0**EXPONENT
+
+
+@triton.jit
+def open_fours(data: tl.tensor, rows: tl.tensor, P: tl.constexpr, Q: tl.constexpr) -> tl.tensor:
+    """An expert's weights, four to an element: a descriptor, or a pointer to the first of each of the `rows`."""
+    FOUR: tl.constexpr = tl.uint32 if Q.PER_BYTE == 1 else tl.uint16
+    if P.FOURS_BY_TMA:
+        ROW: tl.constexpr = Q.DATA_ROW * data.dtype.element_ty.primitive_bitwidth // FOUR.primitive_bitwidth
+        first = data.to(tl.pointer_type(FOUR))
+        if P.PAIRED:
+            return tl.make_tensor_descriptor(
+                first, [2, P.N // 2, P.K // 4], [P.N // 2 * ROW, ROW, 1], [2, P.BN // 2, P.BK // 4]
+            )
+        else:
+            return tl.make_tensor_descriptor(first, [P.N, P.K // 4], [ROW, 1], [P.BN, P.BK // 4])
+    else:
+        return (data + rows.to(tl.int64) * Q.DATA_ROW).to(tl.pointer_type(FOUR))
+
+
+@triton.jit
+def load_fours(source: tl.tensor, tile: Tile, live: tl.tensor, step: tl.tensor, P: tl.constexpr) -> tl.tensor:
+    """A `[BN, BK // 4]` tile from what `open_fours` gives, with zeros outside the weight."""
+    COUNT: tl.constexpr = P.BK // 4
+    if not P.FOURS_BY_TMA:
+        places = (step * COUNT + tl.arange(0, COUNT))[None, :]
+        return tl.load(source + places, live & below(places, P.K // 4, COUNT), other=0)
+    elif P.PAIRED:
+        return tl.reshape(source.load([0, tile.col * (P.BN // 2), step * COUNT]), (P.BN, COUNT))
+    else:
+        return source.load([tile.col * P.BN, step * COUNT])
+
+
+@triton.jit
+def values_of_fours(words: tl.tensor, STORED: tl.constexpr, Q: tl.constexpr) -> tl.tensor:
+    """`Q.VALUES` of what `load_fours` gives."""
+    HEIGHT: tl.constexpr = words.shape[0]
+    COUNT: tl.constexpr = words.shape[1]
     stored = _bytes_of(words)
     if Q.PER_BYTE == 1:
         values: tl.tuple = ()
         for place in tl.static_range(4):
-            if rows.dtype.element_ty == tl.int8:
+            if tl.int8 == STORED:
                 values += (_int8_at(words, place),)
             else:
-                values += (as_fp32(Q.VALUES(stored[place].to(rows.dtype.element_ty, bitcast=True))),)
+                values += (as_fp32(Q.VALUES(stored[place].to(STORED, bitcast=True))),)
         fours = tl.join(tl.join(values[0], values[2]), tl.join(values[1], values[3]))
     else:
-        first = tl.reshape(Q.VALUES(stored[0]), (rows.shape[0], COLS // 4, 2))
-        second = tl.reshape(Q.VALUES(stored[1]), (rows.shape[0], COLS // 4, 2))
+        first = tl.reshape(Q.VALUES(stored[0]), (HEIGHT, COUNT, 2))
+        second = tl.reshape(Q.VALUES(stored[1]), (HEIGHT, COUNT, 2))
         fours = tl.permute(tl.join(first, second), (0, 1, 3, 2))
-    return tl.reshape(fours, (rows.shape[0], COLS))
+    return tl.reshape(fours, (HEIGHT, 4 * COUNT))
 
 
 @triton.jit

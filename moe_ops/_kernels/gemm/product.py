@@ -202,6 +202,14 @@ class Multiplication:
         is_stacked = self.weight.bias is not None and len(self.weight.data.shape) == 3
         return is_stacked and self.rows.data.element_size() == 2 and not is_scaled_late
 
+    def _describes_fours(self, tiles: Tiles) -> bool:
+        """Pointers copy fours of 4-bit weights 8 bytes at a time, which is slow enough to repay a descriptor per tile.
+
+        With one step Triton pipelines the loop over tiles, and fails on a descriptor in it. A lone column has no stride
+        in its `Coding`.
+        """
+        return tiles.whole_lines and self._packed_order() is not None and self.K > tiles.K and self.cols > 1
+
     def constants(self, tiles: Tiles, *, tma_store: bool = False, tma_loads: bool = True) -> Product:
         x, format, order = self.rows.data, self.weight.format, self._weight_order()
         # Making a descriptor would take a short-lived CTA longer than its loads and stores.
@@ -239,6 +247,7 @@ class Multiplication:
             AS_DENSE=self.as_dense,
             DEALT=dealt,
             BY_FOURS=by_fours,
+            FOURS_BY_TMA=by_fours and self._describes_fours(tiles),
         )
 
     def configs(self, choice: Choice, *, tma_store: bool = False) -> list[Config]:
