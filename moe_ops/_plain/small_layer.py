@@ -13,6 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .._runtime.derivatives import refuse_second_derivatives
 from .._values.activations import Activation
 from . import grouped_mm
 from .activations import activate
@@ -54,11 +55,6 @@ class _Order(NamedTuple):
         return rows[self.rows]
 
 
-def _first_order() -> None:
-    if torch.is_grad_enabled():
-        raise NotImplementedError("moe_ops has no second derivatives: call backward without create_graph=True")
-
-
 class _Dispatch(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, probs: Tensor, order: _Order) -> tuple[Tensor, Tensor]:
@@ -70,7 +66,7 @@ class _Dispatch(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, of_rows: Tensor | None, of_weights: Tensor | None) -> tuple[Tensor | None, ...]:
-        _first_order()
+        refuse_second_derivatives()
         order = _Order(*ctx.saved_tensors)
         dx = None if of_rows is None else order.of_slots(of_rows).sum(1, dtype=of_rows.dtype)
         return dx, None if of_weights is None else order.of_slots(of_weights), None
@@ -84,7 +80,7 @@ class _Combine(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        _first_order()
+        refuse_second_derivatives()
         return grad.index_select(0, *ctx.saved_tensors), None
 
 

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from ..._runtime import devices
 from ..._runtime.compat import watcher
+from ..._runtime.derivatives import refuse_second_derivatives
 
 _Result = TypeVar("_Result")
 Gradient = Callable[..., Mapping[str, Tensor | None]]
@@ -64,8 +65,8 @@ def backward_by_name(names: Sequence[str], function: Gradient, *, differentiable
     """Autograd's `backward` for arguments of these names, of which a call may leave out the last."""
 
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        if torch.is_grad_enabled() and not differentiable:
-            raise NotImplementedError("moe_ops has no second derivatives: call backward without create_graph=True")
+        if not differentiable:
+            refuse_second_derivatives()
         needs = ctx.needs_input_grad
         wanted = set(itertools.compress(names, needs))
         found = function(ctx, wanted, *grads) if any([grad is not None for grad in grads]) else {}
