@@ -162,7 +162,7 @@ def _tiles(block_rows: int | None, block_cols: int | None, width: int, transpose
     return dict(BM=min(rows, 256), BN=cols, SPAN=span, SHARED_ROWS=shared_rows, SHARED_COLS=shared_cols), whole
 
 
-def _arguments(run: Runner, x: Tensor, block: Sequence[int], width: int) -> dict[str, Any]:
+def _arguments(x: Tensor, block: Sequence[int], width: int) -> dict[str, Any]:
     """Those of a launch that reads all of `x`, and has nowhere to write."""
     absent = dict.fromkeys(("offsets", "row_of_slot", "peaks", "q", "scales", "q_strides", "clamp", "A"))
     return dict(
@@ -198,7 +198,7 @@ def find_peaks(run: Runner, x: Tensor) -> Tensor:
     peaks = run.zeros((x.shape[0], 1, 1), torch.int32)
     if not run.is_empty(x):
         x = x.mT if run.known(x.stride(1) == 1) else x
-        arguments = dict(_arguments(run, x, (WHOLE, WHOLE), x.shape[2]), peaks=peaks)
+        arguments = dict(_arguments(x, (WHOLE, WHOLE), x.shape[2]), peaks=peaks)
         _launch(run, arguments, _under_one_scale(x.shape[2]), "peaks")
     return peaks
 
@@ -233,7 +233,7 @@ def quantize(
     q_strides = (0, *q.stride())[-3:]
     formula, clamp = (None, None) if curve is None else activation_arguments(run, curve, torch.float32)
     arguments = dict(
-        _arguments(run, x, block, width),
+        _arguments(x, block, width),
         offsets=run.dense(offsets),
         row_of_slot=run.dense(row_of_slot),
         peaks=run.dense(peaks),

@@ -147,7 +147,6 @@ class _Graphs:
         # The routers' choices are the last of the outputs, if they are recorded.
         self.choices = len(taps) if (is_recorded := _are_recorded(taps)) else 0
         self.outputs: list[Tensor] = []
-        self.output_grads: list[Tensor] = []
         self.grads: dict[int, Tensor] = {}
         with torch.inference_mode(False), torch.no_grad():
             self.inputs: list[Any] = [
