@@ -78,24 +78,17 @@ def _in_a_process(python: str, folder: Path, contender: str) -> sft.Run:
 
 def rows(setup: sft.Setup, runs: dict[str, sft.Run]) -> Iterator[Row]:
     """Speed-ups are over Unsloth's fastest run."""
-    best = min((run for label, run in runs.items() if label in THEIRS), key=lambda run: run.ms)
-    expected = [log["loss"] for log in best.logs]
-    tokens = sft.timed_tokens(setup)
+    fastest = min((label for label in runs if label in THEIRS), key=lambda label: runs[label].ms)
+    best = runs[fastest]
+    sft.check_logs("loss", runs, fastest)
     for label, run in runs.items():
         if run.parameters != best.parameters:
             raise AssertionError(f"{label} trains {run.parameters} parameters, and Unsloth {best.parameters}")
-        losses = [log["loss"] for log in run.logs]
-        if not all(abs(a - b) <= sft.TOLERANCES["loss"] * b for a, b in zip(losses, expected, strict=True)):
-            raise AssertionError(f"the first steps' loss is {losses} with {label}, and Unsloth's is {expected}")
         yield {
             "table": f"LoRA beside Unsloth, {setup.layers} layers, {setup.batch} x up to {setup.sequence} tokens",
             "contender": label,
-            "ms": run.ms,
-            "tokens per second": 1e3 * tokens / run.ms,
-            "speed-up": best.ms / run.ms,
-            "peak MiB": run.peak_mib,
-            "first step s": run.first_step_s,
-            "first losses": ", ".join(f"{loss:.4f}" for loss in losses),
+            **sft.figures(setup, run, best),
+            "first losses": ", ".join(f"{log['loss']:.4f}" for log in run.logs),
         }
 
 

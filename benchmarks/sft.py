@@ -15,7 +15,6 @@ import contextlib
 import functools
 import gc
 import io
-import itertools
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -73,7 +72,7 @@ def tokenizer() -> Any:
     return transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="<pad>", eos_token="<eos>")
 
 
-def lengths(setup: Setup) -> list[int]:
+def _lengths(setup: Setup) -> list[int]:
     count = (setup.warm_up + setup.skipped + setup.steps) * setup.batch
     if not setup.is_ragged:
         return [setup.sequence] * count
@@ -81,16 +80,16 @@ def lengths(setup: Setup) -> list[int]:
     return (shares * setup.sequence).long().clamp(3, setup.sequence).tolist()
 
 
-def timed_tokens(setup: Setup) -> float:
+def _timed_tokens(setup: Setup) -> float:
     """Of a step, without padding."""
-    return sum(lengths(setup)[-setup.steps * setup.batch :]) / setup.steps
+    return sum(_lengths(setup)[-setup.steps * setup.batch :]) / setup.steps
 
 
 def dataset(setup: Setup) -> Any:
     import datasets
 
     generator, parts = torch.Generator().manual_seed(0), 3 if setup.is_ragged else 2
-    rows = [torch.randint(2, setup.sizes["vocab_size"], (n,), generator=generator).tolist() for n in lengths(setup)]
+    rows = [torch.randint(2, setup.sizes["vocab_size"], (n,), generator=generator).tolist() for n in _lengths(setup)]
     del rows[setup.warm_up * setup.batch : -setup.steps * setup.batch]
     labels = [[-100] * (len(row) // parts) + row[len(row) // parts :] for row in rows]
     return datasets.Dataset.from_dict({"input_ids": rows, "labels": labels})
@@ -194,28 +193,38 @@ def train(setup: Setup, contender: str) -> Run:
     return run
 
 
+def check_logs(name: str, runs: Mapping[str, Run], baseline: str) -> None:
+    expected = [log[name] for log in runs[baseline].logs]
+    for label, run in runs.items():
+        found = [log[name] for log in run.logs]
+        if not all(abs(one - other) <= TOLERANCES[name] * other for one, other in zip(found, expected, strict=True)):
+            raise AssertionError(f"the first steps' {name} is {found} with {label}, and {expected} with {baseline}")
+
+
+def figures(setup: Setup, run: Run, baseline: Run) -> Row:
+    return {
+        "ms": run.ms,
+        "tokens per second": 1e3 * _timed_tokens(setup) / run.ms,
+        "speed-up": baseline.ms / run.ms,
+        "peak MiB": run.peak_mib,
+        "first step s": run.first_step_s,
+    }
+
+
 def compare(setup: Setup) -> Iterator[Row]:
     setup = setup._replace(steps=1) if timing.single_run else setup
     # The last contender goes first, so that its first step finds nothing compiled by another.
-    runs = dict([(contender, train(setup, contender)) for contender in setup.contenders[::-1]][::-1])
+    runs = {contender: train(setup, contender) for contender in reversed(setup.contenders)}
     gc.collect()
-    stock = runs["stock"]
-    for (name, tolerance), (label, run) in itertools.product(TOLERANCES.items(), runs.items()):
-        theirs, ours = ([log[name] for log in each.logs] for each in (stock, run))
-        if not all(abs(one - other) <= tolerance * other for one, other in zip(ours, theirs, strict=True)):
-            raise AssertionError(f"the first steps' {name} is {ours} with {label}, and stock's is {theirs}")
-    tokens = timed_tokens(setup)
-    batches = f"{setup.batch} x up to {setup.sequence}" if setup.is_ragged else f"{tokens:.0f}"
-    for label, run in runs.items():
+    for name in TOLERANCES:
+        check_logs(name, runs, "stock")
+    batches = f"{setup.batch} x up to {setup.sequence}" if setup.is_ragged else f"{_timed_tokens(setup):.0f}"
+    for label, run in reversed(runs.items()):
         yield {
             "table": f"TRL's SFTTrainer with LoRA, {setup.layers} layers, {batches} tokens a step",
             "checkpointing": "on" if setup.checkpointing else "off",
             "contender": label,
-            "ms": run.ms,
-            "tokens per second": 1e3 * tokens / run.ms,
-            "speed-up": stock.ms / run.ms,
-            "peak MiB": run.peak_mib,
-            "first step s": run.first_step_s,
+            **figures(setup, run, runs["stock"]),
             "first loss": f"{run.logs[0]['loss']:.4f}",
             "first gradient norm": f"{run.logs[0]['grad_norm']:.4f}",
         }
