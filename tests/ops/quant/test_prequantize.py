@@ -41,6 +41,16 @@ def test_copies_give_the_same_bits(path, recipe):
     path.assert_ran("up_projection", "wgrad")
 
 
+@pytest.mark.parametrize("transposed", [False, True])
+def test_the_peaks_of_a_stack(path, transposed):
+    w = torch.randn(3, 40, 150, device=path.device).bfloat16()
+    expected = w.double().abs().amax((1, 2))
+    w[1].view(-1)[w[1].abs().argmin()] = torch.nan
+    found = torch.ops.moe._peaks(w.mT if transposed else w)
+    assert torch.equal(found.view(torch.float32).flatten().double(), expected)
+    path.assert_ran("quantize")
+
+
 def test_backward_takes_the_peaks_that_forward_found(fast):
     (x, ids, probs, *weights), options = layer_case(fast.device, 20, fp8="tensor")
     weights[0].detach()[1, 2, 3] = -100.0
