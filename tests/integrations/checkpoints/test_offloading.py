@@ -1,6 +1,5 @@
 """`load_packed(offload=...)` against the same checkpoint with resident experts. Without a GPU, the CPU is the card."""
 
-import contextlib
 import copy
 import functools
 import gc
@@ -41,7 +40,7 @@ from moe_ops.integrations.transformers._checkpoints import files, offloading  # 
 from moe_ops.integrations.transformers._offload import host, link  # noqa: E402
 
 from ...support.hf_models import COMMON, batch, experts_of, save_gpt_oss, step, stock_model  # noqa: E402
-from ...support.packed_models import with_lora  # noqa: E402
+from ...support.offloading import assert_same_bits, assert_same_step, host_layers, pair, results, traffic_of  # noqa: E402
 
 ROOT = Path(__file__).parents[3]
 LAYERS, EXPERTS, DTYPE = 5, 8, torch.bfloat16 if HAS_GPU else torch.float32
@@ -61,67 +60,6 @@ def folders(tmp_path_factory):
     save_packed(load_packed(root / "dense", quantize="nvfp4", num_hidden_layers=3), root / "three")
     save_gpt_oss(root / "gpt_oss")
     return root
-
-
-def pair(folder, *, offload=True, adapted=True, **options):
-    """An offloaded model and its resident twin."""
-    models = [load_packed(folder, offload=each, device_map=KERNEL_DEVICE, **options) for each in (offload, False)]
-    for place, model in enumerate(models if adapted else ()):
-        torch.manual_seed(1)
-        models[place] = with_lora(model).train()
-    return models
-
-
-def host_layers(model):
-    return [each.host_layer for each in model.modules() if "host_layer" in vars(each)]
-
-
-class Traffic:
-    """The layers that were copied, whole or in part, and the most copies that were alive at once."""
-
-    def __init__(self):
-        self.whole, self.chosen, self.copies, self.most = [], [], [], 0
-
-    def alive(self):
-        return sum(any(part() is not None for part in parts) for parts in self.copies)
-
-
-@contextlib.contextmanager
-def traffic_of(model):
-    """What a copy leaves unwritten is NaN in every format's scales. No cycle may keep a copy alive."""
-    traffic, fill = Traffic(), link._fill
-
-    def watched(targets, sources, ids):
-        for layer in host_layers(model):
-            if sources[0] is next(iter(layer.parts.values())):
-                (traffic.whole if ids is None else traffic.chosen).append(layer.place)
-                traffic.copies.append([weakref.ref(each.untyped_storage()) for each in targets])
-        traffic.most = max(traffic.most, traffic.alive())
-        for each in targets:
-            each.view(torch.uint8).fill_(255)
-        fill(targets, sources, ids)
-
-    gc.disable()
-    try:
-        with mock.patch.object(link, "_fill", watched):
-            yield traffic
-    finally:
-        gc.enable()
-
-
-def assert_same_bits(ours, theirs):
-    assert any(each is not None and each.any() for each in (ours.values() if isinstance(ours, dict) else ours))
-    torch.testing.assert_close(ours, theirs, rtol=0, atol=0, check_device=False)
-
-
-def results(model, inputs, call=None):
-    output, _ = step(model, inputs, call)
-    return [output.loss, *(each.grad for each in model.parameters() if each.requires_grad)]
-
-
-def assert_same_step(model, resident, call=None):
-    inputs = batch(KERNEL_DEVICE, rows=3)
-    assert_same_bits(results(model, inputs, call), results(resident, inputs))
 
 
 def _keep_experts(context, op, *args, **kwargs):
@@ -533,83 +471,3 @@ def test_the_benchmark(default):
     model = offload.Model("qwen3_moe", sizes, "nf4", "sdpa", (2, 8), cap_gib=2**20)
     training, _ = offload.measure(model, steps=1, new_tokens=2, device=KERNEL_DEVICE)
     assert training["moved GiB"] == pytest.approx(training["host GiB"] * 2 / 3)
-
-
-@pytest.fixture(scope="module")
-def large(tmp_path_factory):
-    """A layer takes long enough to copy that a missing wait shows."""
-    folder = tmp_path_factory.mktemp("large")
-    sizes = dict(num_hidden_layers=6, num_experts=16, hidden_size=512, moe_intermediate_size=768)
-    with torch.device("cuda"):
-        stock_model(device="cuda", initializer_range=0.03, **sizes).bfloat16().save_pretrained(folder / "dense")
-    save_packed(load_packed(folder / "dense", quantize="int8", device_map="cuda"), folder / "packed")
-    return folder / "packed"
-
-
-@pytest.mark.gpu
-def test_the_card_holds_two_layers_at_most(kernels, large):
-    gc.collect()
-    torch.cuda.reset_peak_memory_stats()
-    start, model = torch.cuda.memory_allocated(), load_packed(large, offload=True)
-    layer = host_layers(model)[0].nbytes
-    assert torch.cuda.max_memory_allocated() - start < layer
-
-    def peak_of(model):
-        """Recent releases of PyTorch allocate cuBLAS's workspace within it."""
-        inputs = batch("cuda", rows=5)
-        step(model, inputs)
-        model.cuda()
-        torch.cuda.reset_peak_memory_stats()
-        start = torch.cuda.memory_allocated()
-        step(model, inputs)
-        return torch.cuda.max_memory_allocated() - start
-
-    assert 1.5 * layer < peak_of(model) - peak_of(load_packed(large, device_map="cuda")) < 2.5 * layer
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("slow", ["copies", "products"])
-def test_each_stream_waits_for_the_other(kernels, large, slow):
-    model, resident = pair(large)
-    assert_same_step(model, resident)
-    owner, name = (link, "_fill") if slow == "copies" else (moe_ops._functions, "experts")
-    function = getattr(owner, name)
-
-    def delayed(*args, **kwargs):
-        torch.cuda._sleep(30_000_000)
-        return function(*args, **kwargs)
-
-    with mock.patch.object(owner, name, delayed), traffic_of(model):
-        assert_same_step(model, resident)
-        with torch.no_grad():
-            tokens = batch("cuda")["input_ids"]
-            assert_same_bits([model(tokens).logits], [resident(tokens).logits])
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("tokens", [1, 64])
-def test_a_layer_never_waits_for_the_card_and_can_be_captured(kernels, large, tokens):
-    models, unused = pair(large, adapted=False), host.pinned_empty((8,), torch.uint8, torch.device("cuda"))
-    ours, theirs = map(experts_of, models)
-    gc.collect()
-    make = lambda: [  # noqa: E731
-        torch.randn(tokens, 512, device="cuda", dtype=torch.bfloat16),
-        *moe_ops.top_k(torch.randn(tokens, 16, device="cuda"), 2),
-    ]
-    arguments, graph = make(), torch.cuda.CUDAGraph()
-    with torch.no_grad():
-        ours(*arguments)
-        ours.host_layer.streamer.release()
-        torch.cuda._sleep(2_000_000_000)
-        slept = torch.cuda.current_stream().record_event()
-        ours(*arguments)
-        assert not slept.query()
-        with torch.cuda.graph(graph):
-            del unused
-            out = ours(*arguments)
-        for argument, new in zip(arguments, make(), strict=True):
-            argument.copy_(new)
-        graph.replay()
-        assert torch.equal(out, theirs(*arguments))
-    with mock.patch("torch.cuda.is_current_stream_capturing"), pytest.raises(NotImplementedError, match="CUDA graph"):
-        ours(*arguments)
