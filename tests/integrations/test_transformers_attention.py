@@ -56,7 +56,7 @@ def test_the_rotary_kernel(kernels, dtype, heads, width, turned, tables):
 
 @pytest.mark.parametrize("family", ["qwen3_moe", "glm4_moe"])
 def test_only_the_optimised_model_rotates_in_one_launch(kernels, family):
-    options = {"exclude": ["experts", "router", "loss"]}
+    options = {"exclude": ["experts", "router", "norm", "loss"]}
     model, stock, _ = model_pair(family, kernels.device, options=options, num_hidden_layers=1)
     assert_same_step(model, stock, batch(kernels.device))
     assert kernels.launched == ["rotary"] * 2

@@ -15,6 +15,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 transformers = pytest.importorskip("transformers")
 
 from moe_ops._runtime import devices  # noqa: E402
+from moe_ops.integrations._patching import is_patched  # noqa: E402
 from moe_ops.integrations.transformers import fuse_loss, optimize, unoptimize  # noqa: E402
 from moe_ops.integrations.transformers._loss import head  # noqa: E402
 from moe_ops.integrations.transformers._loss import model as loss_model  # noqa: E402
@@ -289,7 +290,7 @@ def test_a_kind_can_be_excluded(plain, kind):
     ran = {event.name for event in profile.events()}
     ops = dict(experts="moe::experts", router="moe_top_k", norm="aten::rms_norm", loss="moe::linear_cross_entropy")
     assert {each for each, op in ops.items() if op in ran} == ops.keys() - {kind}
-    assert ("forward" in vars(model.model.layers[0])) == (kind != "mask")
+    assert is_patched(model.model, "mask") == (kind != "mask")
 
 
 def test_a_call_that_raises_has_changed_nothing(plain, monkeypatch):

@@ -17,7 +17,8 @@ os.environ["TRITON_INTERPRET"] = "0"
 import torch
 
 import moe_ops
-from moe_ops._kernels.layer.rotary import rotary as rotate
+from moe_ops._kernels.layer.norm import norm, norm_backward
+from moe_ops._kernels.layer.rotary import rotary
 from moe_ops._kernels.routing import fetch
 from moe_ops._runtime.launch import Launch, Pointer
 from moe_ops._runtime.plan import Described, Planner
@@ -88,10 +89,10 @@ def head(function, dtype=BF16, **options):
     backward(*(result if isinstance(result, tuple) else [result]))
 
 
-def rotary():
-    """No op launches it."""
-    planner, tensors = Planner(torch.device("meta"), CARDS[80]), (meta(T, 32, 128), meta(T, 4, 128), *meta(2, T, 64))
-    rotate(planner, [*(Described("", each.shape, each.stride(), BF16, True) for each in tensors), True])
+def launch_of(program, tensors, *options):
+    """For the kernels that no op launches."""
+    planner = Planner(torch.device("meta"), CARDS[80])
+    program(planner, [*(Described("", each.shape, each.stride(), BF16, True) for each in tensors), *options])
     return planner.launches[0]
 
 
@@ -106,7 +107,9 @@ QUICK = {
     "one token": lambda: layer(tokens=1, trained=False, up_bias=meta(E, 512), down_bias=meta(E, H)),
     "separate gate": lambda: split_layer(activation="swiglu_clamp_after"),
     "movement": movement,
-    "rotary embedding": rotary,
+    "rotary embedding": lambda: launch_of(rotary, (meta(T, 32, 128), meta(T, 4, 128), *meta(2, T, 64)), True),
+    "norm": lambda: launch_of(norm, (*meta(2, T, H), meta(H)), 1e-6),
+    "norm's gradient": lambda: launch_of(norm_backward, (*meta(3, T, 128), meta(128)), 1e-6, True),
     "fp32 results": lambda: product(FP32),
     "added gradient": lambda: moe_ops.grouped_mm_wgrad_(meta(E, H, H, dtype=FP32), meta(T, H), meta(T, H), ints(E)),
     "row recipe": lambda: product(fp8="row"),

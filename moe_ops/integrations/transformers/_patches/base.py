@@ -71,9 +71,16 @@ def unmark(model: Any, mark: str) -> None:
 
 
 def replacing(
-    kind: str, find: Callable[[Any], dict[str, Any]], wrapper_for: Callable[[Any], Wrapper], runs_on: str
+    kind: str,
+    find: Callable[[Any], dict[str, Any]],
+    wrapper_for: Callable[[Any], Wrapper],
+    runs_on: str,
+    others: Callable[[Any], list[Part]] = lambda model: [],
 ) -> Patch:
-    """A patch that replaces the `forward` of single modules. `wrapper_for` raises `Declined` if it has none for one."""
+    """A patch that replaces the `forward` of single modules. `wrapper_for` raises `Declined` if it has none for one.
+
+    `others` finds the parts that are patched with them, and get no line in the report.
+    """
 
     def parts(module: Any) -> Iterator[Part]:
         for each in map(unwrapped, copies_of(module)):
@@ -84,4 +91,7 @@ def replacing(
         list(parts(module))
         return runs_on
 
-    return Patch(kind, find, check, lambda model, passed: patch_parts(model, [*itertools.chain(*map(parts, passed))]))
+    def apply(model: Any, passed: list[Any]) -> Undo:
+        return patch_parts(model, [*itertools.chain(*map(parts, passed)), *others(model)])
+
+    return Patch(kind, find, check, apply)

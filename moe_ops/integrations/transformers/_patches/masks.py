@@ -14,18 +14,16 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from ..._declining import Declined, defaults_of, set_among
-from ..._modules import has_input_hooks
-from ..._patching import Undo, Wrapper, foreign_forward, runs_alone
+from ..._patching import Undo, Wrapper, foreign_forward
 from ..._probing import run_trial
 from .._compat import attention_implementation, is_stock
 from .base import Patch, patch_parts
+from .layers import CAUSAL, part_for
 
-# A model hands its further keywords to its layers. Where no patch takes this one, the mask stays, and is right.
-_FLAG = "moe_ops_causal"
 # The starts of the keywords that cannot shape a mask, and the settings that can.
 _HARMLESS = ("input_ids", "inputs_embeds", "use_cache", "output_", "return_dict", "num_items_in_batch", "shift_labels")
 _WINDOWS = ("sliding_window", "attention_chunk_size")
-_DECODER, _LAYER = "mask", "layer mask"
+_KIND = "mask"
 
 
 def _attends_to_all_before(decoder: Any) -> bool:
@@ -42,17 +40,10 @@ def _flagging(verified: Callable[..., Any]) -> Wrapper:
         if torch.compiler.is_dynamo_compiling() and len(args) <= 1 and type(decoder).forward is verified:
             others = [name for name in kwargs if not name.startswith(_HARMLESS)]
             if not set_among(others, kwargs, dict.fromkeys(others) | defaults) and _attends_to_all_before(decoder):
-                kwargs = {**kwargs, _FLAG: True}
+                kwargs = {**kwargs, CAUSAL: True}
         return stock(decoder, *args, **kwargs)
 
     return wrapper
-
-
-def _dropping(stock: Callable[..., Any], layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    # A hook or another wrapper may have added to the mask on its way here.
-    if kwargs.pop(_FLAG, False) and runs_alone(layer, _LAYER) and not has_input_hooks(layer):
-        kwargs["attention_mask"] = None
-    return stock(layer, *args, **kwargs)
 
 
 def _passes_no_mask(decoder: Any) -> bool:
@@ -60,11 +51,11 @@ def _passes_no_mask(decoder: Any) -> bool:
     calls = []
 
     def layer(hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        calls.append(kwargs.get("attention_mask", "by position") is None and _FLAG in kwargs)
+        calls.append(kwargs.get("attention_mask", "by position") is None and CAUSAL in kwargs)
         return hidden_states
 
     parts = dict(layers=[layer] * len(decoder.layers), rotary_emb=lambda *args, **kwargs: None, norm=torch.clone)
-    inputs = {"inputs_embeds": torch.zeros(2, 3, 8), "use_cache": False, _FLAG: True}
+    inputs = {"inputs_embeds": torch.zeros(2, 3, 8), "use_cache": False, CAUSAL: True}
     inspect.unwrap(type(decoder).forward)(SimpleNamespace(**vars(decoder) | parts), **inputs)
     return bool(calls) and all(calls)
 
@@ -85,8 +76,8 @@ def _find(model: Any) -> dict[str, Any]:
 
 
 def _apply(model: Any, decoders: list[Any]) -> Undo:
-    layers = [(layer, _LAYER, _dropping) for decoder in decoders for layer in decoder.layers]
-    return patch_parts(model, [(each, _DECODER, _flagging(type(each).forward)) for each in decoders] + layers)
+    layers = [part_for(layer) for decoder in decoders for layer in decoder.layers]
+    return patch_parts(model, [(each, _KIND, _flagging(type(each).forward)) for each in decoders] + layers)
 
 
-PATCH = Patch("mask", _find, lambda model, decoder: "left out, in compiled calls that pass none", _apply)
+PATCH = Patch(_KIND, _find, lambda model, decoder: "left out, in compiled calls that pass none", _apply)

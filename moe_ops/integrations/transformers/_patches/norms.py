@@ -1,6 +1,7 @@
-"""transformers' RMS norms on PyTorch's own op.
+"""transformers' RMS norms in one launch each way: our kernel in eager calls, and PyTorch's op elsewhere.
 
 Once the experts are fast, a step mostly waits for the host, and a third of a layer's launches are those of its norms.
+PyTorch's op takes no residual, and under autocast recent releases run it on a copy in fp32.
 """
 
 from collections.abc import Callable
@@ -10,10 +11,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ...._ops.layer.norm import can_normalize, normalize
 from ..._declining import Declined
 from ..._patching import Wrapper, replacement
 from ..._probing import StandIn, random_tensors, trial
-from .base import find_outermost, replacing
+from .base import Part, find_outermost, replacing
+from .layers import NORM, adds_residuals, part_for
 
 
 def _rms_norm(norm: Any, hidden_states: Tensor) -> Tensor:
@@ -21,6 +24,8 @@ def _rms_norm(norm: Any, hidden_states: Tensor) -> Tensor:
     shape = None if weight is None else weight.shape
     if shape != hidden_states.shape[-1:] or weight.dtype != dtype:  # the families promote and broadcast
         return type(norm).forward(norm, hidden_states)
+    if not torch.compiler.is_compiling() and can_normalize(hidden_states, None, weight):
+        return normalize(hidden_states, None, weight, float(norm.variance_epsilon), False)[0]
     output = F.rms_norm(hidden_states, shape, weight, norm.variance_epsilon)
     return output if output.dtype == dtype else output.to(dtype)  # autocast may widen it
 
@@ -49,4 +54,8 @@ def _is_norm(parent: Any, name: str, module: Any) -> bool:
     return type(module).__name__.endswith("RMSNorm") and type(module) is not nn.RMSNorm
 
 
-PATCH = replacing("norm", lambda model: find_outermost(model, _is_norm), _wrapper_for, "F.rms_norm")
+def _layers(model: Any) -> list[Part]:
+    return [part_for(each) for each in model.modules() if adds_residuals(each)]
+
+
+PATCH = replacing(NORM, lambda model: find_outermost(model, _is_norm), _wrapper_for, "one fused step", _layers)
