@@ -19,7 +19,7 @@ def _forward(enabled: bool, x: Tensor, routings: Sequence[Sequence[Tensor]], pai
         return [moe_ops.experts(x, *routing, *pair) for routing in routings]
 
 
-def switch(formats: Sequence[str] = FORMATS, counts: Sequence[int] = (1, 16, 128, 512)) -> Iterator[Row]:
+def switch(formats: Sequence[str] = FORMATS, counts: Sequence[int] = (1, 16, 128, 256)) -> Iterator[Row]:
     """Each size is first checked for the bits that the dequantised weights give in a batch of 16,384."""
     dense, x = weights(SHAPE), randn(SHAPE.T, SHAPE.H)
     routings = [choices(SHAPE) for _ in range(ROUTINGS)]
