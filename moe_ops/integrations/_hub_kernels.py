@@ -8,8 +8,16 @@ from collections.abc import Callable
 from types import MethodType
 from typing import Any
 
+import torch
+
 # Their names in the package `kernels`. Each treats a token by itself, and only launches kernels.
 _SIMPLE = ("RMSNorm", "SiLU", "GeLU", "GeluTanh", "NewGELU", "FastGELU", "QuickGELU", "SoftmaxTopKRouter")
+
+
+@torch.compiler.assume_constant_result
+def _is_forward_of(function: Callable[..., Any], layer: str) -> bool:
+    """Some releases of Dynamo find a function's name unequal to any string."""
+    return function.__qualname__ == layer + ".forward"
 
 
 def is_hub_kernel(module: Any, forward: Any) -> bool:
@@ -17,7 +25,7 @@ def is_hub_kernel(module: Any, forward: Any) -> bool:
     repository = module.__dict__.get("_kernel_repo")
     if repository is None or not isinstance(forward, MethodType) or type(module).kernel_layer_name not in _SIMPLE:
         return False
-    return forward.__func__.__qualname__ == getattr(repository, "layer_name", "") + ".forward"
+    return _is_forward_of(forward.__func__, getattr(repository, "layer_name", ""))
 
 
 def sparing(kind: type, is_spared: Callable[[Any], bool]) -> Any:

@@ -84,6 +84,10 @@ def test_compiled_experts_are_fused(plain, model):
     compiled, ops = compiled_whole(experts_of(model))
     compiled(torch.randn(9, 32), torch.randint(4, (9, 2)), torch.rand(9, 2))
     assert ops == ["moe.experts"]
+    experts = experts_of(model)
+    inputs = torch.randn(9, 32), torch.randint(4, (9, 2)), torch.rand(9, 2)
+    experts.act_fn.forward = MethodType(lambda self, input: input.tanh(), experts.act_fn)
+    torch.testing.assert_close(compiled(*inputs), experts(*inputs))
 
 
 def test_a_forward_that_replaces_one_is_called(plain, model):

@@ -25,6 +25,7 @@ SHORT = [
     "test_code_blocks[README.md]",
     "test_training_runs_the_kernels",
     "test_an_optimised_model_with_adapters_compiles_whole",
+    "test_compiled_experts_are_fused",
     "test_the_example_learns",
     "test_the_self_check_runs_the_kernels",
     "test_handwritten_layer_runs_the_kernels_of_experts",
