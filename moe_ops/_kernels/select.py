@@ -135,16 +135,31 @@ def window_experts(experts: int, expert_bytes: int) -> int:
     return cdiv(experts, cdiv(experts, max(1, _SCRATCH_BYTES // expert_bytes)))
 
 
+def _decoding_rows(group_rows: int, width: int) -> int:
+    """Each tile of rows decodes the weight again, so one should hold a whole group, of a size that varies."""
+    return block_for(3 * group_rows // 2, 128 if width == 2 else 32, 16)
+
+
+def _takes_wide_tiles(encoding: str) -> bool:
+    """In order, nvfp4 is decoded in fp32, which leaves no registers for them."""
+    return FORMATS[encoding].packing > 1 and encoding != "nvfp4"
+
+
+def decodes_in_order(encoding: str, group_rows: int, width: int, card: Card) -> bool:
+    """Whether the order that `batch_invariant` asks for is also the faster: only it has registers for a wide tile."""
+    is_streamed = width == 2 and _decoding_rows(group_rows, width) == 32 <= architecture_of(card).streaming_rows
+    return is_streamed and _takes_wide_tiles(encoding)
+
+
 def _streaming_tiles(problem: Problem, card: Card, rows: int) -> Tiles:
     """Tiles of two warps, whose products take both operands from registers, and of which many share an SM."""
     packed, long = FORMATS[problem.encoding or ""].packing > 1, problem.K >= 1024
     few_slots = rows == 8 and problem.rows <= 8
     few = problem.kind.startswith("few_")
     lines = packed and architecture_of(card).whole_lines and not few
-    # In order, nvfp4 is decoded in fp32, which leaves no registers for a wide tile.
-    wide = packed and problem.encoding != "nvfp4"
+    wide = _takes_wide_tiles(problem.encoding or "")
     if rows == 32:
-        cols, K = 128 if wide and problem.invariant else 64, 128  # a wide tile spills if threads decode runs
+        cols, K = 128 if wide else 64, 128
     elif problem.invariant and not packed and not few:
         cols, K = 64, 128
     elif problem.invariant and lines and (long or not wide):
@@ -160,9 +175,8 @@ def _streaming_tiles(problem: Problem, card: Card, rows: int) -> Tiles:
 
 
 def _decoding(problem: Problem, card: Card) -> Choice:
-    """Each tile of rows decodes the weight again, so one should hold a whole group, of a size that varies."""
     few, roomy, width = problem.kind.startswith("few_"), _is_roomy(card), problem.width
-    rows = 16 if few else block_for(3 * problem.group_rows // 2, 128 if width == 2 else 32, 16)
+    rows = 16 if few else _decoding_rows(problem.group_rows, width)
     if width > 2:
         tiles = Tiles(rows, 32, 32, 4, 2, residents=2)
     elif rows <= architecture_of(card).streaming_rows and problem.decodes == "nk":

@@ -14,6 +14,7 @@ from moe_ops._runtime import devices
 
 from ..ops.gemm.test_quantized import BF16, FORMATS, SHIFTED, check_layer, expanding, frozen, layer, quantized
 from ..support import INTERPRETED
+from ..support.compare import assert_near
 from ..support.launches import needs_gluon, pretending_card, watching_launches
 from ..support.paths import running_on
 
@@ -78,6 +79,20 @@ def test_quantised_weights_give_the_bits_of_dense_ones(kernels, formats):
     with moe_ops.batch_invariant(), expanding(2**20):
         assert torch.equal(experts_on(weights, options)(*inputs)[0], dense)
     kernels.assert_ran("few_up", "up_projection", "expand")
+
+
+@pytest.mark.parametrize(
+    ("format", "rows", "in_order"),
+    [("int4", 16, True), ("nf4", 16, True), ("int4", 4, False), ("int8", 16, False), ("nvfp4", 16, False)],
+)
+def test_without_the_switch_four_bits_take_its_order_where_that_is_faster(kernels, format, rows, in_order):
+    m, launches = kernels.maker(BF16), []
+    w, x = quantized(m, format, 160, 256, 2), m.data(2 * rows, 256).detach()
+    with watching_launches(launches.append):
+        ours = moe_ops.grouped_mm(x, w.mT, m.ints([rows, 2 * rows]))
+    assert_near(ours, (x.double().view(2, rows, -1) @ w.dequantize(torch.float64).mT).flatten(0, 1), 2**-7)
+    is_hopper = devices.card_of(torch.device(kernels.device)).capability == 90
+    assert launches[-1].arguments["P_AS_DENSE"] == (in_order and is_hopper)
 
 
 def with_row_padding(w, padding):

@@ -10,7 +10,7 @@ from torch import Tensor
 from ..._formats import DENSE
 from ..._formats.encoded import Encoded
 from ..._runtime import invariance
-from ..._runtime.runner import Config, Runner, map_parts
+from ..._runtime.runner import Config, Runner, cdiv, map_parts
 from ..._runtime.scoping import device_function
 from ..._values.operands import Rows, Weight, padded_rank
 from ..architectures import architecture_of
@@ -18,7 +18,7 @@ from ..common.fp8 import promoted_dot, widen
 from ..common.tiles import sum_type
 from ..problem import Choice, Problem, Tiles
 from ..routing.schedule import Groups, locate, new_tickets
-from ..select import cta_count, expands, summing_on
+from ..select import cta_count, decodes_in_order, expands, summing_on
 from . import loading
 from .decoding import coding_of, encoded_operand, multiply_decoding
 from .expanding import windows
@@ -117,8 +117,10 @@ class Multiplication:
         self.rank = padded_rank(weight.adapter) if weight.adapter else 0
         # A quantised weight either expands into a scratch buffer, or is decoded in the main loop.
         self.encoded = weight.data if isinstance(weight.data, Encoded) else None
-        self.expands = False
-        self.as_dense = self.encoded is not None and self.encoded.transposed and invariance.is_on()
+        self.expands = self.as_dense = False
+        if self.encoded is not None and self.encoded.transposed:
+            sizes = cdiv(run.hint(rows.num_rows), max(self.experts, 1)), rows.data.element_size()
+            self.as_dense = invariance.is_on() or decodes_in_order(self.encoded.format, *sizes, run.card)
         if self.encoded is not None and may_expand and self.K and self.cols:
             self.expands = expands(run.hint(rows.num_rows), self.experts, rows.data.element_size())
 
