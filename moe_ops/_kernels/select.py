@@ -207,6 +207,8 @@ def _narrow_wgrad(problem: Problem, card: Card) -> Choice:
     width = problem.width
     rows = _narrowed(128 if width == 2 else 64, problem.K)
     tiles = Tiles(rows, block_for(problem.cols, 64, 16), 128 // width, 4, 3)
+    if problem.groups == 1 and width == 2:  # there are few tiles, so each must keep more loads in flight
+        tiles = _fit(card, tiles._replace(rows=_narrowed(64, problem.K), K=128, stages=5), width)
     return Choice("narrow_wgrad", tiles, "reading the rows is all the work, so several CTAs share an SM")
 
 

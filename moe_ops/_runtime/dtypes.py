@@ -2,6 +2,7 @@
 
 import torch
 
+SINGLE_OR_HALF = (torch.bfloat16, torch.float16, torch.float32)
 FP8_DTYPES = (torch.float8_e4m3fn, torch.float8_e5m2)
 # What a kernel receives in their place on a card without fp8. The sign tells the two apart.
 FP8_BITS = {torch.float8_e4m3fn: torch.uint8, torch.float8_e5m2: torch.int8}

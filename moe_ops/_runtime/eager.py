@@ -17,6 +17,9 @@ if TYPE_CHECKING:
 # The most plans that share a key. Each serves a class of sizes, of which few exist.
 _PLANS_PER_KEY = 128
 _MOST_ARGUMENTS = 128
+# In place of a varying dimension: the program sees a tensor as the matrix of its last dimension's rows, in the order of
+# its memory, which has no gaps. That spares the caller a view of it, and with `empty_like` of the results too.
+ROWS = -1
 Sequel = Callable[["Planner", Sequence[Any], Any], object]
 
 
@@ -28,9 +31,9 @@ def plans_for(*key: Any) -> list["Plan"]:
 class Executor:
     """Runs `program(run, arguments)`.
 
-    `varying` maps an argument's position to its dimension that changes from call to call. For a number it is 0.
-    `check` sees the arguments of each call that needs a new plan. A call may name a `sequel(run, arguments, results)`,
-    a program that is likely to follow, whose kernels then compile beside those of the first plan.
+    `varying` maps an argument's position to its dimension that changes from call to call, or to `ROWS`. For a number
+    it is 0. `check` sees the arguments of each call that needs a new plan. A call may name a `sequel(run, arguments,
+    results)`, a program that is likely to follow, whose kernels then compile beside those of the first plan.
     """
 
     pauses = False
@@ -56,6 +59,9 @@ class Executor:
                     sizes.append(each)
             elif dim is None:
                 key.append((each.shape, each.stride(), each.dtype, each.data_ptr() % 16 == 0))
+            elif dim == ROWS:
+                sizes.append(each.numel() // (width := each.shape[-1]))
+                key.append((width, each.dtype, each.data_ptr() % 16 == 0))
             else:
                 shape, strides = tuple(each.shape), each.stride()
                 sizes += (shape[dim], *strides[:dim])
@@ -79,7 +85,7 @@ class Executor:
         context, index = contextvars.copy_context(), device.index
         if device.type != "cuda":
             return context.run(plan.run, None, *arguments, *sizes)
-        if index == torch.cuda.current_device():
+        if index == torch._C._cuda_getDevice():
             return context.run(plan.run, torch._C._cuda_getCurrentRawStream(index), *arguments, *sizes)
         with torch.cuda.device(device):
             return context.run(plan.run, torch._C._cuda_getCurrentRawStream(index), *arguments, *sizes)
@@ -97,7 +103,9 @@ class Executor:
             dim = self.varying.get(position)
             if isinstance(each, Tensor):
                 shape, strides = list(each.shape), list(each.stride())
-                if dim is not None:
+                if dim == ROWS:
+                    shape, strides = [planner.varying(each.numel() // shape[-1]), shape[-1]], [shape[-1], 1]
+                elif dim is not None:
                     shape[dim], *strides[:dim] = map(planner.varying, (shape[dim], *strides[:dim]))
                 described.append(Described(variables[position], shape, strides, each.dtype, each.data_ptr() % 16 == 0))
             elif dim is not None and type(each) is float:

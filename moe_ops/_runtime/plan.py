@@ -120,15 +120,21 @@ class Planner(Runner):
         self._steps.append(_Step(line, {variable, *reads}, variable))
         return cast(Tensor, made)
 
-    def _allocation(self, like: Described) -> str:
+    def _allocation(self, like: Described, layout: str = "") -> str:
         """Inductor's allocator takes a quarter of the host time of `torch.empty`."""
         name = "_empty_strided_cuda" if self.device.type == "cuda" else "_empty_strided_cpu"
-        return f"{self._named(torch._C._dynamo.guards)}.{name}({like.shape}, {like.strides}, {self._named(like.dtype)})"
+        layout = layout or f"{like.shape}, {like.strides}"
+        return f"{self._named(torch._C._dynamo.guards)}.{name}({layout}, {self._named(like.dtype)})"
 
     def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         made = self._make(shape, dtype, self._allocation)
         self._poolable[cast(Described, made).variable] = math.prod(shape) * dtype.itemsize
         return made
+
+    def empty_like(self, argument: Tensor) -> Tensor:
+        name = cast(Described, argument).variable
+        layout = f"tuple({name}.shape), {name}.stride()"
+        return self._make(argument.shape, argument.dtype, lambda like: self._allocation(like, layout))
 
     def like(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         return cast(Tensor, Described("", shape, _dense_strides(shape), dtype, True))

@@ -88,6 +88,10 @@ class Runner(ABC):
     def pause(self) -> None:  # noqa: B027
         """Marks the point from which launches write no result but the first. A `PausingExecutor` stops here."""
 
+    def empty_like(self, argument: Tensor) -> Tensor:
+        """For an argument that an `Executor` shows as `ROWS`. Its caller gets it in the shape and order of that."""
+        return self.empty(argument.shape, argument.dtype)
+
     def like(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         """What `empty` would return, to describe a problem with. No launch may receive it."""
         return self.empty(shape, dtype)

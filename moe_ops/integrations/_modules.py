@@ -31,6 +31,13 @@ def copies_of(module: Any) -> list[Any]:
     return [module]
 
 
+def shallow_copy(module: Any, **replaced: Any) -> Any:
+    """It has attributes of its own, but shares their values. These take the place of any child of the same name."""
+    copied = object.__new__(type(module))
+    copied.__dict__.update(module.__dict__, **replaced)
+    return copied
+
+
 def output_hooks(module: Any) -> list[Hooks]:
     """The tables of the hooks that see the module's output or that output's gradient, the global ones included."""
     return [

@@ -4,16 +4,20 @@ import copy
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 peft = pytest.importorskip("peft")
 
+from moe_ops._ops.layer.linear import adapted_linear  # noqa: E402
 from moe_ops.integrations.transformers import optimize, unoptimize  # noqa: E402
 
 from ..support import KERNEL_DEVICE  # noqa: E402
 from ..support.compare import assert_near  # noqa: E402
 from ..support.hf_models import assert_fused_step, stock_model  # noqa: E402
 
-BF16, FP32, ATTENTION = torch.bfloat16, torch.float32, ["q_proj", "k_proj", "v_proj", "o_proj"]
+BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
+ATTENTION = ["q_proj", "k_proj", "v_proj", "o_proj"]
 
 
 def adapted(model, **options):
@@ -35,7 +39,7 @@ def tokens(*leading, dtype=FP32):
 
 
 def is_fused(y):
-    return "AdaptedLinear" in y.grad_fn.name()
+    return "adapted_linear" in y.grad_fn.name()
 
 
 def results(layer, x, upstream):
@@ -60,6 +64,99 @@ def test_the_formula(leading, dtype, x_dtype, tolerance):
     y = wide @ (w + 1.5 * b @ a).T + bias
     for actual, expected in zip(ours, (y, *torch.autograd.grad(y, (wide, a, b), upstream.double())), strict=True):
         assert_near(actual, expected, tolerance)
+
+
+def operands(device, dtype, stored, leading, width, cols, rank):
+    def random(*shape, dtype=dtype):
+        return torch.randn(shape, device=device).to(dtype)
+
+    a, b = random(rank, width, dtype=stored) / width**0.5, random(rank, cols, dtype=stored).T / rank**0.5
+    return random(*leading, width), random(cols, width) / width**0.5, random(cols), a, b, random(*leading, cols)
+
+
+def check_step(x, w, bias, a, b, upstream, trained="xab", dropped=None):
+    named = dict(x=x, a=a, b=b, d=dropped)
+    exact = {name: each.detach().double().requires_grad_() for name, each in named.items() if each is not None}
+    leaves = [named[name].requires_grad_() for name in trained]
+    ours = adapted_linear(x, dropped, w, bias, a, b, 0.75)
+    theirs = exact["x"] @ w.double().T + bias + 0.75 * exact.get("d", exact["x"]) @ exact["a"].T @ exact["b"].T
+    expected = torch.autograd.grad(theirs, [exact[name] for name in trained], upstream.double())
+    for one, other in zip((ours, *torch.autograd.grad(ours, leaves, upstream)), (theirs, *expected), strict=True):
+        assert_near(one, other, 2 * torch.finfo(w.dtype).eps)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "stored", "leading", "width", "cols", "rank"),
+    [
+        (BF16, FP32, (2, 75), 256, 384, 16),
+        (BF16, BF16, (), 40, 700, 3),
+        (FP16, FP32, (33,), 301, 7, 24),
+        (BF16, FP32, (5, 1, 4), 130, 200, 64),
+        (FP16, FP16, (1,), 1, 1, 1),
+        *[
+            pytest.param(BF16, FP32, (1, rows), 2048, 4096, rank, marks=pytest.mark.gpu)
+            for rows, rank in [(1, 8), (901, 16), (3500, 16), (5003, 32), (16385, 64)]
+        ],
+    ],
+)
+def test_the_kernels(kernels, dtype, stored, leading, width, cols, rank):
+    check_step(*operands(kernels.device, dtype, stored, leading, width, cols, rank))
+    assert kernels.launched == ["low_rank", "low_rank", "narrow_wgrad"]
+
+
+@pytest.mark.parametrize(
+    ("trained", "backward"),
+    [("x", ["low_rank"]), ("b", ["narrow_wgrad"]), ("a", ["low_rank", "narrow_wgrad"]), ("xd", ["low_rank"])],
+)
+def test_backward_launches_only_what_is_wanted(kernels, trained, backward):
+    x, *others = operands(kernels.device, BF16, FP32, (3, 7), 48, 80, 8)
+    dropped = torch.randn(x.shape, device=kernels.device) if "d" in trained else None
+    check_step(x.transpose(0, 1).contiguous().transpose(0, 1), *others, trained, dropped)
+    assert kernels.launched == ["low_rank", *backward]
+
+
+def test_what_the_kernels_leave_to_pytorch(kernels):
+    for leading, rank in ((4,), 65), ((0, 2), 8):
+        check_step(*operands(kernels.device, BF16, FP32, leading, 16, 24, rank))
+    x, w, bias, a, b, _ = operands(kernels.device, BF16, FP32, (4,), 16, 24, 8)
+    for factors in (a[:, :8], b), (a, b[:16]), (a[:4], b):
+        with pytest.raises(RuntimeError):
+            adapted_linear(x, None, w, bias, *factors, 1.0)
+    assert not kernels.launched
+    kernels.allow_no_kernel()
+
+
+def test_a_mode_in_backward_sees_the_factors_products(kernels):
+    x, w, bias, a, b, upstream = operands(kernels.device, BF16, FP32, (5,), 16, 24, 3)
+    y = adapted_linear(x, None, w, bias, a.requires_grad_(), b.requires_grad_(), 1.0)
+    fused = torch.autograd.grad(y, (a, b), upstream, retain_graph=True)
+    with FlopCounterMode(display=False) as counter:
+        watched = torch.autograd.grad(y, (a, b), upstream)
+    assert counter.get_total_flops() == 2 * 5 * 3 * (24 + 16 + 24)
+    for one, other in zip(watched, fused, strict=True):
+        assert_near(one, other, 2**-6)
+
+
+def test_a_new_adapter_changes_no_bit(kernels):
+    x, w, bias, a, b, _ = operands(kernels.device, BF16, FP32, (2, 9), 64, 96, 8)
+    assert torch.equal(adapted_linear(x, None, w, bias, a, b.zero_(), 2.0), torch.nn.functional.linear(x, w, bias))
+
+
+def test_a_checkpointed_model_in_mixed_precision(kernels):
+    stock = adapted(stock_model(device=kernels.device).to(BF16))
+    optimize(model := copy.deepcopy(stock), exclude=["experts", "router", "norm", "rotary", "loss"])
+    results, x = [], tokens(2, 5, dtype=BF16)
+    for each in (model, stock):
+        attention = each.get_decoder().layers[0].self_attn
+        chain = torch.nn.Sequential(attention.q_proj, attention.o_proj)
+        with torch.autocast(kernels.device, BF16):
+            y = checkpoint(chain, x, use_reentrant=False)
+        trained = [x, *(factor for factor in chain.parameters() if factor.requires_grad)]
+        results.append((y, *torch.autograd.grad(y.float().square().sum(), trained)))
+    for ours, theirs in zip(*results, strict=True):
+        assert ours.dtype == theirs.dtype
+        assert_near(ours, theirs, 2**-5)
+    assert kernels.launched.count("low_rank") == 6
 
 
 def _second_adapter(layer):

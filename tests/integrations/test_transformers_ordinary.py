@@ -24,6 +24,7 @@ import torch.nn.functional as F
 transformers, peft, trl, datasets = map(pytest.importorskip, ("transformers", "peft", "trl", "datasets"))
 
 from moe_ops.integrations import trl as our_trl  # noqa: E402
+from moe_ops.integrations.peft import linears  # noqa: E402
 from moe_ops.integrations.transformers import _optimize, fuse_loss, optimize, register, unoptimize  # noqa: E402
 from moe_ops.integrations.transformers._patches import routers  # noqa: E402
 
@@ -93,7 +94,7 @@ def kinds_that_run(model, stock, tolerance=2e-4):
         recorded_calls() as calls,
         mock.patch.object(routers, "top_k_as", wraps=routers.top_k_as) as top_k,
         mock.patch.object(F, "rms_norm", wraps=F.rms_norm) as norm,
-        mock.patch("moe_ops.integrations.peft.linears._AdaptedLinear.apply", wraps=ADAPTED_LINEAR) as adapter,
+        mock.patch.object(linears, "adapted_linear", wraps=linears.adapted_linear) as adapter,
     ):
         output, gradients = step(model, inputs)
     assert_near(output.loss, expected.loss, tolerance)
@@ -103,9 +104,6 @@ def kinds_that_run(model, stock, tolerance=2e-4):
             assert_near(whole(ours), theirs, tolerance)
     ran = dict(experts="swiglu" in calls, loss="loss" in calls, router=top_k.called, norm=norm.called)
     return {kind for kind, did in (ran | {"adapter": adapter.called}).items() if did}
-
-
-ADAPTED_LINEAR = sys.modules["moe_ops.integrations.peft.linears"]._AdaptedLinear.apply
 
 
 class Walk:

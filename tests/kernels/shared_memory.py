@@ -17,6 +17,7 @@ os.environ["TRITON_INTERPRET"] = "0"
 import torch
 
 import moe_ops
+from moe_ops._kernels.layer.low_rank import low_rank, low_rank_backward
 from moe_ops._kernels.layer.norm import norm, norm_backward
 from moe_ops._kernels.layer.rotary import rotary
 from moe_ops._kernels.routing import fetch
@@ -89,11 +90,15 @@ def head(function, dtype=BF16, **options):
     backward(*(result if isinstance(result, tuple) else [result]))
 
 
-def launch_of(program, tensors, *options):
+def launch_of(program, tensors, *options, place=0):
     """For the kernels that no op launches."""
     planner = Planner(torch.device("meta"), CARDS[80])
-    program(planner, [*(Described("", each.shape, each.stride(), BF16, True) for each in tensors), *options])
-    return planner.launches[0]
+    program(planner, [*(Described("", each.shape, each.stride(), each.dtype, True) for each in tensors), *options])
+    return planner.launches[place]
+
+
+def factors(rank):
+    return meta(rank, H, dtype=FP32), meta(H, rank, dtype=FP32)
 
 
 ROW, BLOCK = ((1, -1), (-1, 1)), ((1, 128), (128, 128))
@@ -107,7 +112,11 @@ QUICK = {
     "one token": lambda: layer(tokens=1, trained=False, up_bias=meta(E, 512), down_bias=meta(E, H)),
     "separate gate": lambda: split_layer(activation="swiglu_clamp_after"),
     "movement": movement,
-    "rotary embedding": lambda: launch_of(rotary, (meta(T, 32, 128), meta(T, 4, 128), *meta(2, T, 64)), True),
+    "rotary embedding": lambda: launch_of(rotary, (meta(T * 32, 128), meta(T * 4, 128), *meta(2, T, 64)), 32, 4, True),
+    "adapted linear layer": lambda: launch_of(low_rank, (*meta(2, T, H), *factors(64)), 2.0),
+    "its factors' gradients": lambda: launch_of(
+        low_rank_backward, (*meta(3, T, H), meta(T, 64), *factors(64)), 2.0, True, True, place=1
+    ),
     "norm": lambda: launch_of(norm, (*meta(2, T, H), meta(H)), 1e-6),
     "norm's gradient": lambda: launch_of(norm_backward, (*meta(3, T, 128), meta(128)), 1e-6, True),
     "fp32 results": lambda: product(FP32),

@@ -169,7 +169,7 @@ def adapters_on_linear_layers_under_fsdp2_and_checkpointing():
     for ours, theirs in zip(step(model, inputs)[1], step(stock, inputs)[1], strict=True):
         if theirs is not None:
             assert_near(ours.to_local(), theirs.chunk(RANKS)[dist.get_rank()], 2e-4)
-    assert set(nodes) == {"_AdaptedLinearBackward"}
+    assert set(nodes) == {"moe_adapted_linearBackward"}
 
 
 SCENARIOS = [

@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..._runtime.runner import Config, cdiv
+from ..._runtime.runner import Config, Runner, cdiv
 from ..._values.operands import FactorTarget, Rows
 from ..common.tiles import group_bounds, sum_type
 from ..problem import Problem
@@ -28,6 +28,15 @@ class Factor(NamedTuple):
     wide: Rows
     narrow: Tensor | None
     target: FactorTarget | None
+
+
+class OneGroup(NamedTuple):
+    """Stands for the `Groups` of a dense layer."""
+
+    run: Runner
+    num_rows: int
+    experts: int = 1
+    offsets: None = None
 
 
 class Sum(NamedTuple):
@@ -82,7 +91,10 @@ def _sum_factor_tile(job: Sum, offsets: tl.tensor, num_rows: tl.tensor, num_toke
     index = tl.program_id(0) - G.FIRST
     if (index >= 0) & (index < G.PROGRAMS):
         col, expert, row = index % COL_TILES * G.BN, index // COL_TILES % G.E, index // (COL_TILES * G.E) * G.BM
-        start, end = group_bounds(offsets, expert, expert >= 0, num_rows)
+        if offsets is None:
+            start, end = tl.zeros_like(num_rows), num_rows
+        else:
+            start, end = group_bounds(offsets, expert, expert >= 0, num_rows)
         total = _sum_rows(job, Corner(expert, start, end, row, col), num_tokens, G)
         rows = (row + tl.arange(0, G.BM))[:, None].to(tl.int64)
         cols = (col + tl.arange(0, G.BN))[None, :].to(tl.int64)
@@ -114,7 +126,7 @@ def narrow_wgrad_kernel(
         _sum_factor_tile(job3, offsets, num_rows, num_tokens, J3)
 
 
-def _problem(groups: Groups, wide: Rows, target: FactorTarget) -> Problem:
+def _problem(groups: Groups | OneGroup, wide: Rows, target: FactorTarget) -> Problem:
     return Problem(
         kind="narrow_wgrad",
         groups=groups.experts,
@@ -127,7 +139,7 @@ def _problem(groups: Groups, wide: Rows, target: FactorTarget) -> Problem:
     )
 
 
-def factor_gradients(groups: Groups, factors: Sequence[Factor]) -> list[Tensor | None]:
+def factor_gradients(groups: Groups | OneGroup, factors: Sequence[Factor]) -> list[Tensor | None]:
     """Each as its target stores it. Nothing may be empty, and all gathered operands have the same number of tokens."""
     run, results = groups.run, list[Tensor | None]()
     jobs, moves = list[tuple[Sum, NarrowGradient]](), list[Move]()

@@ -1,5 +1,5 @@
 """The expert layer's fused kernels."""
 
-from . import activation_backward, backward, few_tokens, forward, norm, rotary
+from . import activation_backward, backward, few_tokens, forward, low_rank, norm, rotary
 
-__all__ = ["activation_backward", "backward", "few_tokens", "forward", "norm", "rotary"]
+__all__ = ["activation_backward", "backward", "few_tokens", "forward", "low_rank", "norm", "rotary"]

@@ -87,7 +87,7 @@ def _config(x: Tensor, steps: int = 1) -> Config:
 def norm(run: Runner, arguments: Sequence[Any]) -> dict[str, Tensor]:
     """The norm `out` of `x + addend`, and that `total` if there is an addend. All tensors are contiguous."""
     x, addend, weight, eps = arguments
-    results = {name: run.empty(x.shape, x.dtype) for name in (["out"] if addend is None else ["out", "total"])}
+    results = {name: run.empty_like(x) for name in (["out"] if addend is None else ["out", "total"])}
     tensors = dict(x=x, addend=addend, weight=weight, total=None) | results
     run.launch(norm_kernel, dict(**tensors, num_rows=x.shape[0], eps=eps, N=x.shape[1]), [_config(x)])
     return results
@@ -97,7 +97,7 @@ def norm_backward(run: Runner, arguments: Sequence[Any]) -> dict[str, Tensor]:
     """The gradient of the norm's input `x` plus `bypass`, and `partials`, whose sum is a trained weight's gradient."""
     x, grad, bypass, weight, eps, is_trained = arguments
     config = _config(x, steps := _STEPS if is_trained else 1)
-    results = dict(x_grad=run.empty(x.shape, x.dtype))
+    results = dict(x_grad=run.empty_like(x))
     if is_trained:
         results["partials"] = run.empty((config.ctas, x.shape[1]), float32)
     tensors = dict(x=x, weight=weight, grad=grad, bypass=bypass, partials=None) | results

@@ -1,6 +1,7 @@
 """The rotary embedding of queries and keys, in one launch."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import triton
 import triton.language as tl
@@ -56,15 +57,15 @@ def rotary_kernel(
     _turn(key + start, key_out + start, cosines, (low, high), KEYS, WIDTH, HALF, BH, BN)
 
 
-def rotary(run: Runner, arguments: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
-    """Contiguous `[tokens, heads, width]` and `[positions, turned width]`. The positions repeat along the tokens.
+def rotary(run: Runner, arguments: Sequence[Any]) -> tuple[Tensor, Tensor]:
+    """Contiguous `[tokens * heads, width]` and `[positions, turned width]`. The positions repeat along the tokens.
 
     The transposed map gives the gradient.
     """
-    query, key, cos, sin, transposed = arguments
-    outs = run.empty(query.shape, query.dtype), run.empty(key.shape, key.dtype)
-    sizes = dict(QUERIES=query.shape[1], KEYS=key.shape[1], WIDTH=query.shape[2], HALF=cos.shape[1] // 2)
+    query, key, cos, sin, queries, keys, transposed = arguments
+    outs = run.empty_like(query), run.empty_like(key)
+    sizes = dict(QUERIES=queries, KEYS=keys, WIDTH=query.shape[1], HALF=cos.shape[1] // 2)
     tensors = dict(query=query, key=key, cos=cos, sin=sin, query_out=outs[0], key_out=outs[1])
-    config = Config(query.shape[0], dict(BH=16, BN=block_for(sizes["HALF"], 512)))
+    config = Config(query.shape[0] // queries, dict(BH=16, BN=block_for(sizes["HALF"], 512)))
     run.launch(rotary_kernel, dict(**tensors, num_positions=cos.shape[0], **sizes, TRANSPOSED=transposed), [config])
     return outs

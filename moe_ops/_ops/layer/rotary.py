@@ -6,29 +6,38 @@ import torch
 from torch import Tensor
 
 from ... import _kernels
-from ..._runtime.eager import Executor
-from ..common.fast_path import obstacle
+from ..._runtime.dtypes import SINGLE_OR_HALF
+from ..._runtime.eager import ROWS, Executor
+from ..common.fast_path import autograd_node, obstacle
 
-_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
-_launch = Executor(lambda run, arguments: _kernels.layer.rotary.rotary(run, arguments), dict.fromkeys(range(4), 0))
-
-
-class _Rotate(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, transposed: bool) -> tuple[Tensor, ...]:
-        ctx.save_for_backward(cos, sin)
-        ctx.transposed, (rows, _, length, width) = transposed, query.shape
-        tokens = [each.transpose(1, 2).contiguous().view(rows * length, -1, width) for each in (query, key)]
-        turned = _launch(query.device, (*tokens, cos.flatten(0, 1), sin.flatten(0, 1), transposed))
-        # The caller may not write to a function's view.
-        return tuple([each.view(rows, length, -1, width).transpose(1, 2).detach() for each in turned])
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        return *_Rotate.apply(*grads, *ctx.saved_tensors, not ctx.transposed), None, None, None
+_launch = Executor(lambda run, arguments: _kernels.layer.rotary.rotary(run, arguments), dict.fromkeys(range(4), ROWS))
 
 
-rotate = _Rotate.apply
+def _by_token(x: Tensor) -> Tensor:
+    """With each token's heads side by side in memory, as a projection leaves them."""
+    (rows, heads, length, width), strides = x.shape, x.stride()
+    if strides[1:] == (width, heads * width, 1) and (rows == 1 or strides[0] == length * heads * width):
+        return x
+    return x.transpose(1, 2).contiguous().transpose(1, 2)
+
+
+def _turned(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, transposed: bool) -> tuple[Tensor, ...]:
+    tensors = _by_token(query), _by_token(key), cos.contiguous(), sin.contiguous()
+    return _launch(query.device, (*tensors, query.shape[1], key.shape[1], transposed))
+
+
+def _forward(ctx: Any, query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, transposed: bool) -> tuple[Tensor, ...]:
+    ctx.save_for_backward(cos, sin)
+    ctx.transposed = transposed
+    return _turned(query, key, cos, sin, transposed)
+
+
+def _backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+    turn: Any = rotate if torch.is_grad_enabled() else _turned
+    return *turn(*grads, *ctx.saved_tensors, not ctx.transposed), None, None, None
+
+
+rotate = autograd_node("moe_rotary", _forward, _backward)
 
 
 def can_rotate(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, *, takes_part: bool) -> bool:
@@ -45,4 +54,4 @@ def can_rotate(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, *, takes_pa
     ):
         return False
     is_plain = cos.is_contiguous() and sin.is_contiguous() and not (cos.requires_grad or sin.requires_grad)
-    return is_plain and query.dtype is key.dtype is cos.dtype is sin.dtype and query.dtype in _DTYPES
+    return is_plain and query.dtype is key.dtype is cos.dtype is sin.dtype and query.dtype in SINGLE_OR_HALF

@@ -1,4 +1,4 @@
-"""A frozen linear layer and PEFT's LoRA on it, as one node of autograd's graph.
+"""Hands a frozen linear layer and PEFT's LoRA on it to `adapted_linear`.
 
 With adapters on the attention, PEFT's own code takes a quarter of a step's host time.
 """
@@ -11,7 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..._ops.common.fast_path import are_unwatched, backward_by_name
+from ..._ops.common.fast_path import are_unwatched
+from ..._ops.layer.linear import adapted_linear
 from .._declining import Declined
 from .._modules import are_bare, has_global_hooks
 from .._patching import LibraryPatch, patch_attributes
@@ -22,51 +23,14 @@ MARK = "_moe_ops_takes_adapters"
 _LINEAR = nn.Linear.forward
 
 
-def _rows(tensor: Tensor) -> Tensor:
-    return tensor.reshape(-1, tensor.shape[-1])
-
-
-def _gradients(ctx: Any, wanted: set[str], grad: Tensor) -> dict[str, Tensor]:
-    rows, w, a, b, projected = ctx.saved_tensors
-    shape, grad = (*grad.shape[:-1], w.shape[1]), _rows(grad)
-    d_projected, found = grad @ b, {}
-    if "x" in wanted:
-        dx = grad @ w
-        found["x"] = (dx if ctx.drops else dx.addmm_(d_projected, a, alpha=ctx.scale)).view(shape)
-    # With a `beta` of 0, the first operand gives only a shape.
-    if "dropped" in wanted:
-        found["dropped"] = torch.addmm(rows, d_projected, a, beta=0, alpha=ctx.scale).view(shape)
-    if "a" in wanted:
-        found["a"] = torch.addmm(a, d_projected.T, rows, beta=0, alpha=ctx.scale)
-    if "b" in wanted:
-        found["b"] = torch.addmm(b, grad.T, projected, beta=0, alpha=ctx.scale)
-    return found
-
-
-class _AdaptedLinear(torch.autograd.Function):
-    """In the dtype of `w`. The adapter reads `dropped` in place of `x`, if there is one."""
-
-    @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, dropped: Tensor | None, w: Tensor, bias: Tensor | None, a: Tensor, b: Tensor, scale: float
-    ) -> Tensor:
-        rows, a, b = _rows(x if dropped is None else dropped).to(w.dtype), a.to(w.dtype), b.to(w.dtype)
-        out = F.linear(rows if dropped is None else _rows(x), w, bias)
-        projected = F.linear(rows, a)
-        out.addmm_(projected, b.T, alpha=scale)
-        ctx.save_for_backward(rows, w, a, b, projected)
-        ctx.scale, ctx.drops = scale, dropped is not None
-        return out.view(*x.shape[:-1], w.shape[0]).detach()  # the caller may not write to a function's view
-
-    backward = staticmethod(backward_by_name(("x", "dropped", "w", "bias", "a", "b", "scale"), _gradients))
-
-
 def operands_of(wrapper: Any) -> tuple[Any, ...] | str:
     """The dropout, the weight, the bias, the factors and the scale, or why the layer is not one for us."""
-    names, firsts = wrapper.active_adapters, wrapper.lora_A
+    names, parts = wrapper.active_adapters, wrapper._modules  # an attribute takes ten times as long
+    firsts = parts["lora_A"]._modules
     if wrapper.disable_adapters or wrapper.merged or len(names) != 1 or (name := names[0]) not in firsts:
         return "it does not have exactly one active adapter"
-    base, first, second, dropout = wrapper.base_layer, firsts[name], wrapper.lora_B[name], wrapper.lora_dropout[name]
+    base, first = parts["base_layer"], firsts[name]
+    second, dropout = parts["lora_B"]._modules[name], parts["lora_dropout"]._modules[name]
     if not (type(base) is type(first) is type(second) is nn.Linear and are_bare(base, first, second, dropout)):
         return "a part of it is wrapped, has a hook, or is not a plain nn.Linear"
     w, bias, a, b, scale = base.weight, base.bias, first.weight, second.weight, wrapper.scaling[name]
@@ -83,7 +47,7 @@ def _at_once(wrapper: Any, x: Tensor) -> Tensor | None:
     if type(operands) is str or has_global_hooks() or nn.Linear.forward is not _LINEAR:
         return None
     dropout, w, bias, a, b, scale = operands
-    if not (type(w) is type(a) is type(b) is nn.Parameter and are_unwatched(x)):
+    if not (type(w) is type(a) is type(b) is nn.Parameter and are_unwatched(x, w, a, b)):
         return None
     # Without autocast, PEFT multiplies in the adapter's own dtype.
     kind, dtype = x.device.type, w.dtype
@@ -93,7 +57,7 @@ def _at_once(wrapper: Any, x: Tensor) -> Tensor | None:
     if not {x.dtype, a.dtype, b.dtype} <= {dtype, torch.float32 if casts else dtype}:
         return None
     dropped = None if type(dropout) is nn.Identity else dropout(x.to(a.dtype))
-    return _AdaptedLinear.apply(x, dropped, w, bias, a, b, scale)
+    return adapted_linear(x, dropped, w, bias, a, b, float(scale))
 
 
 def _fusing(stock_type: Any) -> Callable[..., Tensor]:

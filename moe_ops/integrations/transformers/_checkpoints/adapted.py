@@ -13,13 +13,14 @@ from transformers.core_model_loading import revert_weight_conversion
 
 from ...._formats.encoded import QuantizedWeight
 from ...._values.operands import LoRA
+from ..._modules import shallow_copy
 from .._compat import model_inside
 from .._packed import on_its_device
 from .._weights import is_dense, projections_of, uses_interface
 from .files import empty
 from .places import Place, Places
 from .skeleton import skeleton_of
-from .writing import shallow_copy, whole, whole_weight
+from .writing import whole, whole_weight
 
 # The children under which torch's wrappers, and PEFT's around trained tokens, hold a module.
 _INNER = ("_orig_mod", "_checkpoint_wrapped_module", "token_adapter")

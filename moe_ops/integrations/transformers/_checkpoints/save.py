@@ -11,13 +11,14 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from ..._modules import shallow_copy
 from .._packed import Storage, parts_of, storage_of
 from .._weights import is_dense, is_packed
 from .atomic import replacing
 from .places import weights_of_experts
 from .readers.gpt_oss import BLOCK_BYTES
 from .skeleton import stock_class, take_settings
-from .writing import Groups, shallow_copy, whole, whole_weight, without_overlaps, write_model
+from .writing import Groups, whole, whole_weight, without_overlaps, write_model
 
 METHOD = "moe_ops"
 _WHO = "moe_ops.integrations.transformers.save_packed"

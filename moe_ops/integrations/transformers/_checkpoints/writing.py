@@ -43,13 +43,6 @@ def whole_weight(module: Any, name: str) -> Any:
     return None if is_dtensor(module._parameters.get(name)) else quantized_weights(module).get(name)
 
 
-def shallow_copy(module: nn.Module) -> Any:
-    """It has attributes of its own, but shares their values."""
-    copied = object.__new__(type(module))
-    vars(copied).update(vars(module))
-    return copied
-
-
 def without_overlaps(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     """safetensors refuses views that overlap, and those that skip elements."""
     ready, end = {name: each.contiguous() for name, each in tensors.items()}, 0

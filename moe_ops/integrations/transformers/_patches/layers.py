@@ -14,7 +14,8 @@ from torch import Tensor
 
 from ...._ops.common.fast_path import obstacle
 from ...._ops.layer.norm import can_normalize, normalize
-from ..._modules import has_input_hooks, output_hooks
+from ...._runtime.frames import with_room
+from ..._modules import has_input_hooks, output_hooks, shallow_copy
 from ..._patching import Wrapper, foreign_forward, runs_alone
 from ..._probing import StandIn, random_tensors, trial
 from .._compat import is_stock
@@ -68,9 +69,8 @@ class _Residual:
 
 
 def _twin(layer: Any) -> Any:
-    twin, residual = object.__new__(type(layer)), _Residual(layer._modules)
-    twin.__dict__.update(layer.__dict__, **{name: getattr(residual, name) for name in _CHILDREN[:3]})
-    return twin
+    residual = _Residual(layer._modules)
+    return shallow_copy(layer, **{name: getattr(residual, name) for name in _CHILDREN[:3]})
 
 
 @trial
@@ -105,7 +105,7 @@ def _wrapper(verified: Callable[..., Any] | None) -> Wrapper:
         if kwargs.pop(CAUSAL, False) and runs_alone(layer, _KIND) and not has_input_hooks(layer):
             kwargs["attention_mask"] = None
         is_fused = not torch.compiler.is_compiling() and stock is verified and args and not obstacle(args[:1])
-        return stock(_twin(layer) if is_fused else layer, *args, **kwargs)
+        return with_room(stock, _twin(layer), *args, **kwargs) if is_fused else stock(layer, *args, **kwargs)
 
     return wrapper
 

@@ -21,11 +21,11 @@ from .layers import NORM, adds_residuals, part_for
 
 def _rms_norm(norm: Any, hidden_states: Tensor) -> Tensor:
     weight, dtype = norm.weight, hidden_states.dtype
+    if not torch.compiler.is_compiling() and can_normalize(hidden_states, None, weight):
+        return normalize(hidden_states, None, weight, float(norm.variance_epsilon), False)[0]
     shape = None if weight is None else weight.shape
     if shape != hidden_states.shape[-1:] or weight.dtype != dtype:  # the families promote and broadcast
         return type(norm).forward(norm, hidden_states)
-    if not torch.compiler.is_compiling() and can_normalize(hidden_states, None, weight):
-        return normalize(hidden_states, None, weight, float(norm.variance_epsilon), False)[0]
     output = F.rms_norm(hidden_states, shape, weight, norm.variance_epsilon)
     return output if output.dtype == dtype else output.to(dtype)  # autocast may widen it
 

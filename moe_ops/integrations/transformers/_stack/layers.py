@@ -17,7 +17,9 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from ...._runtime import invariance
+from ...._runtime.frames import with_room
 from ..._declining import Declined
+from ..._modules import shallow_copy
 from .._attention import SEQUENCES, Sequences
 from .._compat import checkpoints_plainly, collected_router_logits, collecting_router_logits, install_capturing_hooks
 from .._experts import FP8_OF, NAME
@@ -314,15 +316,11 @@ class LayerGraphs:
         """The decoder's own forward runs, on a twin that has replays for layers."""
         if option(decoder, given, "output_router_logits"):
             install_capturing_hooks(decoder)
-        twin, config = (
-            object.__new__(type(decoder)),
-            _frozen({name: each for name, each in vars(decoder.config).items() if not name.endswith(_UNREAD)}),
-        )
+        config = _frozen({name: each for name, each in vars(decoder.config).items() if not name.endswith(_UNREAD)})
         routers = followed(decoder)
         layers = [functools.partial(self._layer, *each, config, routers) for each in enumerate(decoder.layers)]
-        vars(twin).update(vars(decoder), layers=layers)
-        forward = functools.partial(type(decoder).forward, twin)
-        return run_packed(forward, decoder, given, layout, size_for(len(layout.places)))
+        forward = functools.partial(type(decoder).forward, shallow_copy(decoder, layers=layers))
+        return with_room(run_packed, forward, decoder, given, layout, size_for(len(layout.places)))
 
 
 def check_call(decoder: Any, given: dict[str, Any], layout: Layout) -> None:
