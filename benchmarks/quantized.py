@@ -148,7 +148,8 @@ def with_adapters(model: Any) -> Any:
     from moe_ops.integrations.transformers import optimize
 
     report = optimize(model)
-    if not all(entry.optimized for entry in report.entries):
+    # Offloaded experts keep PyTorch's checkpoints.
+    if not all(entry.optimized for entry in report.entries if entry.kind != "checkpointing"):
         raise AssertionError(str(report))
     model.gradient_checkpointing_enable({"use_reentrant": False})
     targets = ["experts.gate_up_proj", "experts.down_proj"]

@@ -87,6 +87,15 @@ def is_in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
+def keeps_graph() -> bool:
+    """Whether the backward pass that is running has `retain_graph`."""
+    return torch._C._autograd._get_current_graph_task_keep_graph()
+
+
+def has_gradient_hooks(tensor: Tensor) -> bool:
+    return bool(tensor._backward_hooks)
+
+
 def saved_tensors_hooks() -> Any:
     """The pair that is in force, or `None`. A new pair takes its place, and does not add to it."""
     return torch._C._autograd._top_saved_tensors_default_hooks(False)

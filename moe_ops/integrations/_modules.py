@@ -1,8 +1,9 @@
-"""What other libraries put around a module: FSDP's and PEFT's wrappers, and hooks."""
+"""What other libraries put around a module (FSDP's and PEFT's wrappers, and hooks), and twins of a module."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
+from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 
 from ._declining import name_of
@@ -36,6 +37,19 @@ def shallow_copy(module: Any, **replaced: Any) -> Any:
     copied = object.__new__(type(module))
     copied.__dict__.update(module.__dict__, **replaced)
     return copied
+
+
+def with_stand_ins(module: Any, parameters: Sequence[Tensor]) -> tuple[Any, list[Tensor]]:
+    """A twin that has new leaves of autograd's graph, on the same memory, for these parameters. And those leaves."""
+    leaves: dict[int, Tensor] = {id(each): nn.Parameter(each.detach()) for each in parameters}
+
+    def twin_of(part: Any) -> Any:
+        twin = part._replicate_for_data_parallel()
+        twin._parameters = {name: leaves.get(id(each), each) for name, each in part._parameters.items()}
+        twin._modules = {name: None if each is None else twin_of(each) for name, each in part._modules.items()}
+        return twin
+
+    return twin_of(module), list(leaves.values())
 
 
 def output_hooks(module: Any) -> list[Hooks]:

@@ -88,14 +88,14 @@ def check_step(x, w, bias, a, b, upstream, trained="xab", dropped=None):
 @pytest.mark.parametrize(
     ("dtype", "stored", "leading", "width", "cols", "rank"),
     [
-        (BF16, FP32, (2, 75), 256, 384, 16),
+        (BF16, FP32, (2, 135), 256, 384, 16),
         (BF16, BF16, (), 40, 700, 3),
         (FP16, FP32, (33,), 301, 7, 24),
-        (BF16, FP32, (5, 1, 4), 130, 200, 64),
+        (BF16, FP32, (5, 1, 4), 130, 200, 32),
         (FP16, FP16, (1,), 1, 1, 1),
         *[
             pytest.param(BF16, FP32, (1, rows), 2048, 4096, rank, marks=pytest.mark.gpu)
-            for rows, rank in [(1, 8), (901, 16), (3500, 16), (5003, 32), (16385, 64)]
+            for rows, rank in [(1, 8), (901, 16), (3500, 16), (5003, 32), (16385, 8)]
         ],
     ],
 )
@@ -116,7 +116,7 @@ def test_backward_launches_only_what_is_wanted(kernels, trained, backward):
 
 
 def test_what_the_kernels_leave_to_pytorch(kernels):
-    for leading, rank in ((4,), 65), ((0, 2), 8):
+    for leading, rank in ((4,), 33), ((0, 2), 8):
         check_step(*operands(kernels.device, BF16, FP32, leading, 16, 24, rank))
     x, w, bias, a, b, _ = operands(kernels.device, BF16, FP32, (4,), 16, 24, 8)
     for factors in (a[:, :8], b), (a, b[:16]), (a[:4], b):

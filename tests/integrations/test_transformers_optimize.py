@@ -386,7 +386,7 @@ def test_a_new_optional_argument_sends_only_the_calls_that_set_it_to_stock(plain
         monkeypatch.setattr(kind, "forward", later.forward)
     else:
         monkeypatch.setattr(kind, "forward", with_an_option(kind.forward))
-    assert left_stock(optimize(model)).keys() <= {"padding"}
+    assert left_stock(optimize(model)).keys() <= {"padding", "checkpointing"}
     call = torch.compile(ours, backend="eager", fullgraph=True) if compiled else ours
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         torch.testing.assert_close(call(*arguments, gain=1), theirs(*arguments))
@@ -422,7 +422,7 @@ def test_experts_under_transformers_expert_parallelism_are_reported_as_ours(plai
     try:
         mesh = torch.distributed.device_mesh.init_device_mesh("cpu", (1,))
         parallel.EpDispatchExpertsParallel().install_forward(model.model.layers[0].mlp.experts, mesh, tp_mesh=mesh)
-        assert left_stock(optimize(model)).keys() == {"padding"}
+        assert left_stock(optimize(model)).keys() == {"padding", "checkpointing"}
         with recorded_calls() as calls:
             assert_fused_step(model, stock)
         assert calls == ["swiglu", "loss"]

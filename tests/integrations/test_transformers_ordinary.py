@@ -39,7 +39,7 @@ from ..support.hf_models import (  # noqa: E402
 )
 
 ROOT = Path(__file__).parents[2]
-KINDS = ["experts", "router", "norm", "adapter", "rotary", "attention", "padding", "mask", "loss"]
+KINDS = ["experts", "router", "norm", "adapter", "rotary", "attention", "checkpointing", "padding", "mask", "loss"]
 pytestmark = pytest.mark.usefixtures("plain")
 
 
@@ -123,6 +123,8 @@ class Walk:
         exclude = self.random.sample(KINDS, self.random.choice([0, 0, 1, 3]))
         report = optimize(self.model, exclude=exclude)
         self.kinds = set(KINDS) - set(exclude)
+        if self.is_sharded:
+            self.kinds.discard("checkpointing")
         assert {entry.kind for entry in report.entries if entry.optimized} | {"adapter"} == self.kinds | {"adapter"}
 
     def unoptimize(self):
@@ -188,7 +190,7 @@ class Walk:
         self.has_trl = True
 
     def check(self):
-        expected = self.kinds - {"rotary", "attention", "padding", "mask"} - (set() if self.has_peft else {"adapter"})
+        expected = self.kinds & {"experts", "router", "norm", "loss", *["adapter"] * self.has_peft}
         assert kinds_that_run(self.model, self.stock, 1e-3) == expected
 
 

@@ -113,9 +113,9 @@ QUICK = {
     "separate gate": lambda: split_layer(activation="swiglu_clamp_after"),
     "movement": movement,
     "rotary embedding": lambda: launch_of(rotary, (meta(T * 32, 128), meta(T * 4, 128), *meta(2, T, 64)), 32, 4, True),
-    "adapted linear layer": lambda: launch_of(low_rank, (*meta(2, T, H), *factors(64)), 2.0),
+    "adapted linear layer": lambda: launch_of(low_rank, (*meta(2, T, H), *factors(32)), 2.0),
     "its factors' gradients": lambda: launch_of(
-        low_rank_backward, (*meta(3, T, H), meta(T, 64), *factors(64)), 2.0, True, True, place=1
+        low_rank_backward, (*meta(3, T, H), meta(T, 32), *factors(32)), 2.0, True, True, place=1
     ),
     "norm": lambda: launch_of(norm, (*meta(2, T, H), meta(H)), 1e-6),
     "norm's gradient": lambda: launch_of(norm_backward, (*meta(3, T, 128), meta(128)), 1e-6, True),

@@ -52,7 +52,7 @@ def assert_same_tuning(model, stock, device):
     targets = [f"model.layers.0.mlp.experts.{name}" for name in PROJECTIONS]
     config = peft.LoraConfig(r=4, target_modules=["q_proj"], target_parameters=targets)
     model, stock = (peft.get_peft_model(each, config) for each in (model, stock.to(device)))
-    assert all(entry.optimized for entry in optimize(model).entries)
+    assert all(entry.optimized for entry in optimize(model).entries if entry.kind != "checkpointing")
     ours, theirs = factors_of(model), factors_of(stock)
     with torch.no_grad():
         for mine, other in zip(ours, theirs, strict=True):

@@ -22,12 +22,11 @@ class Update(NamedTuple):
     PADDED: int
     RANK: int
     # Of `first` along K and the rank, and of `second` along the rank and N.
-    FIRST: tuple[int, int]
-    SECOND: tuple[int, int]
+    FIRST: tuple[int, ...]
+    SECOND: tuple[int, ...]
     BM: int
     BK: int
     BN: int
-    STAGES: int
 
 
 @triton.jit(do_not_specialize=["num_rows", "parts"])
@@ -46,7 +45,7 @@ def low_rank_kernel(
     part, ranks = tl.program_id(0) % parts, tl.arange(0, U.PADDED)
     rows = (tl.program_id(0) // parts).to(tl.int64) * U.BM + tl.arange(0, U.BM)[:, None]
     live, total = rows < num_rows, tl.zeros((U.BM, U.PADDED), tl.float32)
-    for start in tl.range(0, U.K, U.BK, num_stages=U.STAGES):
+    for start in tl.range(0, U.K, U.BK, num_stages=3):
         steps = start + tl.arange(0, U.BK)
         left = tl.load(x + rows * U.K + steps[None, :], live & below(steps[None, :], U.K, U.BK), 0.0)
         mask = below(steps[:, None], U.K, U.BK) & below(ranks[None, :], U.RANK, U.PADDED)
@@ -55,7 +54,7 @@ def low_rank_kernel(
     narrow = total.to(x.dtype.element_ty)
     tl.store(projected + rows * U.PADDED + ranks[None, :], narrow, live & (part == 0))
     if out is not None:
-        for tile in tl.range(part, (U.N + U.BN - 1) // U.BN, parts, num_stages=U.STAGES):
+        for tile in tl.range(part, (U.N + U.BN - 1) // U.BN, parts, num_stages=3):
             cols = tile * U.BN + tl.arange(0, U.BN)[None, :]
             exist, places = below(cols, U.N, U.BN), out + rows * U.N + cols
             factors = second + ranks[:, None] * U.SECOND[0] + cols * U.SECOND[1]
@@ -64,23 +63,17 @@ def low_rank_kernel(
             tl.store(places, tl.load(places, live & exist).to(tl.float32) + scale * update, live & exist)
 
 
-def _tiles(run: Runner, rows: int, padded: int) -> tuple[int, int, int, int, int, int]:
-    """The rows, the steps and the columns of a tile, the warps and stages, and the CTAs that fill the card."""
-    step = 4096 // max(padded, 32)
-    return 16 if rows <= 1024 else 32, step, step, 4, 3, run.card.sms * 2
-
-
 def _add(run: Runner, x: Tensor, first: Tensor, second: Tensor, out: Tensor | None, scale: float) -> Tensor:
     """Adds `scale * x @ first @ second` to `out`, and returns `x @ first` with a padded rank."""
     (num_rows, K), (rank, N) = x.shape, second.shape
     padded, typical = block_for(rank, 2 * rank, 16), run.hint(num_rows)
-    height, step, width, warps, stages, ctas = _tiles(run, typical, padded)
-    blocks = height, block_for(K, step, 16), block_for(N, width, 16)
-    update = Update(K, N, padded, rank, first.stride(), second.stride(), *blocks, stages)  # type: ignore[arg-type]
-    parts = 1 if out is None else min(cdiv(ctas, cdiv(typical, height)), cdiv(N, update.BN))
+    height = 16 if typical <= 256 else 32
+    blocks = height, block_for(K, 128, 16), block_for(N, 128, 16)
+    update = Update(K, N, padded, rank, first.stride(), second.stride(), *blocks)
+    parts = 1 if out is None else min(cdiv(run.card.sms, cdiv(typical, height)), cdiv(N, update.BN))
     projected = run.empty((num_rows, padded), x.dtype)
     tensors = dict(x=x, first=first, second=second, out=out, projected=projected)
-    config = Config(cdiv(num_rows, height) * parts, dict(U=update), warps)
+    config = Config(cdiv(num_rows, height) * parts, dict(U=update))
     run.launch(low_rank_kernel, dict(tensors, num_rows=num_rows, parts=parts, scale=scale), [config], updates=["out"])
     return projected
 

@@ -12,6 +12,7 @@ from torch import Tensor
 from ... import _kernels
 from ..._formats.encoded import QuantizedWeight
 from ..._plain import small_layer
+from ..._runtime import passes
 from ..._runtime.compat import is_in_backward
 from ..._runtime.eager import Executor, PausingExecutor
 from ..._runtime.runner import Runner
@@ -94,11 +95,12 @@ def _repeat(*given: Any) -> Tensor:
     """A call within backward, where autograd saves its tensors before the down product and the combine are launched.
 
     A checkpoint ends its repeat by raising from the last tensor that is saved. If that is one of these, the two are
-    skipped and nobody gets the output. Otherwise they run before the caller has it.
+    skipped and nobody gets the output. Otherwise they run before the caller has it, but for `passes.REPEAT`.
     """
     unfinished: list[Callable[[], None]] = []
     out = _record(unfinished, *given)
-    unfinished.pop()()
+    if passes.current() != passes.REPEAT:
+        unfinished.pop()()
     return out
 
 

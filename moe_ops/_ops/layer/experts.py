@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from ..._kernels.select import FEW_SLOTS, FEW_TOKENS
+from ..._runtime import passes
 from ..._values.operands import Maps
 from ..common.checks import Checks, surely
 from ..common.dtypes import operand_dtype
@@ -18,6 +19,8 @@ def has_few_tokens(expert_ids: Tensor, w_up: Tensor, w_down: Tensor, *, decodes_
     """A symbolic count that may be larger takes the general path, so that one graph serves every count."""
     tokens, top_k = expert_ids.shape
     if not (top_k and surely(tokens > 0) and surely(tokens <= min(FEW_TOKENS, FEW_SLOTS // int(top_k)))):
+        return False
+    if passes.current() == passes.FIRST:
         return False
     # These kernels decode a quantised weight in their main loop, which fp64 cannot.
     return decodes_to != torch.float64 and bool(w_up.numel()) and bool(w_down.numel())

@@ -11,8 +11,8 @@ from ..._runtime import devices
 from ..._runtime.eager import ROWS, Executor
 from ..common.fast_path import autograd_node, backward_by_name, obstacle
 
-# From a higher rank on, each CTA would read more of the factors than of the rows.
-_HIGHEST_RANK = 64
+# Each CTA reads both factors, so at rank 64 the kernels take twice as long as cuBLAS.
+_HIGHEST_RANK = 32
 _add = Executor(lambda run, arguments: _kernels.layer.low_rank.low_rank(run, arguments), {0: ROWS, 1: ROWS, 4: 0})
 _add_gradients = Executor(
     lambda run, arguments: _kernels.layer.low_rank.low_rank_backward(run, arguments), dict.fromkeys(range(4), ROWS)

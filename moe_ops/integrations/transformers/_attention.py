@@ -17,6 +17,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS, AttentionInterface
 
 from ..._ops.common.fast_path import are_unwatched
+from ..._runtime import passes
 from .._declining import Declined
 from .._patching import LibraryPatch, Undo
 from ._compat import attention_implementation, is_torchs_attention, registered_attention
@@ -174,6 +175,10 @@ def _is_usual(query: Tensor, key: Tensor, value: Tensor, mask: Any, keywords: di
 def _attend(module: Any, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Any:
     if SEQUENCES in kwargs:
         return _packed(query, key, value, kwargs[SEQUENCES], kwargs.get("dropout", 0.0), kwargs.get("scaling")), None
+    if not (torch.compiler.is_compiling() or torch.is_grad_enabled()) and passes.current() == passes.FIRST:
+        with torch.enable_grad():  # so that both passes find the same kernel, and share cuDNN's plan
+            out, weights = _attend(module, query.detach().requires_grad_(), key, value, *args, **kwargs)
+        return out.detach(), weights
     if not torch.compiler.is_compiling() and MARK in module.__dict__ and len(args) <= 1:
         others = dict(kwargs)
         mask = args[0] if args else others.pop("attention_mask", None)

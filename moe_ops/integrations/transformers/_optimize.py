@@ -25,6 +25,7 @@ from ._patches import (
     adapters,
     attention,
     blocks,
+    checkpointing,
     experts,
     experts_adapters,
     graphs,
@@ -43,9 +44,8 @@ _Model = TypeVar("_Model", bound=nn.Module)
 _WHO = "moe_ops.integrations.transformers.optimize"
 _RECORD = "_moe_ops_optimized"
 # Of those that wrap one `forward`, the earlier lies within the later.
-_PATCHES = tuple(
-    each.PATCH for each in (experts, blocks, routers, norms, adapters, rotary, attention, padding, graphs, masks, loss)
-)
+_PARTS = experts, blocks, routers, norms, adapters, rotary, attention
+_PATCHES = tuple(each.PATCH for each in (*_PARTS, checkpointing, padding, graphs, masks, loss))
 _KINDS = tuple(dict.fromkeys(patch.kind for patch in _PATCHES))
 _LIBRARY_PATCHES = (
     _experts.REGISTRATION,
@@ -165,8 +165,8 @@ def _checked(patch: Patch, model: Any, exclusion: str | None) -> list[tuple[Entr
 def optimize(model: nn.Module, *, loss: bool = True, exclude: Iterable[str] = (), compile: bool = False) -> Report:
     """Run a transformers model's experts, routers, norms and loss on fused ops, in place, where they compute the same.
 
-    Padding is skipped, attention plans for no new length, and the rotary embedding and PEFT's adapters on linear layers
-    take fewer steps. With `compile`, the layers and the steps of `generate` replay CUDA graphs.
+    Padding is skipped, attention plans for no new length, and checkpoints, the rotary embedding and PEFT's adapters on
+    linear layers take fewer steps. With `compile`, the layers and the steps of `generate` replay CUDA graphs.
 
     `model` may be wrapped, by PEFT for instance, before or afterwards. Parameters and state dicts stay as they are.
     `exclude` names kinds to leave alone, as the report names them. `loss=False` excludes the loss, so that calls with

@@ -1,5 +1,6 @@
 """What a patch is, and what several of them check."""
 
+import contextlib
 import functools
 import itertools
 from collections.abc import Callable, Iterator
@@ -9,7 +10,7 @@ from torch import nn
 
 from ..._declining import Declined
 from ..._modules import copies_of, unwrapped
-from ..._patching import Undo, Wrapper, check_forward, patch_forward, unpatch_forwards
+from ..._patching import Undo, Wrapper, check_forward, is_patched, patch_forward, unpatch_forwards
 from .._compat import is_stock
 from .._weights import is_dense
 
@@ -63,6 +64,16 @@ def patch_parts(model: Any, parts: list[Part]) -> Undo:
     for part in parts:
         patch_forward(*part)
     return functools.partial(unpatch_forwards, model, *{kind for _, kind, _ in parts})
+
+
+@contextlib.contextmanager
+def lying_around(module: Any, kind: str, wrapper: Wrapper) -> Iterator[None]:
+    """A patch that is made in this block lies around that kind, even if only a later `optimize` turns that kind on."""
+    is_on = is_patched(module, kind)
+    patch_forward(module, kind, wrapper)
+    yield
+    if not is_on:
+        unpatch_forwards(module, kind)
 
 
 def unmark(model: Any, mark: str) -> None:

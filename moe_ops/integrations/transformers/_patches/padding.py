@@ -10,13 +10,14 @@ import torch
 from torch import Tensor
 
 from ..._declining import Declined
-from ..._patching import Undo, check_forward, is_patched, patch_forward, unpatch_forwards
+from ..._patching import Undo, check_forward, patch_forward, unpatch_forwards
 from .._attention import REGISTRATION, check_function, takes_sequences
 from .._compat import experts_implementation, scores_by_labels
 from .._stack.checks import arguments_of, check_parts, check_settings, find_decoders
 from .._stack.packing import layout_of, run_packed
 from .._taps import followed
-from .base import Patch, patch_parts
+from . import checkpointing
+from .base import Patch, lying_around
 
 KIND = "padding"
 _log = logging.getLogger("moe_ops")
@@ -55,12 +56,9 @@ def _wrapper(stock: Callable[..., Any], decoder: Any, args: tuple[Any, ...], kwa
 
 @contextlib.contextmanager
 def within(decoder: Any) -> Iterator[None]:
-    """A patch that is made in this block lies around this one, even if only a later `optimize` turns this one on."""
-    is_on = is_patched(decoder, KIND)
-    patch_forward(decoder, KIND, _wrapper)
-    yield
-    if not is_on:
-        unpatch_forwards(decoder, KIND)
+    """A patch that is made in this block lies around this one, which lies around the checkpoints'."""
+    with lying_around(decoder, checkpointing.KIND, checkpointing.wrapper), lying_around(decoder, KIND, _wrapper):
+        yield
 
 
 def _check(model: Any, decoder: Any) -> str:
@@ -74,9 +72,11 @@ def _check(model: Any, decoder: Any) -> str:
 
 
 def _apply(model: Any, decoders: list[Any]) -> Undo:
-    if decoders:
+    for decoder in decoders:
         REGISTRATION.apply()
-    return patch_parts(model, [(each, KIND, _wrapper) for each in decoders])
+        with lying_around(decoder, checkpointing.KIND, checkpointing.wrapper):
+            patch_forward(decoder, KIND, _wrapper)
+    return functools.partial(unpatch_forwards, model, KIND)
 
 
 PATCH = Patch(KIND, find_decoders, _check, _apply)

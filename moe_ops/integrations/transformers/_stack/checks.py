@@ -1,5 +1,6 @@
 """Whether a decoder, as it is now, may get its tokens in another arrangement without anyone being able to tell."""
 
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -29,6 +30,7 @@ _ON_THE_HOST = (
     "torch.distributed.fsdp.", "torch.distributed.algorithms._checkpoint.", "torch.nn.utils.parametrize",
     "bitsandbytes.", "peft.tuners.lora.bnb", "peft.tuners.lora.torchao",
 )  # fmt: skip
+_CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.ParameterDict)
 _OF_PACKED_MODELS = "moe_ops.integrations.transformers._checkpoints."
 _INPUTS = ("input_ids", "attention_mask", "position_ids", "inputs_embeds")
 # The arguments that may have any value. Any other must be `None` or `False`.
@@ -48,12 +50,35 @@ def find_decoders(model: Any) -> dict[str, Any]:
 
 
 def parts_of(*modules: nn.Module) -> Iterator[Any]:
-    """As `modules()`, in a fifth of the time."""
+    """As `modules()` without the containers that hold no weight themselves, in a fifth of the time."""
     pending: list[Any] = list(modules)
     for module in pending:
         if module is not None:
-            yield module
             pending += module._modules.values()
+            if module._parameters or type(module) not in _CONTAINERS:
+                yield module
+
+
+def trained_in(*modules: nn.Module) -> list[Tensor]:
+    """Their parameters that require gradients. Raises `Declined` if they hold any other tensor that does."""
+    found: dict[int, Any] = {}
+    for part in parts_of(*modules):
+        state = part.__dict__
+        scales = state["scaling"].values() if type(state.get("scaling")) is dict else ()  # PEFT's
+        held = [*state.values(), *state["_buffers"].values(), *scales]
+        if _has_tensors(*map(type, held)) and any([isinstance(each, Tensor) and each.requires_grad for each in held]):
+            raise Declined(f"its {type(part).__name__} holds a tensor that requires a gradient, and is no parameter")
+        for each in state["_parameters"].values():
+            if each is not None and each.requires_grad:
+                found[id(each)] = each
+    if not all([type(each) is nn.Parameter for each in found.values()]):
+        raise Declined("a trained weight is not an ordinary parameter")
+    return list(found.values())
+
+
+@functools.lru_cache
+def _has_tensors(*kinds: type) -> bool:
+    return any(issubclass(kind, Tensor) for kind in kinds)
 
 
 def _origin(function: Any) -> str:
@@ -64,7 +89,8 @@ def _origin(function: Any) -> str:
 def check_parts(decoder: Any, *modules: nn.Module, only_kernels: bool = False) -> None:
     """Raises `Declined` if foreign code would see these modules' inputs or results.
 
-    With `only_kernels`, it does so too if any code would miss a call that a CUDA graph replays.
+    With `only_kernels`, it does so too if any code would miss a call that a CUDA graph replays, or could tell
+    that a call builds no graph.
     """
     others = () if only_kernels else _ON_THE_HOST
     classes, hooks = (

@@ -19,14 +19,15 @@ from torch.utils.checkpoint import checkpoint
 from ...._runtime import invariance
 from ...._runtime.frames import with_room
 from ..._declining import Declined
-from ..._modules import shallow_copy
+from ..._modules import shallow_copy, with_stand_ins
 from .._attention import SEQUENCES, Sequences
 from .._compat import checkpoints_plainly, collected_router_logits, collecting_router_logits, install_capturing_hooks
 from .._experts import FP8_OF, NAME
 from .._taps import Tap, choices_in, followed, given_to, report, routing_of
 from . import capture
-from .checks import asks_for_hidden_states, check_parts, option, parts_of, tokens_of
+from .checks import asks_for_hidden_states, check_parts, option, parts_of, tokens_of, trained_in
 from .packing import Layout, run_packed
+from .randomness import generator_of, rewinding
 
 # Beyond so many tokens the host keeps up with the device, so that longer rows and a second forward pass only cost.
 _MOST_TOKENS, _MOST_WITHOUT_CHECKPOINTING = 16384, 4096
@@ -56,28 +57,14 @@ def _frozen(value: Any) -> Any:
     return tuple(map(_frozen, value)) if isinstance(value, list | tuple | set) else type(value)
 
 
-def _state_of(layer: nn.Module) -> tuple[tuple[Any, ...], list[Tensor]]:
-    """All that may change which kernels it launches on which memory, and its trained parameters."""
+def _state_of(layer: nn.Module) -> tuple[Any, ...]:
+    """All that may change which kernels it launches on which memory."""
     state: list[Any] = [FP8_OF.get(NAME)]
-    trained = {}
     for part in parts_of(layer):
         values = [each for name, each in part.__dict__.items() if name not in _OF_TORCH]
         state += [each if type(each) in _PLAIN else _frozen(each) for each in values]
         state.append(type(part).forward)
-        for each in part._parameters.values():
-            if each is not None and each.requires_grad:
-                trained[id(each)] = each
-    return tuple(state), list(trained.values())
-
-
-def _replica(module: Any, parameters: dict[int, Tensor]) -> Any:
-    """A twin with other objects for these parameters, whose hooks and whose streams autograd would otherwise visit."""
-    twin = module._replicate_for_data_parallel()
-    twin._parameters = {name: parameters.get(id(each), each) for name, each in module._parameters.items()}
-    twin._modules = {
-        name: None if each is None else _replica(each, parameters) for name, each in module._modules.items()
-    }
-    return twin
+    return tuple(state)
 
 
 def _are_recorded(taps: list[Tap]) -> bool:
@@ -144,7 +131,7 @@ class _Graphs:
         taps: list[Tap],
     ) -> None:
         """`inputs` are the hidden states and a `_Context`. Without gradients, `trained` is empty."""
-        self.buffers, self.device = buffers, torch.get_device_module(inputs[0].device)
+        self.buffers = buffers
         self.place, wants_input = inputs[0].device, torch.is_grad_enabled() and inputs[0].requires_grad
         # The routers' choices are the last of the outputs, if they are recorded.
         self.choices = len(taps) if (is_recorded := _are_recorded(taps)) else 0
@@ -157,8 +144,9 @@ class _Graphs:
             self._load(inputs)
             hidden, cos, sin, bounds, masked, expert_ids = self.inputs
             vars(cos).update(vars(inputs[1]))  # the mark of the rotary embedding
-            leaves = [hidden.detach().requires_grad_(wants_input), *(nn.Parameter(each.detach()) for each in trained)]
-            twin = _replica(layer, dict(zip(map(id, trained), leaves[1:], strict=True)))
+            # Autograd would otherwise visit the parameters' hooks and their streams.
+            twin, stand_ins = with_stand_ins(layer, trained)
+            leaves = [hidden.detach().requires_grad_(wants_input), *stand_ins]
             twin.gradient_checkpointing = False  # the graph of backward is the repeat
             keywords = {"position_embeddings": (cos, sin), "attention_mask": hidden.new_empty(1, 1, 0, 0)}
             keywords[SEQUENCES] = Sequences(bounds, longest, masked)
@@ -173,28 +161,12 @@ class _Graphs:
             if wants_input or trained:
                 traced = functools.cache(functools.partial(_checkpointed, run, leaves[0]))
                 passes.append(functools.partial(self._backward, traced, leaves))
-            with self._rewinding():
-                before = self._random_state()
+            with rewinding(self.place):
+                before = generator_of(self.place).get_state()
                 for each in passes:
                     buffers.recorder.warm_up(each)
-                self.is_random = not torch.equal(before, self._random_state())
+                self.is_random = not torch.equal(before, generator_of(self.place).get_state())
                 self.replays = [buffers.recorder.capture(each) for each in passes]
-
-    def _random_state(self) -> Tensor:
-        return torch.get_rng_state() if self.place.type == "cpu" else self.device.get_rng_state(self.place)
-
-    @contextlib.contextmanager
-    def _rewinding(self, state: Tensor | None = None) -> Iterator[None]:
-        """The generator starts from this state, and is afterwards as it was."""
-        generator = (
-            torch.default_generator if self.place.type == "cpu" else self.device.default_generators[self.place.index]
-        )
-        before = generator.get_state()
-        generator.set_state(before if state is None else state)
-        try:
-            yield
-        finally:
-            generator.set_state(before)
 
     def _load(self, inputs: Sequence[Any]) -> None:
         for buffer, each in zip(self.inputs, inputs, strict=True):
@@ -227,13 +199,13 @@ class _Graphs:
     def forward(self, inputs: Sequence[Any]) -> tuple[list[Tensor], Tensor | None]:
         """The layer's output, its routers' logits and choices, and the state from which its dropout has drawn."""
         with self.buffers.taken():
-            state = self._random_state() if self.is_random else None
+            state = generator_of(self.place).get_state() if self.is_random else None
             self._load(inputs)
             self.replays[0]()
             return [each.clone() for each in self.outputs], state
 
     def backward(self, inputs: Sequence[Any], grads: Sequence[Any], state: Tensor | None) -> dict[int, Tensor]:
-        with self.buffers.taken(), contextlib.nullcontext() if state is None else self._rewinding(state):
+        with self.buffers.taken(), contextlib.nullcontext() if state is None else rewinding(self.place, state):
             self._load(inputs)
             for buffer, each in zip(self.outputs[: len(self.outputs) - self.choices], grads, strict=False):
                 buffer.zero_() if each is None else buffer.copy_(each)
@@ -271,7 +243,7 @@ class LayerGraphs:
     def _graphs_for(
         self, place: int, layer: Any, config: Any, hidden: Tensor, context: _Context, longest: int, taps: list[Tap]
     ) -> Any:
-        (state, trained), kind = _state_of(layer), hidden.device.type
+        state, trained, kind = _state_of(layer), trained_in(layer), hidden.device.type
         states, trains = self.graphs.setdefault(place, {}), torch.is_grad_enabled()
         if (sizes := states.get((state, config))) is None:
             capture.check_weights(layer, hidden.device)
