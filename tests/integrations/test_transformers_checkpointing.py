@@ -143,6 +143,29 @@ def test_a_weight_that_two_layers_share_and_a_layer_without_a_checkpoint(plain):
     assert_same_step(model, stock, batch())
 
 
+def test_parameters_that_are_gone_by_backward_are_refused(plain):
+    model, _ = pair()
+    others = {name: torch.nn.Parameter(each.detach() + 1) for name, each in model.named_parameters()}
+    loss = torch.func.functional_call(model, others, kwargs=batch()).loss
+    with pytest.raises(RuntimeError, match="parameters have been replaced"):
+        loss.backward()
+
+
+@pytest.mark.parametrize("finds_unused", [False, True])
+def test_under_ddp(plain, tmp_path, finds_unused):
+    model, stock = pair(adapt=with_lora)
+    torch.distributed.init_process_group("gloo", init_method=f"file://{tmp_path}/store", rank=0, world_size=1)
+    try:
+        wrapped = torch.nn.parallel.DistributedDataParallel(model, find_unused_parameters=finds_unused)
+        for _ in range(2):
+            loss = wrapped(**(inputs := ragged())).loss
+            assert checkpoints_in(loss) == 2
+            (loss + stock(**inputs).loss).backward()
+    finally:
+        torch.distributed.destroy_process_group()
+    assert_same_gradients(model, stock, 2e-4)
+
+
 def test_after_backward_a_loss_holds_nothing_of_its_call(plain):
     (model, _), tables = pair(), []
     rotary = type(model.model.rotary_emb)

@@ -113,6 +113,17 @@ def test_each_family_trains_and_generates(graphs, family):
     assert graphs[4:] == [2] and not report.declined
 
 
+def test_a_trained_tensor_that_is_no_parameter_gets_its_gradient(graphs):
+    model, stock, report = pair()
+    for each in (model, stock):
+        linear = each.model.layers[0].self_attn.q_proj
+        each.source = linear._parameters.pop("weight")
+        linear.weight = each.source * 1
+    with pytest.warns(UserWarning, match="is no parameter"):
+        assert_same(model, stock, ragged(device=DEVICE))
+    assert graphs == [1] * 2 and len(report.declined) == 1
+
+
 def test_steps_with_adapters_accumulation_and_checkpointing(graphs):
     model, stock, report = pair(adapt=with_lora, router_aux_loss_coef=1.0)
     model.gradient_checkpointing_enable()

@@ -22,6 +22,8 @@ LEFT_OUT = [
 ]
 # Whole tests, or single cases.
 SHORT = [
+    "test_autograd_grad_twice_and_then_no_more",
+    "test_a_checkpointed_model_in_mixed_precision",
     "test_code_blocks[README.md]",
     "test_training_runs_the_kernels",
     "test_an_optimised_model_with_adapters_compiles_whole",

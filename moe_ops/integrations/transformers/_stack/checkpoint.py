@@ -1,4 +1,4 @@
-"""A checkpointed layer as one node of autograd's graph, which takes a third less of the host's time.
+"""A checkpointed layer as one node of autograd's graph, which spares the host.
 
 PyTorch's checkpoint builds the layer's graph twice, and passes each saved tensor through Python three times. Here the
 first pass builds no graph, and backward differentiates the repeat. Unlike a reentrant checkpoint, the node has the
@@ -68,14 +68,16 @@ class _Checkpoint(torch.autograd.Function):
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         refuse_second_derivatives()
         hidden = ctx.saved_tensors[0].detach().requires_grad_(wants_input := ctx.needs_input_grad[1])
-        leaves = [hidden] * wants_input + [*ctx.call.leaves_for(ctx.trained)]
+        leaves = [hidden] * wants_input + [*(call := ctx.call).leaves_for(ctx.trained)]
         # In the known families, only sums and constant factors follow the experts, and backward reads none of those.
         with rewinding(hidden.device, ctx.state), torch.enable_grad():
-            pairs = zip(ctx.call.run(hidden, passes.REPEAT), grads, strict=True)
+            pairs = zip(call.run(hidden, passes.REPEAT), grads, strict=True)
         if not keeps_graph():
             del ctx.call  # with its mask and its rotary tables
         seeds = {output: grad for output, grad in pairs if grad is not None and output.requires_grad}
         found = torch.autograd.grad([*seeds], leaves, [*seeds.values()], allow_unused=True)
+        if any([each is None for each in found]) and {*ctx.trained} - {*trained_in(call.layer)}:
+            raise RuntimeError("moe_ops: checkpointing cannot repeat a layer whose parameters have been replaced since")
         return None, *[None] * (not wants_input), *found
 
 
