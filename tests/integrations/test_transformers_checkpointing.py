@@ -11,7 +11,7 @@ import torch
 
 transformers, peft = map(pytest.importorskip, ("transformers", "peft"))
 
-from moe_ops.integrations.transformers import optimize, unoptimize  # noqa: E402
+from moe_ops.integrations.transformers import optimize, record_routing, replay_routing, unoptimize  # noqa: E402
 
 from ..support import KERNEL_DEVICE  # noqa: E402
 from ..support.compare import assert_near  # noqa: E402
@@ -164,6 +164,22 @@ def test_under_ddp(plain, tmp_path, finds_unused):
     finally:
         torch.distributed.destroy_process_group()
     assert_same_gradients(model, stock, 2e-4)
+
+
+@pytest.mark.parametrize("inputs", [ragged, batch])
+def test_each_repeat_replays_the_routing_of_its_own_call(plain, inputs):
+    (model, _), given = pair(num_experts_per_tok=2), inputs() | {"use_cache": False}
+    (whole := copy.deepcopy(model)).gradient_checkpointing_disable()
+    with record_routing(model) as routing:
+        model(**given)
+    others = torch.where(routing.expert_ids < 0, -1, (routing.expert_ids + 1) % 4)
+    for each in (model, whole):
+        with replay_routing(each, others):
+            replayed = each(**given).loss
+        free = each(**given).loss
+        assert replayed != free and checkpoints_in(replayed + free) == 4 * (each is model)
+        (replayed + 2 * free).backward()
+    assert_same_gradients(model, whole, 1e-5)
 
 
 def test_after_backward_a_loss_holds_nothing_of_its_call(plain):

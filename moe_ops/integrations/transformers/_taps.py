@@ -3,6 +3,7 @@
 Dynamo traces all that a router does here but `Repeats.recall`, and the layers of a model share what it compiles.
 """
 
+import functools
 import itertools
 import threading
 import weakref
@@ -12,6 +13,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
+from ..._runtime import invariance
 from ..._runtime.compat import running_node
 from .._declining import Declined
 from ._reel import Reel
@@ -149,6 +151,29 @@ def with_turns(taps: list[Tap], turns: list[Any], function: Callable[..., Any], 
     finally:
         for place, turn in zip(places, before, strict=True):
             place.turn = turn
+
+
+class KeepingTurns(functools.partial):  # type: ignore[type-arg]
+    """A layer's checkpointing function, whose repeat has the turns of its own call. Dynamo sees a plain `partial`."""
+
+    stock: Callable[..., Any]
+    taps: list[Tap]
+
+    @classmethod
+    def around(cls, stock: Callable[..., Any], taps: list[Tap]) -> "KeepingTurns":
+        ours = cls(stock)
+        ours.stock, ours.taps = stock, taps
+        return ours
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return functools.partial, (self.stock,)
+
+    @torch.compiler.disable
+    def __call__(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        turns = [tap.local.place.turn for tap in self.taps]
+        if turns[0] is not None and turns[0].reports:
+            function = invariance.held()(function)
+        return self.stock(functools.partial(with_turns, self.taps, turns, function), *args, **kwargs)
 
 
 def followed(decoder: Any) -> list[Tap]:

@@ -14,12 +14,11 @@ import torch
 from torch import Tensor, nn
 from transformers import Cache
 
-from ...._runtime import invariance
 from ...._runtime.compat import next_node, running_node, version_of
 from ..._patching import is_patched, patch_forward, runs_alone, unpatch_forwards
 from .._compat import CACHE_NAMES, CHECKPOINT
 from .._patches import graphs
-from .._taps import FREE, TAP, WATCH, Repeats, Routing, Span, Tap, Transient, Turn, with_turns
+from .._taps import FREE, TAP, WATCH, KeepingTurns, Repeats, Routing, Span, Tap, Transient, Turn, with_turns
 from .calls import Call
 from .record import Recorder
 from .replay import Layout, Replayer
@@ -92,10 +91,8 @@ class Watch(Transient):
 
     def follow_checkpoints(self) -> None:
         for module, taps in self.checkpointed:
-            if (function := vars(module).get(CHECKPOINT)) is not None and not isinstance(function, _Checkpoint):
-                ours = _Checkpoint(function)
-                ours.stock, ours.taps = function, taps
-                vars(module)[CHECKPOINT] = ours
+            if (function := vars(module).get(CHECKPOINT)) is not None and not isinstance(function, KeepingTurns):
+                vars(module)[CHECKPOINT] = KeepingTurns.around(function, taps)
 
 
 def watch_of(who: str, model: Any, make: Callable[[Layout], _Block]) -> tuple[Watch, _Block]:
@@ -114,25 +111,8 @@ def unwatch(model: nn.Module) -> None:
     for attributes in map(vars, model.modules()):
         attributes.pop(WATCH, None)
         attributes.pop(TAP, None)
-        if isinstance(function := attributes.get(CHECKPOINT), _Checkpoint):
+        if isinstance(function := attributes.get(CHECKPOINT), KeepingTurns):
             attributes[CHECKPOINT] = function.stock
-
-
-class _Checkpoint(functools.partial):  # type: ignore[type-arg]
-    """A layer's checkpointing function, whose repeat has the turns of its own call. Dynamo sees a plain `partial`."""
-
-    stock: Callable[..., Any]
-    taps: list[Tap]
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return functools.partial, (self.stock,)
-
-    @torch.compiler.disable
-    def __call__(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        turns = [tap.local.place.turn for tap in self.taps]
-        if turns[0] is not None and turns[0].reports:
-            function = invariance.held()(function)
-        return self.stock(functools.partial(with_turns, self.taps, turns, function), *args, **kwargs)
 
 
 def _cache_in(values: Any) -> Any:

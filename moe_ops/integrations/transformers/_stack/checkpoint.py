@@ -27,7 +27,7 @@ from .._compat import (
     collecting_router_logits,
     install_capturing_hooks,
 )
-from .._taps import WATCH
+from .._taps import KeepingTurns, followed
 from .checks import asks_for_hidden_states, check_parts, option, tokens_of, trained_in
 from .randomness import generator_of, rewinding
 
@@ -94,12 +94,14 @@ def _checkpointed(layer: Any, children: Any, trained: Any, function: Any, hidden
 def _twin(layer: Any) -> Any:
     if not (layer.gradient_checkpointing and layer.training):
         return layer
-    function: Any = vars(layer).get(CHECKPOINT)
+    outer: Any = vars(layer).get(CHECKPOINT)
+    function: Any = outer.stock if (is_watched := type(outer) is KeepingTurns) else outer
     is_torchs = type(function) is functools.partial and function.func is checkpoint and not function.args
     if not (is_torchs and function.keywords == {"use_reentrant": False}) or layer._parameters:
         raise Declined("a layer has another checkpointing function than transformers' default, or a weight of its own")
     twin = layer._replicate_for_data_parallel()  # which binds a patched `forward` to the twin
-    vars(twin)[CHECKPOINT] = functools.partial(_checkpointed, layer, twin._modules, trained_in(layer))
+    ours = functools.partial(_checkpointed, layer, twin._modules, trained_in(layer))
+    vars(twin)[CHECKPOINT] = KeepingTurns.around(ours, outer.taps) if is_watched else ours
     return twin
 
 
@@ -111,8 +113,9 @@ def with_checkpoints(decoder: Any, given: dict[str, Any]) -> Any:
         raise Declined("a mode or hooks for saved tensors watch the call, or it is not on a CPU or a CUDA device")
     if given.get(cache_keyword(decoder)) is not None or (mask is not None and mask.requires_grad):
         raise Declined("the call has a cache, or a mask that requires a gradient")
-    if asks_for_hidden_states(decoder, given) or vars(decoder).get(WATCH) is not None:
-        raise Declined("the call asks for hidden states, or the model's routing has been recorded or replayed")
+    if asks_for_hidden_states(decoder, given):
+        raise Declined("the call asks for hidden states")
+    followed(decoder)
     check_parts(decoder, decoder.layers, decoder.rotary_emb, only_kernels=True)
     if trained_in(decoder.rotary_emb):
         raise Declined("its rotary embedding is trained")
