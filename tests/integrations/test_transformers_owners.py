@@ -93,7 +93,9 @@ def test_another_librarys_experts_are_tuned_as_they_are(path, tmp_path, owner):
         again = assert_loads_back(model, tmp_path, save_packed)
         assert detail_of_experts(again) == detail_of_experts(model)
     assert unoptimize(model).config._experts_implementation == "eager" and list(model.state_dict()) == keys
-    assert_same_tuning(model, stock, path.device)
+    # bitsandbytes keeps PyTorch's checkpoints. So does any gpt-oss, whose report has no line for them.
+    left_stock = ["checkpointing"] if owner in ("bitsandbytes", "bitsandbytes nested") else []
+    assert_same_tuning(model, stock, path.device, left_stock)
     # Blocks that run along the outputs leave the layer as separate ops.
     path.assert_ran(*(["grouped_mm"] if owner == "bitsandbytes transposed" else ["up_projection", "narrow_wgrad"]))
 

@@ -46,13 +46,13 @@ def factors_of(model):
     return [side["default"].weight for side in sides]
 
 
-def assert_same_tuning(model, stock, device):
+def assert_same_tuning(model, stock, device, left_stock=()):
     """`model` is on the device already: bitsandbytes' scales would not follow it there."""
     peft = pytest.importorskip("peft")
     targets = [f"model.layers.0.mlp.experts.{name}" for name in PROJECTIONS]
     config = peft.LoraConfig(r=4, target_modules=["q_proj"], target_parameters=targets)
     model, stock = (peft.get_peft_model(each, config) for each in (model, stock.to(device)))
-    assert all(entry.optimized for entry in optimize(model).entries if entry.kind != "checkpointing")
+    assert {entry.kind for entry in optimize(model).entries if not entry.optimized} == set(left_stock)
     ours, theirs = factors_of(model), factors_of(stock)
     with torch.no_grad():
         for mine, other in zip(ours, theirs, strict=True):
